@@ -1,0 +1,24 @@
+"""Media reading, and one processor a family."""
+
+from keenvl.processing.auto import AutoProcessor
+from keenvl.processing.ernie import Ernie4_5_VLProcessor
+from keenvl.processing.lightonocr import LightOnOCRProcessor
+from keenvl.processing.media.document import load_image, load_pages
+from keenvl.processing.media.limits import MediaError, MediaLimits
+from keenvl.processing.media.video import Video, load_video
+from keenvl.processing.qwen3_vl import Qwen3VLProcessor
+from keenvl.processing.smolvlm import Idefics3Processor
+
+__all__ = [
+    "AutoProcessor",
+    "Ernie4_5_VLProcessor",
+    "Idefics3Processor",
+    "LightOnOCRProcessor",
+    "MediaError",
+    "MediaLimits",
+    "Qwen3VLProcessor",
+    "Video",
+    "load_image",
+    "load_pages",
+    "load_video",
+]

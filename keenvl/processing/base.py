@@ -1,0 +1,280 @@
+"""What every family's processor shares: loading and saving, the chat template, and the way from prompts to tensors."""
+
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+import transformers
+from PIL import Image
+from transformers import BatchFeature, ProcessorMixin, TokenizersBackend
+
+from keenvl.processing.chat import Kind, MediaItem
+from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
+from keenvl.processing.layout import as_list, fill_in, flatten, pair_up, with_metadata
+from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.document import load_pages
+from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_positive
+from keenvl.processing.media.video import check_sampling, open_clip
+from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, Options, check_known, given, route, take
+from keenvl.processing.rows import Row, Visual, text_inputs
+from keenvl.processing.template import Template
+from keenvl.processing.text import encode
+
+TOKENIZER_OPTIONS = ("model_max_length", "padding_side", "truncation_side")
+# `pipeline` and the Auto classes hand a processor the model's arguments too.
+MODEL_OPTIONS = frozenset(
+    {
+        *("attn_implementation", "code_revision", "config", "device_map", "dtype", "experts_implementation"),
+        *("max_memory", "offload_folder", "quantization_config", "torch_dtype", "trust_remote_code", "use_fast"),
+    }
+)
+MAX_ANSWER_TOKENS = 4096  # Videos leave an eighth of the context, up to this much, for the answer.
+
+
+class Processor(ProcessorMixin):
+    """Turns conversations, or prompts with their pictures and videos, into a model's inputs.
+
+    Attributes:
+        limits: What media to refuse. Assign to it, or pass it to `from_pretrained`.
+        context_length: The model's context, in tokens. A prompt's videos are fitted into it.
+    """
+
+    limits: MediaLimits = DEFAULT_LIMITS
+
+    # What a family declares.
+    image_token: str
+    video_token: str
+    _markers: ClassVar[dict[str, Kind]]  # What stands for one picture or video in a prompt.
+    _page_separator = ""  # Goes between the pages of a document, which share one marker.
+    _control_tokens: ClassVar[tuple[str, ...]] = ()  # Beyond the markers and the tokenizer's special tokens.
+    _image_options = PIXEL_OPTIONS
+    _video_options = SAMPLING_OPTIONS
+    _tokenizer_type: ClassVar[type[TokenizersBackend]] = TokenizersBackend
+    _tokenizer_options: ClassVar[dict[str, str]] = {}
+    _template_knows_video = True
+    _default_tensor_type: str | None = None
+    _saved_class: str | None = None
+
+    def __init__(self, *parts: Any, chat_template: Any, context_length: int | None) -> None:
+        super().__init__(*parts, chat_template=chat_template)
+        require_positive(context_length=context_length)
+        self.chat_template = chat_template or self.tokenizer.chat_template
+        self.context_length = context_length
+        self.image_token_id = self._token_id(self.image_token)
+
+    @classmethod
+    def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments that are the family's own. Pops the entries of `options` that it reads."""
+        raise NotImplementedError
+
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
+        raise NotImplementedError
+
+    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[Visual]:
+        """Sample and process a video so that it takes at most `budget` tokens."""
+        raise NotImplementedError
+
+    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+        raise NotImplementedError
+
+    def _extra_text_inputs(self, ids: list[int], token_types: list[int]) -> dict[str, list[int]]:
+        return {}
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Self:
+        """Load from a folder or the Hub. None of the checkpoint's code is run, whatever `trust_remote_code` says.
+
+        Args:
+            **kwargs: Hub options (`revision`, `subfolder`, `token`...); `limits`, `context_length`, `chat_template`
+                and `padding_side`; and picture options to use as defaults (`max_pixels`, `size`...).
+        """
+        checkpoint = Checkpoint(pretrained_model_name_or_path, kwargs)
+        options = {key: value for key, value in given(kwargs).items() if key not in HUB_OPTIONS and key[0] != "_"}
+        tokenizer_options = {"padding_side": "left", **cls._tokenizer_options, **take(options, TOKENIZER_OPTIONS)}
+        tokenizer = options.pop("tokenizer", None)
+        if tokenizer is None:
+            tokenizer = checkpoint.load_tokenizer(cls._tokenizer_type, **tokenizer_options)
+        arguments = {"chat_template": checkpoint.chat_template(), "context_length": checkpoint.context_length}
+        arguments |= cls._load_parts(checkpoint, options)
+        processor = cls(tokenizer=tokenizer, **arguments | take(options, arguments))
+        tokenizer.chat_template = processor.chat_template
+        processor.limits = options.pop("limits", DEFAULT_LIMITS)
+        if hasattr(transformers, checkpoint.processor_class or ""):
+            processor._saved_class = checkpoint.processor_class
+        if unread := sorted(options.keys() - MODEL_OPTIONS):
+            warnings.warn(f"{cls.__name__} does not use {', '.join(unread)}.", stacklevel=2)
+        return processor
+
+    def to_dict(self) -> dict[str, Any]:
+        # A checkpoint that named one of transformers' processors goes on naming it, so that it loads without us.
+        return given(super().to_dict()) | given({"processor_class": self._saved_class})
+
+    def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: Any) -> list[str]:
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        for source in self._companion_files():
+            target = Path(save_directory, source.name)
+            if source.is_file() and not (target.exists() and target.samefile(source)):
+                shutil.copyfile(source, target)
+        return super().save_pretrained(os.fspath(save_directory), push_to_hub, **kwargs)
+
+    def _companion_files(self) -> list[Path]:
+        """Files that transformers would leave behind."""
+        vocabulary = getattr(self.tokenizer, "vocab_file", None)
+        return [Path(vocabulary)] if vocabulary else []
+
+    def __call__(
+        self, images: Any = None, text: str | Sequence[str] | None = None, videos: Any = None, **kwargs: Any
+    ) -> BatchFeature:
+        """Process rendered prompts, in which each picture or video is a marker.
+
+        Args:
+            images: Anything that `load_pages` reads, as one list in prompt order or as one list a row.
+            text: One prompt or a batch.
+            videos: Anything that `load_video` reads, laid out likewise.
+            **kwargs: Options for text, pictures and videos. One that nothing reads is a TypeError.
+        """
+        options = self._route(kwargs)
+        if text is None:
+            media = [MediaItem("image", source) for source in flatten(as_list("image", images))]
+            media += [MediaItem("video", source) for source in as_list("video", videos)]
+            if not media:
+                raise ValueError("Give `text`, `images` or `videos`.")
+            rows = self._read_rows(["".join(self._marker(item.kind) for item in media)], [media], options)
+            return BatchFeature(self._collate([rows[0].visuals]), tensor_type=options.text.get("return_tensors"))
+        prompts = [text] if isinstance(text, str) else text
+        if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(row, str) for row in prompts):
+            raise TypeError("`text` must be a string or a list of strings. Conversations go to `apply_chat_template`.")
+        rows = self._read_rows(prompts, pair_up(list(map(self._marker_kinds, prompts)), images, videos), options)
+        return self._as_inputs(rows, options)
+
+    def apply_chat_template(
+        self,
+        conversation: Any,
+        chat_template: str | None = None,
+        *,
+        tokenize: bool = False,
+        return_dict: bool = False,
+        return_assistant_tokens_mask: bool = False,
+        sanitize_control_tokens: bool | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Render one conversation or a batch, and with `tokenize=True` also read its media and process it.
+
+        Args:
+            sanitize_control_tokens: Unless this is False, a control token typed into a message stays text.
+            **kwargs: `add_generation_prompt`, `continue_final_message`, `tools`, the template's own variables (such as
+                `enable_thinking`), and the options of `__call__`, which may also come in `processor_kwargs`.
+        """
+        template = Template(self._resolve_chat_template(chat_template), self.tokenizer)
+        if kwargs.pop("load_audio_from_video", False):
+            raise ValueError("This model takes no audio.")
+        variables, call_kwargs = template.split_arguments(given(kwargs))
+        call_kwargs |= processor_kwargs or {}
+        if call_kwargs.get("return_tensors") == "auto":
+            del call_kwargs["return_tensors"]
+        images, videos = call_kwargs.pop("images", None), call_kwargs.pop("videos", None)
+        options = self._route(call_kwargs)
+
+        stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
+        protected = None if sanitize_control_tokens is False else {*self._markers, *self._control_tokens}
+        chats, is_batched = template.render(
+            conversation, variables, protected, stand_in, find_answers=tokenize and return_assistant_tokens_mask
+        )
+        prompts = [chat.prompt for chat in chats]
+        if not tokenize:
+            return prompts if is_batched else prompts[0]
+
+        for chat in chats:
+            if (written := self._marker_kinds(chat.prompt)) != (kinds := [item.kind for item in chat.media]):
+                raise ValueError(
+                    f"The conversation holds {kinds}, but the chat template wrote markers for {written}. "
+                    "Most templates take pictures and videos only in user messages."
+                )
+        options.text.setdefault("add_special_tokens", not prompts[0].startswith(self.tokenizer.bos_token or "\0"))
+        rows = self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options)
+        inputs = self._as_inputs(
+            rows, options, [chat.answers for chat in chats] if return_assistant_tokens_mask else None
+        )
+        return inputs if return_dict else inputs["input_ids"]
+
+    def _route(self, kwargs: Mapping[str, Any]) -> Options:
+        options = route(kwargs, self._image_options, self._video_options)
+        if "return_tensors" not in kwargs:
+            options.text.setdefault("return_tensors", self._default_tensor_type)
+        options.text.setdefault("return_mm_token_type_ids", self.return_mm_token_type_ids)
+        return options
+
+    def _token_id(self, token: str) -> int:
+        if (found := self.tokenizer.backend_tokenizer.token_to_id(token)) is None:
+            raise ValueError(f"The tokenizer lacks {token}, which {type(self).__name__} needs.")
+        return found
+
+    def _marker(self, kind: Kind) -> str:
+        return next(marker for marker, marked in self._markers.items() if marked == kind)
+
+    def _split_at_markers(self, prompt: str) -> list[str]:
+        """Text and markers by turns, starting and ending with text."""
+        return re.split(f"({'|'.join(map(re.escape, self._markers))})", prompt)
+
+    def _marker_kinds(self, prompt: str) -> list[Kind]:
+        return [self._markers[marker] for marker in self._split_at_markers(prompt)[1::2]]
+
+    def _read_rows(self, prompts: Sequence[str], media: list[list[MediaItem]], options: Options) -> list[Row]:
+        if "video_metadata" in options.video:
+            media = with_metadata(media, options.video.pop("video_metadata"))
+        for items in media:
+            self.limits.check("max_pictures", sum(item.kind == "image" for item in items), "the prompt")
+        return [self._read_row(prompt, items, options) for prompt, items in zip(prompts, media, strict=True)]
+
+    def _read_row(self, prompt: str, items: list[MediaItem], options: Options) -> Row:
+        """Read the pictures, and then the videos into the room that is left. Each is dropped once processed."""
+        row = Row(self._split_at_markers(prompt), [[] for _ in items], self._page_separator)
+        for item, filling in zip(items, row.fillings, strict=True):
+            if item.kind == "image":
+                check_known(item.options, self._image_options, "an image item")
+                filling += self._read_pages(item.source, options.image | item.options, len(row.visuals))
+
+        videos = [(item, filling) for item, filling in zip(items, row.fillings, strict=True) if item.kind == "video"]
+        for done, (item, filling) in enumerate(videos):
+            check_known(item.options, self._video_options, "a video item")
+            settings = dict(options.video)
+            if item.options.keys() & {"fps", "num_frames"}:  # The item's choice replaces the call's, of either kind.
+                take(settings, ("fps", "num_frames"))
+            settings |= item.options
+            check_sampling(settings.get("fps"), settings.get("num_frames"))
+            room, metadata = self._room(row), settings.pop("video_metadata", None)
+            with open_clip(item.source, self.limits, fps=settings.get("fps"), metadata=metadata) as clip:
+                filling += self._read_video(clip, settings, None if room is None else room // (len(videos) - done))
+        return row
+
+    def _read_pages(self, source: Any, options: Mapping[str, Any], pictures_so_far: int) -> list[Visual]:
+        with closing(load_pages(source, limits=self.limits)) as pages:
+            self.limits.check("max_pictures", pictures_so_far + len(pages), f"the prompt with {pages.name}")
+            return [self._read_picture(page, options) for page in pages]
+
+    def _room(self, row: Row) -> int | None:
+        if self.context_length is None:
+            return None
+        for_answer = min(self.context_length // 8, MAX_ANSWER_TOKENS)
+        return self.context_length - for_answer - self._count_tokens(row.text)
+
+    def _count_tokens(self, text: str) -> int:
+        return len(encode(self.tokenizer, text).ids)
+
+    def _as_inputs(
+        self, rows: list[Row], options: Options, answers: list[list[tuple[int, int]]] | None = None
+    ) -> BatchFeature:
+        placeholders = {self.image_token_id, getattr(self, "video_token_id", self.image_token_id)}
+        data: dict[str, Any] = text_inputs(
+            self.tokenizer, rows, placeholders, options.text, self._extra_text_inputs, answers
+        )
+        if any(row.visuals for row in rows):
+            data |= self._collate([row.visuals for row in rows])
+        return BatchFeature(data, tensor_type=options.text.get("return_tensors"))

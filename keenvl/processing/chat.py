@@ -1,0 +1,107 @@
+"""Splits a conversation into what the chat template renders and the media that it refers to."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, Literal
+
+from keenvl.processing.text import Escaper
+
+Kind = Literal["image", "video"]
+Message = dict[str, Any]
+
+ITEM_KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path", "base64")
+# Models write these themselves, and templates look for them in earlier answers.
+ANSWER_MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+
+
+@dataclass(frozen=True)
+class MediaItem:
+    """A picture, document or video in a prompt, with the options given for it alone."""
+
+    kind: Kind
+    source: Any
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def as_batch(conversation: Any) -> tuple[list[Any], bool]:
+    """Return the conversations, and whether a batch was given."""
+    conversation = getattr(conversation, "messages", conversation)
+    if not isinstance(conversation, list | tuple):
+        raise TypeError(f"A conversation is a list of messages, but got {type(conversation).__name__}.")
+    if not conversation:
+        raise ValueError("The conversation has no messages.")
+    if isinstance(conversation[0], list | tuple) or hasattr(conversation[0], "messages"):
+        return [as_batch(row)[0][0] for row in conversation], True
+    return [conversation], False
+
+
+def split_media(conversation: Any) -> tuple[list[Message], list[MediaItem]]:
+    """Return new messages, whose media items are bare `{"type": "image"}` or `{"type": "video"}`, and the media."""
+    messages, media = [], []
+    for given in conversation:
+        message = _as_dict(given)
+        if not isinstance(message, dict) or "role" not in message:
+            raise ValueError(f'A message is a dict with a "role" and a "content", but got {given!r:.200}.')
+        if not isinstance(content := message.get("content", ""), str):
+            items = [_read_item(item) for item in (content if isinstance(content, list | tuple) else [content])]
+            media += [item for item in items if isinstance(item, MediaItem)]
+            message["content"] = [{"type": item.kind} if isinstance(item, MediaItem) else item for item in items] or ""
+        elif message.keys() == {"role"}:
+            raise ValueError(f'The {message["role"]} message has no "content".')
+        elif unread := message.keys() & {*SOURCE_KEYS, "images", "videos"}:
+            raise ValueError(f'A message\'s media go in its "content" list, not under {sorted(unread)}.')
+        messages.append(message)
+    return messages, media
+
+
+def _as_dict(value: Any) -> Any:
+    """API clients pass objects, and both they and Arrow datasets fill absent keys with None."""
+    if hasattr(value, "model_dump"):
+        value = value.model_dump()
+    elif dataclasses.is_dataclass(value):
+        value = vars(value)
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, Mapping) else value
+
+
+def _read_item(given: Any) -> MediaItem | dict[str, str]:
+    item = {"type": "text", "text": given} if isinstance(given, str) else _as_dict(given)
+    if not isinstance(item, dict):
+        raise ValueError(f'A content item is a dict with a "type", but got {type(given).__name__}.')
+    item_type = item.pop("type", None) or next((key for key in (*ITEM_KINDS, "text") if key in item), None)
+    if item_type == "text":
+        if not isinstance(item.get("text"), str):
+            raise ValueError(f'A text item needs a string under "text", but got {given!r:.200}.')
+        return {"type": "text", "text": item["text"]}
+    if item_type not in ITEM_KINDS:
+        raise ValueError(f"This model takes text, image and video items, not {item_type!r}.")
+
+    keys = [key for key in SOURCE_KEYS if key in item]
+    if len(keys) > 1:
+        raise ValueError(f"An item holds one picture or video, but this one has {keys}.")
+    source = item.pop(keys[0]) if keys else None
+    if isinstance(source, Mapping):  # {"url": ..., "detail": ...}
+        item |= _as_dict(source)
+        source = item.pop("url", None)
+    if item.get("detail") in ("auto", "high"):  # What happens anyway.
+        del item["detail"]
+    return MediaItem(ITEM_KINDS[item_type], source, item)
+
+
+def escape_messages(messages: list[Message], control_tokens: frozenset[str]) -> list[Message]:
+    escaped = []
+    for message in messages:
+        escaper = Escaper(control_tokens - ANSWER_MARKUP if message["role"] == "assistant" else control_tokens)
+        result = escaper.escape(message)
+        if isinstance(message.get("content"), list):
+            result["content"] = []
+            for is_text, run in groupby(message["content"], lambda item: item["type"] == "text"):
+                if is_text:
+                    texts = escaper.escape_run([item["text"] for item in run])
+                    result["content"] += [{"type": "text", "text": text} for text in texts]
+                else:
+                    result["content"] += run
+        escaped.append(result)
+    return escaped

@@ -1,0 +1,143 @@
+"""The processor of ERNIE-4.5-VL."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import transformers
+from PIL import Image
+from transformers import BaseVideoProcessor, Ernie4_5_VLMoeImageProcessor, TokenizersBackend
+
+from keenvl.processing.chat import Kind
+from keenvl.processing.checkpoint import Checkpoint
+from keenvl.processing.ernie_compat import PublisherInterface, video_options
+from keenvl.processing.grid import GridProcessor, cell_of
+from keenvl.processing.media.clip import Clip
+from keenvl.processing.options import build, given, take
+from keenvl.processing.resizing import area_range, fit_area
+from keenvl.processing.rows import TOKEN_TYPES
+from keenvl.processing.sampling import Sampling
+from keenvl.processing.timestamps import FONT_NAME, draw_timestamp, installed_font
+
+IMAGE, IMAGE_START, IMAGE_END = "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_START|>", "<|IMAGE_END|>"
+VIDEO, VIDEO_START, VIDEO_END = "<|VIDEO_PLACEHOLDER|>", "<|VIDEO_START|>", "<|VIDEO_END|>"
+
+# The published files say 6144 tokens, but the publisher's processor overrides that with its own default of 6177.
+PUBLISHED_MAX_PIXELS = 6144 * 28 * 28
+PUBLISHER_IMAGE_SETTINGS = ("image_min_pixels", "image_max_pixels")
+PUBLISHER_VIDEO_SETTINGS = tuple(
+    f"video_{name}"
+    for name in ("min_pixels", "max_pixels", "min_frames", "max_frames", "target_frames", "frames_sample", "fps")
+)
+
+
+class Ernie4_5_VLMoeVideoProcessor(transformers.Ernie4_5_VLMoeVideoProcessor):
+    """transformers' class, under its name, except that it can be printed and saved where there is no font."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return BaseVideoProcessor.to_dict(self) | {"font": Path(self.font).name}
+
+
+class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
+    """Loads the published files, and those that transformers saves."""
+
+    image_token = IMAGE
+    _markers: ClassVar[dict[str, Kind]] = {
+        "<|image@placeholder|>": "image",
+        "<|video@placeholder|>": "video",
+        IMAGE: "image",
+        VIDEO: "video",
+    }
+    _page_separator = IMAGE_END + IMAGE_START
+    _control_tokens = (IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END, "<|begin_of_sentence|>", "<|end_of_sentence|>")
+    _video_options = GridProcessor._video_options | {"draw_on_frames"}
+    _tokenizer_options: ClassVar[dict[str, str]] = {
+        "image_token": IMAGE,
+        "image_start_token": IMAGE_START,
+        "image_end_token": IMAGE_END,
+        "video_start_token": VIDEO_START,
+        "video_end_token": VIDEO_END,
+    }
+    _spread = Clip.span_starts
+    _patchify_options: ClassVar[dict[str, Any]] = {"draw_on_frames": False}
+
+    def __init__(
+        self,
+        image_processor: Ernie4_5_VLMoeImageProcessor,
+        tokenizer: TokenizersBackend,
+        video_processor: transformers.Ernie4_5_VLMoeVideoProcessor,
+        chat_template: str | None = None,
+        context_length: int | None = None,
+    ) -> None:
+        super().__init__(
+            image_processor, tokenizer, video_processor, chat_template=chat_template, context_length=context_length
+        )
+        # The published tokenizer has no video token: the publisher fills videos with the image's.
+        self.video_token = IMAGE if tokenizer.backend_tokenizer.token_to_id(VIDEO) is None else VIDEO
+        self.video_token_id = self._token_id(self.video_token)
+        self._delimiter_types = {
+            self._token_id(token): TOKEN_TYPES[kind]
+            for kind, tokens in {"image": (IMAGE_START, IMAGE_END), "video": (VIDEO_START, VIDEO_END)}.items()
+            for token in tokens
+        }
+
+    @classmethod
+    def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
+        def publisher_settings(names: tuple[str, ...]) -> dict[str, Any]:
+            settings = take(dict(checkpoint.processor_config), names) | take(options, names)
+            return {name.partition("_")[2]: value for name, value in settings.items()}
+
+        vision = checkpoint.model_config.get("vision_config") or {}
+        patches = given({"patch_size": vision.get("patch_size"), "merge_size": vision.get("spatial_merge_size")})
+
+        image = patches | checkpoint.image_settings | {"crop_size": None}
+        if "longest_edge" not in (image.get("size") or {}):  # The published 224 x 224 is read by nothing.
+            image["size"] = Ernie4_5_VLMoeImageProcessor.size
+        if image.get("max_pixels") == PUBLISHED_MAX_PIXELS:
+            del image["max_pixels"]
+        image = cls._image_settings(image | publisher_settings(PUBLISHER_IMAGE_SETTINGS), options)
+
+        shared = take(dict(image), ("patch_size", "merge_size", "image_mean", "image_std"))
+        video = shared | checkpoint.video_settings
+        overrides = video_options(publisher_settings(PUBLISHER_VIDEO_SETTINGS))
+        overrides |= take(options, cls._video_options - {"video_metadata"})
+        least, most = area_range(video.get("size") or Ernie4_5_VLMoeVideoProcessor.size, overrides)
+        font = checkpoint.find(Path(video.get("font") or FONT_NAME).name) or installed_font() or FONT_NAME
+        video |= overrides | {"size": {"shortest_edge": least, "longest_edge": most}, "font": str(font)}
+        return {
+            "image_processor": build(Ernie4_5_VLMoeImageProcessor, image),
+            "video_processor": build(Ernie4_5_VLMoeVideoProcessor, video),
+        }
+
+    @property
+    def model_input_names(self) -> list[str]:
+        return [*super().model_input_names, "moe_mm_token_type_ids"]
+
+    def _companion_files(self) -> list[Path]:
+        return [*super()._companion_files(), Path(self.video_processor.font)]
+
+    def _extra_text_inputs(self, ids: list[int], token_types: list[int]) -> dict[str, list[int]]:
+        """Delimiters take text positions but go to the vision experts, so routing has token types of its own."""
+        routes = [self._delimiter_types.get(token, kind) for token, kind in zip(ids, token_types, strict=True)]
+        return {"moe_mm_token_type_ids": routes}
+
+    def _choose_frames(self, clip: Clip, sampling: Sampling) -> list[int]:
+        by_rate = not (sampling.keeps_all or sampling.num_frames)
+        if by_rate and sampling.min_frames <= clip.frames_in(sampling.fps) <= sampling.max_frames:
+            return clip.every(1 / sampling.fps)
+        return super()._choose_frames(clip, sampling)
+
+    def _frame_size(self, clip: Clip, count: int, options: Mapping[str, Any]) -> tuple[int, int]:
+        width, height = clip.size
+        return fit_area(height, width, cell_of(self.video_processor), *area_range(self.video_processor.size, options))
+
+    def _least_frame_area(self, options: Mapping[str, Any]) -> int:
+        return area_range(self.video_processor.size, options)[0]
+
+    def _annotate(self, frame: Image.Image, time: float, options: Mapping[str, Any]) -> Image.Image:
+        if options.get("draw_on_frames", self.video_processor.draw_on_frames):
+            draw_timestamp(frame, time, self.video_processor.font)
+        return frame
+
+    def _video_text(self, times: list[float], cells: int) -> str:
+        return self.video_token * (cells * len(times) // self.video_processor.temporal_patch_size)

@@ -1,0 +1,157 @@
+"""The processor of families that cut pictures and videos into a grid of patches: ERNIE and Qwen3-VL."""
+
+import math
+from collections.abc import Callable, Mapping
+from itertools import islice
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers.image_processing_backends import TorchvisionBackend
+from transformers.image_utils import SizeDict
+
+from keenvl.processing.base import Processor
+from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.video import DEFAULT_FPS
+from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, take
+from keenvl.processing.resizing import area_range, cap_area, fit_area
+from keenvl.processing.rows import Visual
+from keenvl.processing.sampling import Sampling, thin_out
+
+AREA_OPTIONS = frozenset({"min_pixels", "max_pixels"})
+NORMALIZE_OPTIONS = ("do_normalize", "image_mean", "image_std")
+OUTPUT_NAMES = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+GROUPS_PER_CHUNK = 2  # Normalising copies its input three times, so a video goes through a few frames at a time.
+
+
+class GridProcessor(Processor):
+    """A token stands for one cell of `merge_size` x `merge_size` patches, over one group of a video's frames."""
+
+    return_mm_token_type_ids = True
+    _image_options = PIXEL_OPTIONS | AREA_OPTIONS
+    _video_options = PIXEL_OPTIONS | AREA_OPTIONS | SAMPLING_OPTIONS
+    _spread: ClassVar[Callable[[Clip, int], list[int]]]  # The family's way to choose some number of frames.
+    _patchify_options: ClassVar[dict[str, Any]] = {}
+
+    def _frame_size(self, clip: Clip, count: int, options: Mapping[str, Any]) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _least_frame_area(self, options: Mapping[str, Any]) -> int:
+        """To fit the context, frames shrink to this area before any are dropped."""
+        raise NotImplementedError
+
+    def _video_text(self, times: list[float], cells: int) -> str:
+        raise NotImplementedError
+
+    def _annotate(self, frame: Image.Image, time: float, options: Mapping[str, Any]) -> Image.Image:
+        return frame
+
+    def _choose_frames(self, clip: Clip, sampling: Sampling) -> list[int]:
+        return type(self)._spread(clip, sampling.count(clip))
+
+    @property
+    def model_input_names(self) -> list[str]:
+        return [*super().model_input_names, "mm_token_type_ids"]
+
+    @classmethod
+    def _image_settings(cls, settings: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint's settings under the options of `from_pretrained`, with the areas in `size` alone."""
+        overrides = take(options, cls._image_options)
+        least, most = area_range(settings["size"], {key: settings[key] for key in AREA_OPTIONS if settings.get(key)})
+        least, most = area_range({"shortest_edge": least, "longest_edge": most}, overrides)
+        areas = {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": None, "max_pixels": None}
+        return {**settings, **overrides, **areas}
+
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
+        processor = self.image_processor
+        cell = cell_of(processor)
+        size = _unresized(image.size, processor, options) or fit_area(
+            image.height, image.width, cell, *area_range(processor.size, options)
+        )
+        output = processor(_resize(image, size, processor, options), **_normalizing(options))
+        cells = math.prod(size) // cell**2
+        grid = tuple(output["image_grid_thw"][0].tolist())
+        return Visual("image", self.image_token * cells, cells, output["pixel_values"], grid)
+
+    def _sample(self, clip: Clip, options: Mapping[str, Any]) -> list[int]:
+        processor = self.video_processor
+        defaults = Sampling(
+            processor.fps or DEFAULT_FPS, processor.min_frames, processor.max_frames, processor.num_frames
+        )
+        return self._choose_frames(clip, defaults.with_options(clip, options))
+
+    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[Visual]:
+        processor = self.video_processor
+        cell, group = cell_of(processor), processor.temporal_patch_size
+        indices = self._sample(clip, options)
+        self.limits.check("max_frames", len(indices), clip.name)
+        fixed_size = _unresized(clip.size, processor, options)
+        size = fixed_size or self._frame_size(clip, len(indices), options)
+        if budget is not None:
+            overhead = self._count_tokens(self._video_text([clip.duration] * group, 0))
+            overhead += 2 * bool(overhead)  # Another time may take more tokens to write.
+            if not fixed_size:
+                cells = budget // math.ceil(len(indices) / group) - overhead
+                size = cap_area(*size, cell, max(cells * cell**2, self._least_frame_area(options)))
+            most = budget // (math.prod(size) // cell**2 + overhead) * group
+            indices = thin_out(clip, indices, most, options, type(self)._spread)
+
+        indices += indices[-1:] * (-len(indices) % group)
+        times, cells = clip.times[indices].tolist(), math.prod(size) // cell**2
+        pixels, grid = self._patchify(clip, indices, size, options)
+        return [Visual("video", self._video_text(times, cells), cells * len(indices) // group, pixels, grid)]
+
+    def _patchify(
+        self, clip: Clip, indices: list[int], size: tuple[int, int], options: Mapping[str, Any]
+    ) -> tuple[torch.Tensor, tuple[int, ...]]:
+        processor = self.video_processor
+        frames = (
+            _resize(self._annotate(frame, clip.times[index], options), size, processor, options)
+            for frame, index in zip(clip.read(indices), indices, strict=True)
+        )
+        pixels, filled, depth = torch.empty(0), 0, 0
+        while chunk := list(islice(frames, GROUPS_PER_CHUNK * processor.temporal_patch_size)):
+            output = processor(
+                [torch.stack(chunk)], do_sample_frames=False, **self._patchify_options, **_normalizing(options)
+            )
+            patches, (steps, rows, columns) = output["pixel_values_videos"], output["video_grid_thw"][0].tolist()
+            if not filled:
+                pixels = patches.new_empty(len(patches) * len(indices) // len(chunk), patches.shape[1])
+            pixels[filled : filled + len(patches)] = patches
+            filled, depth = filled + len(patches), depth + steps
+        return pixels, (depth, rows, columns)
+
+    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+        inputs = {}
+        for kind, (pixels_name, grid_name) in OUTPUT_NAMES.items():
+            if visuals := [visual for row in rows for visual in row if visual.kind == kind]:
+                pixels = [visual.pixels for visual in visuals]
+                inputs[pixels_name] = torch.cat(pixels) if len(pixels) > 1 else pixels[0]
+                inputs[grid_name] = torch.tensor([visual.shape for visual in visuals])
+        return inputs
+
+
+def cell_of(processor: Any) -> int:
+    return processor.patch_size * processor.merge_size
+
+
+def _unresized(size: tuple[int, int], processor: Any, options: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The height and width as they are, if resizing is switched off."""
+    if options.get("do_resize", processor.do_resize):
+        return None
+    if any(side % cell_of(processor) for side in size):
+        raise ValueError(f"With `do_resize=False`, sides must be multiples of {cell_of(processor)}, but got {size}.")
+    return size[1], size[0]
+
+
+def _resize(image: Image.Image, size: tuple[int, int], processor: Any, options: Mapping[str, Any]) -> torch.Tensor:
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    resample = options.get("resample", processor.resample)
+    return TorchvisionBackend.resize(processor, pixels, SizeDict(height=size[0], width=size[1]), resample)
+
+
+def _normalizing(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that leave one of transformers' processors only the normalising and the cutting into patches."""
+    fixed = {"do_resize": False, "input_data_format": "channels_first", "return_tensors": "pt"}
+    return fixed | {key: options[key] for key in NORMALIZE_OPTIONS if key in options}

@@ -1,0 +1,67 @@
+"""The processor of LightOnOCR."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from transformers import PixtralImageProcessor, Qwen2Tokenizer, TokenizersBackend
+
+from keenvl.processing.chat import Kind
+from keenvl.processing.checkpoint import Checkpoint
+from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, build, take
+from keenvl.processing.rows import Visual
+from keenvl.processing.stills import StillsProcessor
+
+
+class LightOnOCRProcessor(StillsProcessor):
+    """Rounds a picture's sides up to whole tokens, and writes them as one run, without Pixtral's row breaks."""
+
+    image_token = "<|image_pad|>"
+    _markers: ClassVar[dict[str, Kind]] = {"<|image_pad|>": "image", "<|video_pad|>": "video"}
+    _video_options = PIXEL_OPTIONS | SAMPLING_OPTIONS
+    _tokenizer_type = Qwen2Tokenizer
+    _default_tensor_type = "pt"
+
+    def __init__(
+        self,
+        image_processor: PixtralImageProcessor,
+        tokenizer: TokenizersBackend,
+        patch_size: int = 14,
+        spatial_merge_size: int = 2,
+        chat_template: str | None = None,
+        context_length: int | None = None,
+    ) -> None:
+        super().__init__(image_processor, tokenizer, chat_template=chat_template, context_length=context_length)
+        self.patch_size = patch_size
+        self.spatial_merge_size = spatial_merge_size
+
+    @classmethod
+    def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
+        image_processor = build(PixtralImageProcessor, checkpoint.image_settings | take(options, cls._image_options))
+        sizes = take(dict(checkpoint.processor_config), ("patch_size", "spatial_merge_size"))
+        return {"image_processor": image_processor, **sizes}
+
+    def to_dict(self) -> dict[str, Any]:
+        # Where the saved files name PixtralProcessor, it would otherwise look for Mistral's tokens.
+        tokens = {"image_break_token": "<|vision_pad|>", "image_end_token": "<|vision_end|>"}
+        return super().to_dict() | tokens | {"image_token": self.image_token}
+
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
+        cell = self.patch_size * self.spatial_merge_size
+        output = self.image_processor(self._thickened(image, options), **options, patch_size=cell, do_pad=False)
+        pixels = output["pixel_values"][0]
+        height, width = pixels.shape[-2:]
+        if height % cell or width % cell:
+            raise ValueError(f"With `do_resize=False`, sides must be multiples of {cell}, but got {image.size}.")
+        cells = height * width // cell**2
+        return Visual("image", self.image_token * cells, cells, pixels, (height, width))
+
+    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+        """Pictures are padded with zeros, below and to the right, to the largest height and width."""
+        visuals = [visual for row in rows for visual in row]
+        sizes = torch.tensor([visual.shape for visual in visuals])
+        pixel_values = visuals[0].pixels.new_zeros(len(visuals), 3, *sizes.amax(0).tolist())
+        for slot, visual in zip(pixel_values, visuals, strict=True):
+            slot[:, : visual.shape[0], : visual.shape[1]] = visual.pixels
+        return {"pixel_values": pixel_values, "image_sizes": sizes}

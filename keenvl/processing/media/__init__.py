@@ -1,0 +1,1 @@
+"""Reading pictures, documents and videos as people save them."""

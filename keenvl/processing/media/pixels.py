@@ -1,0 +1,145 @@
+"""Brings any PIL image, array or tensor to what a viewer would show: upright, 8-bit RGB, on white."""
+
+import io
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+
+from keenvl.processing.media.limits import unreadable
+
+Tag = ExifTags.Base
+UPRIGHT_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+CHANNEL_COUNTS = (3, 4, 1, 2)  # Likeliest first.
+OVERSHOOT = 0.25  # Resampling leaves floats a little outside their range. Normalised pixels lie further out.
+
+
+def is_array(source: Any) -> bool:
+    return isinstance(source, np.ndarray | torch.Tensor)
+
+
+def as_displayed(image: Image.Image, name: str) -> Image.Image:
+    """Return a new image. It carries no metadata, so converting it again changes nothing."""
+    image.load()  # First, because Pillow turns a TIFF upright as it loads, and then drops the tag.
+    shown = on_white(_with_8_bits(image, name))
+    if (turn := UPRIGHT_BY_ORIENTATION.get(_orientation(image))) is not None:
+        shown = shown.transpose(turn)
+    if image.format == "TIFF":
+        shown = _with_square_pixels(shown, image.info.get("dpi", (1, 1)))
+    shown.info = {}
+    return shown
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    ink = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(ink, mask=ink)
+    return page
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(Tag.Orientation, 1))
+    except (SyntaxError, OSError, TypeError, ValueError):  # Viewers show a picture whose EXIF block is damaged.
+        return 1
+
+
+def _with_square_pixels(image: Image.Image, dpi: tuple[float, float]) -> Image.Image:
+    """A standard fax has half as many lines to the inch as columns."""
+    across, down = map(float, dpi)
+    if down > 0 and 1.5 < across / down < 2.5:
+        return image.resize((image.width, round(image.height * across / down)))
+    return image
+
+
+def _with_8_bits(image: Image.Image, name: str) -> Image.Image:
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        return _through_profile(image, profile)
+    if image.mode[0] not in "IF":
+        return image
+    # Pillow's own conversion clips these modes at 255.
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16"):
+        white = 2 ** tags.get(Tag.BitsPerSample, (16,))[0] - 1
+    else:
+        white = 65535 if image.format == "PPM" else white_level(values, name)
+    grey = _to_uint8(values, white)
+    if tags.get(Tag.PhotometricInterpretation) == 0:  # White is zero.
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _through_profile(image: Image.Image, profile: bytes) -> Image.Image:
+    from PIL import ImageCms
+
+    try:
+        return (
+            ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+            or image
+        )
+    except ImageCms.PyCMSError:  # As in a viewer, a damaged profile leaves the plain conversion.
+        return image
+
+
+def white_level(array: Any, name: str) -> int:
+    """The value that stands for white: by the type where that settles it, else by the range."""
+    dtype = str(array.dtype).removeprefix("torch.")
+    if known := {"bool": 1, "uint8": 255, "uint16": 65535, ">u2": 65535}.get(dtype):
+        return known
+    low, high = array.min().item(), array.max().item()
+    is_float = isinstance(high, float)
+    for white in (1, 255) if is_float else (255, 65535):
+        slack = OVERSHOOT * white if is_float else 0
+        # Only 8-bit floats that reach well up their range can have overshot below zero by more than a little.
+        if -min(slack, OVERSHOOT * max(high, 1)) <= low and high <= white + slack:
+            return white
+    expected = "0 to 1 or 0 to 255" if is_float else "0 to 255 or 0 to 65535"
+    raise unreadable(name, f"its values run from {low:g} to {high:g}, and pixels must run from {expected}")
+
+
+def _to_uint8(values: np.ndarray, white: int) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    return (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+
+
+def array_size(array: Any, name: str) -> tuple[int, int]:
+    """The width and height of one picture."""
+    axis = _channel_axis(array, name)
+    height, width = (side for index, side in enumerate(array.shape) if index != axis)
+    return width, height
+
+
+def _channel_axis(array: Any, name: str) -> int | None:
+    if 0 not in array.shape and array.ndim == 2:
+        return None
+    if 0 not in array.shape and array.ndim == 3:
+        # Where both ends could hold the channels, go by each library's custom.
+        axes = (0, 2) if isinstance(array, torch.Tensor) else (2, 0)
+        for count in CHANNEL_COUNTS:
+            for axis in axes:
+                if array.shape[axis] == count:
+                    return axis
+    raise unreadable(name, f"its shape {tuple(array.shape)} is not (H, W), (H, W, C) or (C, H, W) with 1 to 4 channels")
+
+
+def from_array(array: Any, name: str, white: int | None = None) -> Image.Image:
+    axis = _channel_axis(array, name)
+    white = white or white_level(array, name)
+    if isinstance(array, torch.Tensor):
+        array = (array.float() if array.is_floating_point() else array).numpy(force=True)
+    values = _to_uint8(array if axis is None else np.moveaxis(array, axis, -1), white)
+    return on_white(Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values))

@@ -1,0 +1,60 @@
+"""Routes a call's keyword arguments to text, pictures and videos, and refuses those that nothing would read."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+TEXT_OPTIONS = frozenset(
+    {
+        "add_special_tokens",
+        "max_length",
+        "pad_to_multiple_of",
+        "padding",
+        "padding_side",
+        "return_attention_mask",
+        "return_mm_token_type_ids",
+        "return_tensors",
+        "return_token_type_ids",
+        "truncation",
+    }
+)
+PIXEL_OPTIONS = frozenset({"do_normalize", "do_resize", "image_mean", "image_std", "resample", "size"})
+SAMPLING_OPTIONS = frozenset({"do_sample_frames", "fps", "max_frames", "min_frames", "num_frames", "video_metadata"})
+
+
+@dataclass(frozen=True)
+class Options:
+    text: dict[str, Any]
+    image: dict[str, Any]
+    video: dict[str, Any]
+
+
+def route(kwargs: Mapping[str, Any], image_options: frozenset[str], video_options: frozenset[str]) -> Options:
+    """As in transformers, a plain keyword goes to every modality that knows it, and `images_kwargs` to one."""
+    known = {"text_kwargs": TEXT_OPTIONS, "images_kwargs": image_options, "videos_kwargs": video_options}
+    plain = given({**(kwargs.get("common_kwargs") or {}), **kwargs, "common_kwargs": None})
+    groups = {name: given(plain.pop(name, {})) for name in known}
+    check_known(plain, TEXT_OPTIONS | image_options | video_options, "this processor")
+    for name, group in groups.items():
+        check_known(group, known[name], f"`{name}`")
+    return Options(*({key: plain[key] for key in plain.keys() & known[name]} | groups[name] for name in known))
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def check_known(options: Mapping[str, Any], known: Collection[str], reader: str) -> None:
+    if unknown := sorted(options.keys() - set(known)):
+        raise TypeError(f"{', '.join(unknown)}: not an option of {reader}, which takes {', '.join(sorted(known))}.")
+
+
+def take(options: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Pop those of `keys` that are there."""
+    return {key: options.pop(key) for key in keys if key in options}
+
+
+def build(processor_type: Any, settings: Mapping[str, Any]) -> Any:
+    """One of transformers' image or video processors, from those of a checkpoint's settings that it knows."""
+    known = processor_type.valid_kwargs.__annotations__
+    return processor_type(**{key: value for key, value in given(settings).items() if key in known})

@@ -1,0 +1,75 @@
+"""The processor of SmolVLM, whose model type is `idefics3`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Idefics3ImageProcessor, TokenizersBackend
+
+from keenvl.processing.chat import Kind
+from keenvl.processing.checkpoint import Checkpoint
+from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, build, take
+from keenvl.processing.rows import Visual
+from keenvl.processing.stills import StillsProcessor
+
+EDGE, OVERVIEW = "<fake_token_around_image>", "<global-img>"
+
+
+class Idefics3Processor(StillsProcessor):
+    """Cuts a picture into square tiles and adds a small copy of the whole. Video frames get the small copy alone."""
+
+    image_token = "<image>"
+    _markers: ClassVar[dict[str, Kind]] = {"<image>": "image", "<video>": "video"}
+    _control_tokens = (EDGE, OVERVIEW, "<end_of_utterance>")
+    _image_options = PIXEL_OPTIONS | {"do_image_splitting", "max_image_size"}
+    _video_options = _image_options | SAMPLING_OPTIONS
+    _frame_options: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
+
+    def __init__(
+        self,
+        image_processor: Idefics3ImageProcessor,
+        tokenizer: TokenizersBackend,
+        image_seq_len: int = 169,
+        chat_template: str | None = None,
+        context_length: int | None = None,
+    ) -> None:
+        super().__init__(image_processor, tokenizer, chat_template=chat_template, context_length=context_length)
+        self.image_seq_len = image_seq_len
+
+    @classmethod
+    def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
+        image_processor = build(Idefics3ImageProcessor, checkpoint.image_settings | take(options, cls._image_options))
+        return {
+            "image_processor": image_processor,
+            "image_seq_len": checkpoint.processor_config.get("image_seq_len") or _tokens_per_tile(checkpoint),
+        }
+
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
+        output = self.image_processor(
+            [[self._thickened(image, options)]], **options, do_pad=False, return_row_col_info=True
+        )
+        tiles, tile = torch.stack(output["pixel_values"][0]), self.image_token * self.image_seq_len
+        rows, columns = (range(1, output[name][0][0] + 1) for name in ("rows", "cols"))
+        lines = ["".join(f"{EDGE}<row_{row}_col_{column}>{tile}" for column in columns) for row in rows]
+        overview = f"{EDGE}{OVERVIEW}{tile}{EDGE}"
+        text = "\n".join([*lines, "", overview]) if lines else overview
+        return Visual("image", text, len(tiles) * self.image_seq_len, tiles)
+
+    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+        """Rows are filled up with tiles of zeros, which the model drops."""
+        no_tiles = next(visual.pixels for row in rows for visual in row)[:0]
+        tiles = [torch.cat([no_tiles, *(visual.pixels for visual in row)]) for row in rows]
+        masks = [torch.ones((), dtype=torch.int64).expand(len(row), *row.shape[-2:]) for row in tiles]
+        return {
+            "pixel_values": pad_sequence(tiles, batch_first=True),
+            "pixel_attention_mask": pad_sequence(masks, batch_first=True),
+        }
+
+
+def _tokens_per_tile(checkpoint: Checkpoint) -> int:
+    vision = checkpoint.model_config.get("vision_config", {})
+    if not {"image_size", "patch_size"} <= vision.keys():
+        raise OSError(f"{checkpoint.name} lacks `image_seq_len` in processor_config.json.")
+    return (vision["image_size"] // vision["patch_size"] // checkpoint.model_config.get("scale_factor", 2)) ** 2

@@ -1,0 +1,116 @@
+"""Renders conversations with a checkpoint's chat template, and refuses what the template would drop."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TokenizersBackend
+from transformers.utils.chat_template_utils import _get_template_variables, render_jinja_template
+
+from keenvl.processing.chat import MediaItem, Message, as_batch, escape_messages, split_media
+from keenvl.processing.text import Escaper
+
+RENDERER_ARGUMENTS = frozenset({"add_generation_prompt", "continue_final_message"})
+
+
+@dataclass(frozen=True)
+class RenderedChat:
+    prompt: str
+    media: list[MediaItem]
+    answers: list[tuple[int, int]]  # The spans of the prompt that the template marks as the assistant's.
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str
+    tokenizer: TokenizersBackend
+
+    def split_arguments(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments that rendering reads, and the rest."""
+        read = RENDERER_ARGUMENTS | _get_template_variables(self.source)
+        for name in ("tools", "documents"):
+            if name not in read and kwargs.pop(name, None):
+                raise ValueError(f"This model's chat template has no place for `{name}`.")
+        variables = {"add_generation_prompt": False} | {key: kwargs[key] for key in kwargs.keys() & read}
+        if variables["add_generation_prompt"] and variables.get("continue_final_message"):
+            raise ValueError("Give `add_generation_prompt` or `continue_final_message`, not both.")
+        return variables, {key: kwargs[key] for key in kwargs.keys() - read}
+
+    def render(
+        self,
+        conversation: Any,
+        variables: dict[str, Any],
+        protected: Collection[str] | None,
+        stand_in: tuple[str, str] | None,
+        find_answers: bool,
+    ) -> tuple[list[RenderedChat], bool]:
+        """Render one conversation or a batch, and say which it was.
+
+        Args:
+            protected: Strings to escape in messages, besides the tokenizer's control tokens. None escapes nothing.
+            stand_in: For a template that knows no video, its image marker and a video marker of the same length.
+            find_answers: Whether to find the assistant's spans.
+        """
+        if find_answers and not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source):
+            raise ValueError("`return_assistant_tokens_mask` needs a chat template with `{% generation %}` blocks.")
+        control_tokens = None if protected is None else self._control_tokens().union(protected)
+        if control_tokens:
+            variables = Escaper(control_tokens).escape(variables)
+        conversations, is_batched = as_batch(conversation)
+        chats = []
+        for messages, media in map(split_media, conversations):
+            if control_tokens:
+                messages = escape_messages(messages, control_tokens)
+            if stand_in:
+                messages = [_videos_as_pictures(message) for message in messages]
+            self._check_roles(messages, variables)
+            prompt, answers = self._render(messages, variables, find_answers)
+            chats.append(RenderedChat(_mark_videos(prompt, media, *stand_in) if stand_in else prompt, media, answers))
+        return chats, is_batched
+
+    def _render(
+        self, messages: list[Message], variables: dict[str, Any], find_answers: bool = False
+    ) -> tuple[str, list[tuple[int, int]]]:
+        prompts, answers = render_jinja_template(
+            conversations=[messages],
+            chat_template=self.source,
+            return_assistant_tokens_mask=find_answers,
+            **self.tokenizer.special_tokens_map | variables,
+        )
+        return prompts[0], answers[0] if find_answers else []
+
+    def _control_tokens(self) -> frozenset[str]:
+        """Special tokens, and tags such as `<tool_response>` that are tokens and that the template writes."""
+        return frozenset(
+            token.content
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if token.special or (token.content.startswith("<") and token.content in self.source)
+        )
+
+    def _check_roles(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        """Templates skip a role that they don't know, and some skip all but a leading system message."""
+        probes = {
+            index: f"probe{index}probe"
+            for index, message in enumerate(messages)
+            if message["role"] not in ("user", "assistant")
+        }
+        if not probes:
+            return
+        probed = [turn | {"content": probes[at]} if at in probes else turn for at, turn in enumerate(messages)]
+        prompt, _ = self._render(probed, variables)
+        for index, probe in probes.items():
+            if probe not in prompt:
+                role = messages[index]["role"]
+                raise ValueError(f"This model's chat template would drop message {index}, whose role is {role!r}.")
+
+
+def _videos_as_pictures(message: Message) -> Message:
+    if not isinstance(content := message.get("content"), list):
+        return message
+    return message | {"content": [{"type": "image"} if item["type"] == "video" else item for item in content]}
+
+
+def _mark_videos(prompt: str, media: list[MediaItem], image_marker: str, video_marker: str) -> str:
+    markers = (video_marker if item.kind == "video" else image_marker for item in media)
+    return re.sub(re.escape(image_marker), lambda _: next(markers, image_marker), prompt)

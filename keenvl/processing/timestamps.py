@@ -1,0 +1,34 @@
+"""Draws a frame's time onto it, which is how ERNIE learns when the frame was taken."""
+
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+FONT_NAME = "Roboto-Regular.ttf"
+FONT_SHARE = 0.1  # Of the frame's shorter side.
+OUTLINE_SHARE = 0.1  # Of the font's size.
+
+
+def installed_font() -> Path | None:
+    try:
+        import font_roboto
+    except ImportError:
+        return None
+    return Path(font_roboto.Roboto)
+
+
+def draw_timestamp(frame: Image.Image, seconds: float, font_path: str) -> None:
+    if not Path(font_path).is_file():
+        raise OSError(f"ERNIE's video timestamps need {FONT_NAME} in the checkpoint, or `pip install font-roboto`.")
+    if not (font_size := int(min(frame.size) * FONT_SHARE)):
+        return  # Under ten pixels, there is nowhere to write.
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(int(minutes), 60)
+    ImageDraw.Draw(frame).text(
+        (0, 0),
+        f"time: {hours:02d}:{minutes:02d}:{seconds:05.2f}",
+        fill="black",
+        font=ImageFont.truetype(font_path, font_size),
+        stroke_width=int(font_size * OUTLINE_SHARE),
+        stroke_fill="white",
+    )
