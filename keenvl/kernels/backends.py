@@ -1,0 +1,91 @@
+"""The choice between back ends: the kernels hub, then Triton, then PyTorch."""
+
+import functools
+import importlib.util
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from keenvl.kernels.hub import experts as hub_experts
+from keenvl.kernels.hub import is_available as hub_is_available
+from keenvl.kernels.hub import suits as hub_suits
+from keenvl.kernels.operands import ExpertWeights, Routing
+from keenvl.kernels.reference import REFERENCE, ReferenceOps
+
+if TYPE_CHECKING:
+    from keenvl.kernels.fused.ops import TritonOps
+
+# The names that transformers' `attn_implementation` and `experts_implementation` take, and the back end each means.
+ATTENTION_NAMES = {"auto": "auto", "triton": "triton", "sdpa": "torch", "eager": "torch"}
+EXPERTS_NAMES = {"auto": "auto", "sonicmoe": "hub", "triton": "triton", "eager": "torch"}
+
+
+@functools.cache
+def triton_ops() -> "TritonOps":
+    from keenvl.kernels.fused.ops import TritonOps
+
+    return TritonOps()
+
+
+@functools.cache
+def _triton_runs_on(device: torch.device) -> bool:
+    if importlib.util.find_spec("triton") is None or device.type != "cuda" or torch.version.hip:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _triton_obstacle(x: Tensor, gradients: bool, named: bool) -> str | None:
+    """Why Triton cannot take `x`, if it cannot."""
+    interpreted = named and os.environ.get("TRITON_INTERPRET") == "1"
+    if not (interpreted or _triton_runs_on(x.device)):
+        return f"it needs the triton package and an NVIDIA GPU from Ampere on, and the model is on {x.device}"
+    if gradients:
+        return "its kernels have no backward pass: call the model under torch.no_grad()"
+    if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"its kernels do not take {x.dtype}"
+    if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype:
+        return "its kernels do not follow autocast"
+    return None
+
+
+def _choose(backend: str, x: Tensor, gradients: bool) -> ReferenceOps:
+    if backend == "torch":
+        return REFERENCE
+    obstacle = _triton_obstacle(x, gradients, named=backend == "triton")
+    if obstacle and backend == "triton":
+        raise RuntimeError(f"The Triton back end was asked for, but {obstacle}.")
+    return REFERENCE if obstacle else triton_ops()
+
+
+@dataclass
+class Backends:
+    """A model's choice of back ends, and a record of those that have run."""
+
+    attention: str = "auto"  # also covers norms, RoPE, routing and dense layers
+    experts: str = "auto"
+    use_hub: bool = True
+    used: dict[str, set[str]] = field(default_factory=dict)
+
+    def record(self, operation: str, backend: str) -> None:
+        self.used.setdefault(operation, set()).add(backend)
+
+    def ops_for(self, x: Tensor, gradients: bool) -> ReferenceOps:
+        ops = _choose(self.attention, x, gradients)
+        self.record("attention", ops.name)
+        return ops
+
+    @property
+    def allows_triton_experts(self) -> bool:
+        return self.experts in ("auto", "triton")
+
+    def run_experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool) -> Tensor:
+        automatic = self.experts == "auto" and self.use_hub and hub_suits(x, weights) and hub_is_available(x.device)
+        if automatic or self.experts == "hub":
+            self.record("experts", "hub")
+            return hub_experts(x, routing, weights)
+        ops = _choose(self.experts, x, gradients)
+        self.record("experts", ops.name)
+        return ops.experts(x, routing, weights)

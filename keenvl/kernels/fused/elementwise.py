@@ -1,0 +1,52 @@
+"""RMS norm and activations, each in one pass over memory."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keenvl.kernels.fused.launch import launch
+from keenvl.kernels.operands import Norm
+
+# Activations of the form x * sigmoid(slope * x). PyTorch's GELUs are single kernels already.
+SIGMOID_SLOPES = {"silu": 1.0, "quick_gelu": 1.702}
+
+
+@triton.jit
+def _rms_norm_kernel(x, weight, out, eps, H: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * H + columns
+    values = tl.load(x + offsets, mask=columns < H, other=0).to(tl.float32)
+    scale = tl.load(weight + columns, mask=columns < H, other=0).to(tl.float32)
+    tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / H + eps) * scale, mask=columns < H)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    x, width = x.contiguous(), x.shape[-1]
+    out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, norm.weight.dtype))
+    block = triton.next_power_of_2(width)
+    warps = max(1, min(8, block // 512))
+    launch(_rms_norm_kernel, (x.numel() // width,), x, norm.weight, out, norm.eps, width, block, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _activation_kernel(x, factor, out, x_stride, factor_stride, slope, W: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + token * x_stride + columns, mask=columns < W, other=0).to(tl.float32)
+    values *= tl.sigmoid(slope * values)
+    if factor is not None:
+        values *= tl.load(factor + token * factor_stride + columns, mask=columns < W, other=0).to(tl.float32)
+    tl.store(out + token * W + columns, values, mask=columns < W)
+
+
+def activate(x: Tensor, activation: str, factor: Tensor | None) -> Tensor:
+    """The inputs may be column slices of a wider tensor."""
+    out, width = torch.empty_like(x, memory_format=torch.contiguous_format), x.shape[-1]
+    x = x.reshape(-1, width)
+    factor = None if factor is None else factor.reshape(-1, width)
+    strides = x.stride(0), 0 if factor is None else factor.stride(0)
+    grid = len(x), triton.cdiv(width, 1024)
+    launch(_activation_kernel, grid, x, factor, out, *strides, SIGMOID_SLOPES[activation], width, 1024)
+    return out

@@ -1,0 +1,45 @@
+"""The Triton back end."""
+
+from torch import Tensor
+
+from keenvl.kernels.fused.attention import attend
+from keenvl.kernels.fused.decode_attention import decode_attend
+from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, rms_norm
+from keenvl.kernels.fused.grouped import experts
+from keenvl.kernels.fused.matvec import feed_forward, project
+from keenvl.kernels.fused.rotary import rotate
+from keenvl.kernels.fused.routing import route
+from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
+from keenvl.kernels.reference import ReferenceOps
+
+
+class TritonOps(ReferenceOps):
+    name = "triton"
+
+    # Fusions of several reference operations, for decoding.
+    project = staticmethod(project)
+    feed_forward = staticmethod(feed_forward)
+    decode_attend = staticmethod(decode_attend)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, norm)
+
+    def activate(self, x: Tensor, activation: str, factor: Tensor | None = None) -> Tensor:
+        if activation in SIGMOID_SLOPES:
+            return activate(x, activation, factor)
+        return super().activate(x, activation, factor)
+
+    def rotate(self, x: Tensor, rotation: Rotation, norm: Norm | None = None) -> Tensor:
+        return rotate(x, rotation, norm)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
+        if plan.mask is None:
+            return attend(query, key, value, plan)
+        return super().attend(query, key, value, plan)
+
+    def route(self, logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
+        return route(logits, bias, top_k, floor, members)
+
+    def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
+        contiguous = ExpertWeights(weights.gate_up.contiguous(), weights.down.contiguous())
+        return experts(x.contiguous(), routing, contiguous)

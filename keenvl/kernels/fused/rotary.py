@@ -1,0 +1,53 @@
+"""The per-head RMS norm and RoPE, fused."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keenvl.kernels.fused.launch import launch
+from keenvl.kernels.operands import Norm, Rotation
+
+
+@triton.jit
+def load_rotated(heads, live, cos, sin, norm, eps, D: tl.constexpr, BLOCK_D: tl.constexpr, ADJACENT: tl.constexpr):
+    """Read one token's `heads` (pointers, [rows, 1]) as float32 [rows, BLOCK_D], normalised and rotated."""
+    channels = tl.arange(0, BLOCK_D)[None, :]
+    if ADJACENT:
+        partners = channels ^ 1
+    else:
+        partners = tl.where(channels < D // 2, channels + D // 2, channels - D // 2)
+        if D % 16 == 0:  # the compiler cannot see that these runs allow 16-byte loads
+            partners = tl.max_contiguous(tl.multiple_of(partners, (1, 8)), (1, 8))
+    inside = channels < D
+    values = tl.load(heads + channels, mask=live & inside, other=0).to(tl.float32)
+    paired = tl.load(heads + partners, mask=live & inside, other=0).to(tl.float32)
+    if norm is not None:
+        inverse = tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / D + eps)
+        values *= inverse * tl.load(norm + channels, mask=inside, other=0).to(tl.float32)
+        paired *= inverse * tl.load(norm + partners, mask=inside, other=0).to(tl.float32)
+    cosines = tl.load(cos + channels, mask=inside, other=0)
+    return values * cosines + paired * tl.load(sin + channels, mask=inside, other=0)
+
+
+@triton.jit
+def _rotate_kernel(
+    x, cos, sin, norm, out, x_stride, eps,
+    HEADS: tl.constexpr, D: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.arange(0, BLOCK_HEADS)[:, None]
+    channels = tl.arange(0, BLOCK_D)[None, :]
+    source = x + token * x_stride + heads * D
+    rotated = load_rotated(source, heads < HEADS, cos + token * D, sin + token * D, norm, eps, D, BLOCK_D, ADJACENT)
+    tl.store(out + (token * HEADS + heads) * D + channels, rotated, mask=(heads < HEADS) & (channels < D))
+
+
+def rotate(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:
+    tokens, heads, width = x.shape
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    weight, eps = norm or (None, 0.0)
+    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(width)
+    tensors = x, rotation.cos, rotation.sin, weight, out
+    launch(_rotate_kernel, (tokens,), *tensors, x.stride(0), eps, heads, width, rotation.adjacent, *blocks)
+    return out

@@ -1,0 +1,71 @@
+"""Picking each token's experts, and sorting the picks by expert."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keenvl.kernels.fused.launch import await_previous, launch, release_next
+from keenvl.kernels.operands import Routing
+
+
+@triton.jit
+def _route_kernel(
+    logits, bias, members, ids, weights, floor,
+    E: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    release_next(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, BLOCK_E)
+    offset = tl.zeros((BLOCK_E,), tl.float32)
+    if bias is not None:
+        offset = tl.load(bias + experts, mask=experts < E, other=0).to(tl.float32)
+    await_previous(OVERLAP)
+    values = tl.load(logits + token * E + experts, mask=experts < E, other=float("-inf"))
+    probabilities = tl.exp(values - tl.max(values))
+    probabilities /= tl.sum(probabilities)
+
+    # An expert's rank is the count of those that beat it. Ties go to the lower id and NaN ranks last, so that
+    # exactly K valid ids are written whatever the input.
+    scores = probabilities + offset
+    scores = tl.where((experts < E) & (scores == scores), scores, float("-inf"))
+    ties = (scores[None, :] == scores[:, None]) & (experts[None, :] < experts[:, None])
+    ranks = tl.sum(((scores[None, :] > scores[:, None]) | ties).to(tl.int32), axis=1)
+    picked = ranks < K
+    shares = probabilities / tl.maximum(tl.sum(tl.where(picked, probabilities, 0.0)), floor)
+    if members is not None:
+        member = tl.load(members + token)
+        experts, shares = tl.where(member, experts, E), tl.where(member, shares, 0.0)
+    tl.store(ids + token * K + ranks, experts, mask=picked)
+    tl.store(weights + token * K + ranks, shares, mask=picked)
+
+
+def route(logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
+    tokens, count = logits.shape
+    routing = Routing(logits.new_empty((tokens, top_k), dtype=torch.int64), logits.new_empty((tokens, top_k)))
+    block = triton.next_power_of_2(count)
+    launch(_route_kernel, (tokens,), logits, bias, members, *routing, floor, count, top_k, block, num_warps=8)
+    return routing
+
+
+@triton.jit(do_not_specialize=["picks"])
+def _sort_kernel(ids, order, counts, picks, BLOCK: tl.constexpr):
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
+    lower = tl.zeros((BLOCK,), tl.int32)
+    for block in range(0, picks, BLOCK):
+        lower += (tl.load(ids + block + lanes, mask=block + lanes < picks, other=expert) < expert).to(tl.int32)
+    first = tl.sum(lower)
+    cursor = first
+    for block in range(0, picks, BLOCK):
+        mine = tl.load(ids + block + lanes, mask=block + lanes < picks, other=-1) == expert
+        tl.store(order + cursor + tl.cumsum(mine.to(tl.int32), axis=0) - 1, block + lanes, mask=mine)
+        cursor += tl.sum(mine.to(tl.int32))
+    tl.store(counts + expert, cursor - first)
+
+
+def sort_picks(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Flat indices into `ids`, ordered by expert, and each expert's count. Other groups' picks are left out."""
+    order, counts = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts, dtype=torch.int32)
+    launch(_sort_kernel, (experts,), ids, order, counts, ids.numel(), 2048, num_warps=8)
+    return order, counts

@@ -1,0 +1,86 @@
+"""The structured arguments that every back end takes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Copy host data to `device` without waiting for the work queued there."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor
+    eps: float
+
+
+class Rotation(NamedTuple):
+    """RoPE as `x * cos + partner(x) * sin`. The tables are float32 [N, D], and `sin` carries the sign."""
+
+    cos: Tensor
+    sin: Tensor
+    adjacent: bool  # a channel's partner is its neighbour, not the one half a head away
+
+    def on(self, device: torch.device) -> "Rotation":
+        return Rotation(self.cos.to(device), self.sin.to(device), self.adjacent)
+
+
+class Routing(NamedTuple):
+    """Each token's experts and their weights, both [N, K]. A token of another group has id E and weight 0."""
+
+    ids: Tensor
+    weights: Tensor
+
+
+class DenseWeights(NamedTuple):
+    gate: Tensor  # [W, H]
+    up: Tensor  # [W, H]
+    down: Tensor  # [H, W]
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Tensor  # [E, 2W, H]
+    down: Tensor  # [E, H, W]
+
+
+class Span(NamedTuple):
+    """Columns of one row that attend to each other: a prompt less its padding, a packed document or a picture."""
+
+    row: int
+    start: int
+    stop: int
+
+
+@dataclass
+class AttentionPlan:
+    """Who attends to whom. Keys cover all L columns; queries are the last T of them."""
+
+    spans: list[Span]
+    causal: bool
+    mask: Tensor | None = None  # [B, 1, T, L], in place of spans that cannot express it
+    _tables: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+
+    def table(self, device: torch.device) -> Tensor:
+        """The spans as int32 [spans, 3], uploaded once for all layers."""
+        if device not in self._tables:
+            self._tables[device] = upload(self.spans, device, torch.int32)
+        return self._tables[device]
+
+
+class CacheTable(NamedTuple):
+    """Where a decode step finds its KV cache.
+
+    Kernels read these from device memory, so one CUDA graph serves any cache, wherever it lies and however it grows.
+    """
+
+    addresses: Tensor  # int64 [layers, B]: each row's [capacity, 2, G, D] buffer
+    starts: Tensor  # int64 [B]: the first column that is not padding
+    columns: Tensor  # int64 [B]: where the new token goes
