@@ -52,11 +52,9 @@ class Processor(ProcessorMixin):
     video_token: str
     _markers: ClassVar[dict[str, Kind]]  # What stands for one picture or video in a prompt.
     _page_separator = ""  # Goes between the pages of a document, which share one marker.
-    _control_tokens: ClassVar[tuple[str, ...]] = ()  # Beyond the markers and the tokenizer's special tokens.
     _image_options = PIXEL_OPTIONS
     _video_options = SAMPLING_OPTIONS
     _tokenizer_type: ClassVar[type[TokenizersBackend]] = TokenizersBackend
-    _tokenizer_options: ClassVar[dict[str, str]] = {}
     _template_knows_video = True
     _default_tensor_type: str | None = None
     _saved_class: str | None = None
@@ -96,13 +94,16 @@ class Processor(ProcessorMixin):
         """
         checkpoint = Checkpoint(pretrained_model_name_or_path, kwargs)
         options = {key: value for key, value in given(kwargs).items() if key not in HUB_OPTIONS and key[0] != "_"}
-        tokenizer_options = {"padding_side": "left", **cls._tokenizer_options, **take(options, TOKENIZER_OPTIONS)}
+        tokenizer_options = {"padding_side": "left", **take(options, TOKENIZER_OPTIONS)}
         tokenizer = options.pop("tokenizer", None)
         if tokenizer is None:
             tokenizer = checkpoint.load_tokenizer(cls._tokenizer_type, **tokenizer_options)
-        arguments = {"chat_template": checkpoint.chat_template(), "context_length": checkpoint.context_length}
-        arguments |= cls._load_parts(checkpoint, options)
-        processor = cls(tokenizer=tokenizer, **arguments | take(options, arguments))
+        arguments: dict[str, Any] = cls._load_parts(checkpoint, options) | {
+            "tokenizer": tokenizer,
+            "chat_template": checkpoint.chat_template(),
+            "context_length": checkpoint.context_length,
+        }
+        processor = cls(**arguments | take(options, arguments))
         tokenizer.chat_template = processor.chat_template
         processor.limits = options.pop("limits", DEFAULT_LIMITS)
         if hasattr(transformers, checkpoint.processor_class or ""):
@@ -161,6 +162,7 @@ class Processor(ProcessorMixin):
         tokenize: bool = False,
         return_dict: bool = False,
         return_assistant_tokens_mask: bool = False,
+        return_tensors: str | None = "auto",
         sanitize_control_tokens: bool | None = None,
         processor_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
@@ -177,13 +179,13 @@ class Processor(ProcessorMixin):
             raise ValueError("This model takes no audio.")
         variables, call_kwargs = template.split_arguments(given(kwargs))
         call_kwargs |= processor_kwargs or {}
-        if call_kwargs.get("return_tensors") == "auto":
-            del call_kwargs["return_tensors"]
+        if return_tensors != "auto":
+            call_kwargs["return_tensors"] = return_tensors
         images, videos = call_kwargs.pop("images", None), call_kwargs.pop("videos", None)
         options = self._route(call_kwargs)
 
         stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
-        protected = None if sanitize_control_tokens is False else {*self._markers, *self._control_tokens}
+        protected = None if sanitize_control_tokens is False else self._markers
         chats, is_batched = template.render(
             conversation, variables, protected, stand_in, find_answers=tokenize and return_assistant_tokens_mask
         )

@@ -45,14 +45,14 @@ def split_media(conversation: Any) -> tuple[list[Message], list[MediaItem]]:
         message = _as_dict(given)
         if not isinstance(message, dict) or "role" not in message:
             raise ValueError(f'A message is a dict with a "role" and a "content", but got {given!r:.200}.')
-        if not isinstance(content := message.get("content", ""), str):
+        if "content" not in message and message["role"] != "assistant":  # An answer may be tool calls alone.
+            raise ValueError(f'The {message["role"]} message has no "content".')
+        if unread := message.keys() & {*SOURCE_KEYS, "images", "videos"}:
+            raise ValueError(f'A message\'s media go in its "content" list, not under {sorted(unread)}.')
+        if not isinstance(content := message.setdefault("content", ""), str):
             items = [_read_item(item) for item in (content if isinstance(content, list | tuple) else [content])]
             media += [item for item in items if isinstance(item, MediaItem)]
             message["content"] = [{"type": item.kind} if isinstance(item, MediaItem) else item for item in items] or ""
-        elif message.keys() == {"role"}:
-            raise ValueError(f'The {message["role"]} message has no "content".')
-        elif unread := message.keys() & {*SOURCE_KEYS, "images", "videos"}:
-            raise ValueError(f'A message\'s media go in its "content" list, not under {sorted(unread)}.')
         messages.append(message)
     return messages, media
 

@@ -142,8 +142,10 @@ class Checkpoint:
 
 def _checked_sentencepiece(path: Path) -> bytes:
     """transformers takes a broken model for a tiktoken file, and then asks for that library."""
-    import sentencepiece
-
+    try:
+        import sentencepiece
+    except ImportError as error:
+        raise ImportError(f"Reading {path} needs `pip install sentencepiece protobuf`.") from error
     try:
         sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (RuntimeError, OSError):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import transformers
 from PIL import Image
-from transformers import BaseVideoProcessor, Ernie4_5_VLMoeImageProcessor, TokenizersBackend
+from transformers import AddedToken, BaseVideoProcessor, Ernie4_5_VLMoeImageProcessor, TokenizersBackend
 
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
@@ -49,15 +49,7 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         VIDEO: "video",
     }
     _page_separator = IMAGE_END + IMAGE_START
-    _control_tokens = (IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END, "<|begin_of_sentence|>", "<|end_of_sentence|>")
     _video_options = GridProcessor._video_options | {"draw_on_frames"}
-    _tokenizer_options: ClassVar[dict[str, str]] = {
-        "image_token": IMAGE,
-        "image_start_token": IMAGE_START,
-        "image_end_token": IMAGE_END,
-        "video_start_token": VIDEO_START,
-        "video_end_token": VIDEO_END,
-    }
     _spread = Clip.span_starts
     _patchify_options: ClassVar[dict[str, Any]] = {"draw_on_frames": False}
 
@@ -80,6 +72,9 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
             for kind, tokens in {"image": (IMAGE_START, IMAGE_END), "video": (VIDEO_START, VIDEO_END)}.items()
             for token in tokens
         }
+        # Published as ordinary tokens, these would survive `skip_special_tokens`.
+        visual = (IMAGE, IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END)
+        tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in visual])
 
     @classmethod
     def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:

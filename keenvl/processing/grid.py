@@ -77,7 +77,11 @@ class GridProcessor(Processor):
     def _sample(self, clip: Clip, options: Mapping[str, Any]) -> list[int]:
         processor = self.video_processor
         defaults = Sampling(
-            processor.fps or DEFAULT_FPS, processor.min_frames, processor.max_frames, processor.num_frames
+            processor.fps or DEFAULT_FPS,
+            processor.min_frames,
+            processor.max_frames,
+            processor.num_frames,
+            keeps_all=not processor.do_sample_frames,
         )
         return self._choose_frames(clip, defaults.with_options(clip, options))
 
@@ -93,7 +97,7 @@ class GridProcessor(Processor):
             overhead += 2 * bool(overhead)  # Another time may take more tokens to write.
             if not fixed_size:
                 cells = budget // math.ceil(len(indices) / group) - overhead
-                size = cap_area(*size, cell, max(cells * cell**2, self._least_frame_area(options)))
+                size = cap_area(size, cell, max(cells * cell**2, self._least_frame_area(options)))
             most = budget // (math.prod(size) // cell**2 + overhead) * group
             indices = thin_out(clip, indices, most, options, type(self)._spread)
 

@@ -68,7 +68,7 @@ class Qwen3VLProcessor(GridProcessor):
             defaults = {"shortest_edge": max(1, least // padded), "longest_edge": most // padded}
             least, most = (area * padded for area in area_range(defaults, per_frame))
         height, width = squeeze_strip(clip.size[1], clip.size[0], cell)
-        return cap_area(*smart_resize(padded, height, width, group, cell, least, most), cell, most // padded)
+        return cap_area(smart_resize(padded, height, width, group, cell, least, most), cell, most // padded)
 
     def _least_frame_area(self, options: Mapping[str, Any]) -> int:
         return options.get("min_pixels", LEAST_CELLS_PER_FRAME * cell_of(self.video_processor) ** 2)

@@ -37,15 +37,15 @@ def squeeze_strip(height: int, width: int, cell: int) -> tuple[int, int]:
 
 def fit_area(height: int, width: int, cell: int, least: int, most: int) -> tuple[int, int]:
     """Sides in whole cells, with an area between `least` and `most`. If both cannot hold, `most` does."""
-    return cap_area(*smart_resize(*squeeze_strip(height, width, cell), cell, least, most), cell, most)
+    return cap_area(smart_resize(*squeeze_strip(height, width, cell), cell, least, most), cell, most)
 
 
-def cap_area(height: int, width: int, cell: int, most: int) -> tuple[int, int]:
+def cap_area(size: tuple[int, int], cell: int, most: int) -> tuple[int, int]:
     """Shrink sides that are in whole cells to an area of at most `most`, or to one cell."""
-    if height * width <= most:
-        return height, width
-    cells, scale = max(1, most // cell**2), math.sqrt(most / (height * width))
-    rows, columns = (min(cells, max(1, int(side * scale / cell))) for side in (height, width))
+    if math.prod(size) <= most:
+        return size
+    cells, scale = max(1, int(most) // cell**2), math.sqrt(most / math.prod(size))
+    rows, columns = (min(cells, max(1, int(side * scale / cell))) for side in size)
     return rows * cell, columns * cell
 
 

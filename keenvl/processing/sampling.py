@@ -25,7 +25,7 @@ class Sampling:
         least = chosen.get("min_frames", min(self.min_frames, most))
         if least > most:
             raise ValueError(f"`min_frames` ({least}) is greater than `max_frames` ({most}).")
-        samples = options.get("do_sample_frames", bool(chosen) or not clip.is_sampled)
+        samples = options.get("do_sample_frames", bool(chosen) or not (clip.is_sampled or self.keeps_all))
         if not samples and (unread := sorted(chosen.keys() - ({"fps"} if clip.is_sampled else set()))):
             raise ValueError(f"`do_sample_frames=False` contradicts {', '.join(unread)}.")
         num_frames = chosen.get("num_frames", None if "fps" in chosen else self.num_frames)

@@ -81,12 +81,11 @@ class Template:
         return prompts[0], answers[0] if find_answers else []
 
     def _control_tokens(self) -> frozenset[str]:
-        """Special tokens, and tags such as `<tool_response>` that are tokens and that the template writes."""
-        return frozenset(
-            token.content
-            for token in self.tokenizer.added_tokens_decoder.values()
-            if token.special or (token.content.startswith("<") and token.content in self.source)
-        )
+        """Special tokens, and the tags in the template, such as `<tool_response>`, that are tokens of their own."""
+        backend = self.tokenizer.backend_tokenizer
+        special = (token.content for token in backend.get_added_tokens_decoder().values() if token.special)
+        tags = (tag for tag in re.findall(r"<[^<>\s]+>", self.source) if backend.token_to_id(tag) is not None)
+        return frozenset({*special, *tags})
 
     def _check_roles(self, messages: list[Message], variables: dict[str, Any]) -> None:
         """Templates skip a role that they don't know, and some skip all but a leading system message."""

@@ -233,6 +233,7 @@ def _write_qwen_tokenizer(folder, **config):
 
 def _write_qwen3_vl(folder):
     ids = _write_qwen_tokenizer(folder, chat_template=QWEN_TEMPLATE)
+    _write_json(folder / "chat_template.json", chat_template=QWEN_TEMPLATE)
     shared = HALVES | {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
     _write_json(
         folder / "preprocessor_config.json",

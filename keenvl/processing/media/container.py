@@ -19,7 +19,9 @@ from keenvl.processing.media.sources import VIDEO, MediaFile
 DEMUXERS = "mov,matroska,avi,flv,mpegts,mpeg,asf,ogg,mxf,nut,dv,rm,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe"
 SOUND_DEMUXERS = "mp3,wav,flac,aac"  # Opened only to say that they hold no video.
 INDEXED_DEMUXERS = ("mov", "matroska")  # These seek exactly, and declare a duration that can be trusted.
+BROADCAST_DEMUXERS = ("mpegts", "mpeg")  # A whole recording of these may start and stop anywhere.
 FALLBACK_FPS = 25
+DAMAGED = "the file is damaged or cut short"
 
 # The signs of the 2x2 part of a display matrix, and what turns such a frame upright.
 UPRIGHT_BY_MATRIX = {
@@ -60,7 +62,7 @@ class VideoFile:
                 while position is None or position < target:
                     count, frame = next(frames, (0, None))
                     if frame is None:
-                        raise unreadable(self._media.name, f"the file is damaged or cut short at frame {index}")
+                        raise unreadable(self._media.name, f"{DAMAGED} at frame {index}")
                     position = count if self._stamps is None else frame.pts
                 yield self._as_displayed(frame, stream)
 
@@ -71,18 +73,19 @@ class VideoFile:
 
     def _list_frames(self, container: Any, stream: Any) -> tuple[np.ndarray, float]:
         name, demuxer = self._media.name, container.format.name.split(",")[0]
-        stamps, keyframes = array("q"), []
+        stamps = array("q")
+        keyframes: list[int] = []
         count, video_end, file_end, ends_badly = 0, 0, 0.0, False
         for packet in container.demux():
             if not packet.size:
                 continue
-            ends_badly = packet.is_corrupt
+            ends_badly = packet.is_corrupt and demuxer not in BROADCAST_DEMUXERS
             if packet.pts is not None:
                 file_end = max(file_end, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
             if packet.stream.index != stream.index or packet.is_discard:
                 continue
-            if not count and not packet.is_keyframe and demuxer not in INDEXED_DEMUXERS:
-                continue  # A broadcast recording starts with frames that cannot be decoded.
+            if demuxer in BROADCAST_DEMUXERS and _precedes_first_keyframe(packet, keyframes):
+                continue
             count += 1
             if packet.pts is not None:
                 stamps.append(packet.pts)
@@ -132,11 +135,18 @@ class VideoFile:
                 cover_art = av.stream.Disposition.attached_pic
                 streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
                 if not streams:
-                    raise unreadable(name, "it has no video stream")
+                    raise unreadable(name, "it has no video stream" if container.streams.audio else DAMAGED)
                 if streams[0].codec_context is None:
-                    raise unreadable(name, "its codec is not supported")
+                    raise unreadable(name, "the file is cut short, or its codec is not supported")
                 self._limits.check("max_pixels", streams[0].width * streams[0].height, name)
                 yield container, streams[0]
         except (av.FFmpegError, OSError) as error:
-            cause = "the file is damaged or cut short" if content else "it is damaged, or in no known video format"
+            cause = DAMAGED if content else "it is damaged, or in no known video format"
             raise unreadable(name, f"{cause} ({error.strerror})") from error
+
+
+def _precedes_first_keyframe(packet: Any, keyframes: list[int]) -> bool:
+    """Such a frame, even if stored after the keyframe, refers to frames from before the recording began."""
+    if not keyframes:
+        return not packet.is_keyframe
+    return packet.pts is not None and packet.pts < keyframes[0]

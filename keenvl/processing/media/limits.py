@@ -1,6 +1,8 @@
 """What media reading refuses, and the error that it refuses with."""
 
+import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 
 class MediaError(ValueError):
@@ -48,6 +50,8 @@ def unreadable(name: str, cause: object) -> MediaError:
 
 
 def require_positive(**numbers: float | None) -> None:
+    """Counts of frames must also be whole."""
     for name, number in numbers.items():
-        if number is not None and not (isinstance(number, int | float) and 0 < number < float("inf")):
-            raise ValueError(f"`{name}` must be a positive number, not {number!r}.")
+        kind, noun = (Integral, "whole number") if name.endswith("_frames") else (Real, "number")
+        if number is not None and not (isinstance(number, kind) and 0 < float(number) < math.inf):
+            raise ValueError(f"`{name}` must be a positive {noun}, not {number!r}.")

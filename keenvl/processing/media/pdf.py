@@ -28,8 +28,7 @@ class Pdf:
         if b"%%EOF" not in media.file.read():  # PDFium would repair the file, and draw the lost pages blank.
             raise unreadable(media.name, "the file is cut short")
         with self._pdfium(media.name) as pdfium:
-            self._open(pdfium)
-            self.page_count = len(self._document)
+            self.page_count = len(self._open(pdfium))
 
     def render(self, index: int, dpi: float, longest_edge: int | None) -> Image.Image:
         name = f"page {index + 1} of {self._media.name}"
@@ -51,10 +50,11 @@ class Pdf:
                 self._document.close()
                 self._document = None
 
-    def _open(self, pdfium: Any) -> None:
+    def _open(self, pdfium: Any) -> Any:
         self.close()
         self._document = pdfium.PdfDocument(self._media.file)
         self._document.init_forms()  # Without this, filled-in fields are left blank.
+        return self._document
 
     @contextmanager
     def _pdfium(self, name: str) -> Iterator[Any]:

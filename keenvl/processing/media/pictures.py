@@ -80,6 +80,8 @@ def _register_heif(name: str) -> None:
 
 
 def decode_picture(image: Image.Image, name: str, limits: MediaLimits, frame: int | None = None) -> Image.Image:
+    if getattr(image, "tile", None) and getattr(image, "fp", True) is None:
+        raise unreadable(name, "its file was closed before the pixels were loaded")
     with reading_picture(name, limits):
         if frame is not None:
             image.seek(frame)

@@ -79,7 +79,7 @@ def collect(clip: Clip, indices: Sequence[int], limits: MediaLimits, max_pixels:
     width, height = (max(1, int(side * scale)) for side in clip.size)
     frames = np.empty((len(indices), height, width, 3), np.uint8)
     for index, frame in enumerate(clip.read(indices)):
-        frames[index] = frame.resize((width, height))
+        frames[index] = np.asarray(frame.resize((width, height)))
     return Video(frames, clip.times[list(indices)].tolist())
 
 
