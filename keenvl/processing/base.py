@@ -175,8 +175,8 @@ class Processor(ProcessorMixin):
                 `enable_thinking`), and the options of `__call__`, which may also come in `processor_kwargs`.
         """
         template = Template(self._resolve_chat_template(chat_template), self.tokenizer)
-        if kwargs.pop("load_audio_from_video", False):
-            raise ValueError("This model takes no audio.")
+        if kwargs.pop("load_audio_from_video", False):  # `transformers serve` asks for this with every video.
+            warnings.warn("This model takes no audio, so a video's sound is not read.", stacklevel=2)
         variables, call_kwargs = template.split_arguments(given(kwargs))
         call_kwargs |= processor_kwargs or {}
         if return_tensors != "auto":

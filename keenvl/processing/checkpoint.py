@@ -53,7 +53,7 @@ class Checkpoint:
         if (text := self.read_text(filename)) is None:
             return {}
         try:
-            content = json.loads(text)
+            content = json.loads(text, parse_float=_number)
         except json.JSONDecodeError as error:
             raise OSError(f"{filename} in {self.name} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
@@ -113,6 +113,9 @@ class Checkpoint:
         configs["tokenizer_config.json"].pop("auto_map", None)
         if configs["tokenizer_config.json"].get("additional_special_tokens") is None:
             configs["tokenizer_config.json"].pop("additional_special_tokens", None)
+        for token, index in configs["added_tokens.json"].items():
+            if not isinstance(index, int):
+                raise OSError(f"added_tokens.json in {self.name} gives {token} the id {index!r}, which is no integer.")
         sentencepiece_model = self.find("tokenizer.model")
 
         with tempfile.TemporaryDirectory() as folder:
@@ -138,6 +141,12 @@ class Checkpoint:
                     f"but {vocabulary[0]} and the tokens before it put it at {found}."
                 )
         return tokenizer
+
+
+def _number(text: str) -> int | float:
+    """Some tools write 14 as 14.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _checked_sentencepiece(path: Path) -> bytes:

@@ -1,7 +1,9 @@
 """Routes a call's keyword arguments to text, pictures and videos, and refuses those that nothing would read."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 TEXT_OPTIONS = frozenset(
@@ -56,5 +58,9 @@ def take(options: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
 
 def build(processor_type: Any, settings: Mapping[str, Any]) -> Any:
     """One of transformers' image or video processors, from those of a checkpoint's settings that it knows."""
+    for name in given(settings).keys() & {"image_mean", "image_std", "rescale_factor"}:
+        values = settings[name] if isinstance(settings[name], list | tuple) else [settings[name]]
+        if not all(isinstance(value, Real) and math.isfinite(value) for value in values):
+            raise ValueError(f"The setting `{name}` must hold finite numbers, not {settings[name]!r}.")
     known = processor_type.valid_kwargs.__annotations__
     return processor_type(**{key: value for key, value in given(settings).items() if key in known})

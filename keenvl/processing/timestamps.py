@@ -18,7 +18,9 @@ def installed_font() -> Path | None:
 
 
 def draw_timestamp(frame: Image.Image, seconds: float, font_path: str) -> None:
-    if not Path(font_path).is_file():
+    # The checkpoint's folder may be gone by now, or be on the machine that pickled the processor.
+    font = font_path if Path(font_path).is_file() else installed_font()
+    if font is None:
         raise OSError(f"ERNIE's video timestamps need {FONT_NAME} in the checkpoint, or `pip install font-roboto`.")
     if not (font_size := int(min(frame.size) * FONT_SHARE)):
         return  # Under ten pixels, there is nowhere to write.
@@ -28,7 +30,7 @@ def draw_timestamp(frame: Image.Image, seconds: float, font_path: str) -> None:
         (0, 0),
         f"time: {hours:02d}:{minutes:02d}:{seconds:05.2f}",
         fill="black",
-        font=ImageFont.truetype(font_path, font_size),
+        font=ImageFont.truetype(font, font_size),
         stroke_width=int(font_size * OUTLINE_SHARE),
         stroke_fill="white",
     )

@@ -79,6 +79,26 @@ def test_files_that_a_windows_editor_saved(folder, processor, encoding):
     assert_same(process(AutoProcessor.from_pretrained(folder), CONVERSATION), process(processor, CONVERSATION))
 
 
+def test_whole_numbers_written_with_a_point(folder, processor):
+    for path in folder.glob("*processor_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    assert_same(process(AutoProcessor.from_pretrained(folder), CONVERSATION), process(processor, CONVERSATION))
+
+
+@pytest.mark.parametrize(
+    ("family", "stock"),
+    [
+        ("smolvlm", "Idefics3Processor"),
+        ("qwen3_vl", "Qwen3VLProcessor"),
+        ("lightonocr", "PixtralProcessor"),
+        ("lightonocr", "LightOnOcrProcessor"),
+    ],
+)
+def test_what_stock_saves_loads_even_without_a_model_config(files, family, stock, processor, tmp_path):
+    getattr(transformers, stock).from_pretrained(files(family)).save_pretrained(tmp_path)
+    assert_same(process(AutoProcessor.from_pretrained(tmp_path), CONVERSATION), process(processor, CONVERSATION))
+
+
 def test_revision_and_subfolder_of_a_cached_repository(files, tmp_path):
     repository = tmp_path / "models--acme--reader"
     (repository / "refs").mkdir(parents=True)
@@ -162,6 +182,8 @@ def test_lightonocr_1025_keeps_its_picture_settings_apart(folder, processor):
         ("config.json", '{"model_type": ', "config.json .* not valid JSON"),
         ("preprocessor_config.json", None, "no picture settings"),
         ("preprocessor_config.json", "[]", "must hold a JSON object"),
+        ("preprocessor_config.json", '{"image_mean": [NaN, 0.5, 0.5]}', "`image_mean` must hold finite numbers"),
+        ("added_tokens.json", '{"<|IMAGE_PLACEHOLDER|>": "420"}', "no integer"),
         ("tokenizer.model", None, "has no tokenizer"),
         ("tokenizer.model", "version https://git-lfs", "not a SentencePiece model"),
         ("added_tokens.json", '{"<|IMAGE_PLACEHOLDER|>": 430}', "the id 430"),

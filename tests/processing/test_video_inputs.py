@@ -1,5 +1,7 @@
 """Which frames a processor takes, what it draws on them, and how it fits them into the context."""
 
+import base64
+import shutil
 import sys
 
 import numpy as np
@@ -111,11 +113,27 @@ def test_videos_are_fitted_to_the_context(processor):
         process(processor, user(video(clip), "word " * context))
 
 
+def test_the_arguments_that_transformers_serve_passes(processor):
+    conversation = user(
+        {"type": "video", "url": "data:video/mp4;base64," + base64.b64encode(numbered_film(4)).decode()}
+    )
+    with pytest.warns(UserWarning, match="no audio"):
+        inputs = process(processor, conversation, tools=None, num_frames=32, load_audio_from_video=True)
+    assert_same(inputs, process(processor, conversation, do_sample_frames=False))
+
+
 def test_frames_shrink_before_any_is_dropped(ernie):
     conversation = user(video(np.zeros((40, 56, 84, 3), np.uint8)))
     assert process(ernie, conversation).video_grid_thw.tolist() == [[40, 4, 6]]
     ernie.context_length = 100
     assert process(ernie, conversation).video_grid_thw.tolist() == [[40, 2, 4]]
+
+
+def test_a_processor_outlives_its_folder(ernie, tmp_path):
+    ernie.save_pretrained(tmp_path / "gone")
+    loaded = AutoProcessor.from_pretrained(tmp_path / "gone")
+    shutil.rmtree(tmp_path / "gone")
+    assert_same(process(loaded, user(video([draw()]))), process(ernie, user(video([draw()]))))
 
 
 def test_only_timestamps_need_the_font(files, ernie, tmp_path, monkeypatch):
