@@ -1,1 +1,29 @@
-"""Vision-language models behind the ordinary transformers API."""
+"""Vision-language models behind the ordinary transformers API.
+
+Importing the package makes transformers' Auto classes and pipeline give keenvl's classes.
+"""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from keenvl.export import export_gguf
+from keenvl.integrations.auto import register, unregister
+from keenvl.processing import AutoProcessor, MediaError, MediaLimits, load_image, load_pages, load_video
+
+__all__ = [
+    "AutoProcessor",
+    "MediaError",
+    "MediaLimits",
+    "export_gguf",
+    "load_image",
+    "load_pages",
+    "load_video",
+    "register",
+    "unregister",
+]
+
+try:
+    __version__ = version("keenvl")
+except PackageNotFoundError:  # a checkout on the path
+    __version__ = "0+unknown"
+
+register()

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -16,3 +17,21 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny_of(tmp_path_factory):
+    from tests.support.tiny import write_tiny
+
+    return functools.cache(lambda family: write_tiny(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(params=["ernie", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "lightonocr"])
+def tiny(request, tiny_of):
+    """Each family in turn."""
+    return tiny_of(request.param)
+
+
+@pytest.fixture
+def ernie(tiny_of):
+    return tiny_of("ernie")

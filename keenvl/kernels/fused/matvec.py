@@ -111,6 +111,7 @@ def _down_kernel(
 def _tiles(rows: int, heights: list[int], width: int) -> dict[str, int]:
     """`rows` weight rows a program, or as many as divide every matrix, read 16 bytes a thread at a time."""
     block = min(512, triton.next_power_of_2(width))
+    rows *= (512 // block) ** 2  # narrow matrices would make programs too small to be worth starting
     return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "num_warps": max(1, block // 256)}
 
 

@@ -1,0 +1,101 @@
+"""Time plain `generate()` for keenvl and for transformers' own classes, and print one JSON line a figure.
+
+    python -m benchmarks.generate ernie-28b qwen3-vl-2b
+    python -m benchmarks.generate ernie-28b --rows 1 32 --against stock stock-compiled
+    python -m benchmarks.generate lightonocr-1b --layers 2 --new-tokens 3    # a dry run, on a CPU too
+
+Triton's cache starts empty, so a shape's first call includes compiling the kernels that earlier shapes did not need.
+"""
+
+import argparse
+import gc
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import keenvl
+from benchmarks.workloads import SHAPES, build, make_inputs
+
+ON_GPU = torch.cuda.is_available()
+
+
+def seconds(work: Callable[[], Any], runs: int) -> float:
+    """The median wall time."""
+    times = []
+    for _ in range(runs):
+        torch.get_device_module().synchronize()
+        start = time.perf_counter()
+        work()
+        torch.get_device_module().synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def time_generate(model: Any, rows: int, new_tokens: int, **options: Any) -> dict[str, float]:
+    inputs = make_inputs(model, rows)
+
+    def generate(count: int) -> None:
+        lengths = {"max_new_tokens": count, "min_new_tokens": count}
+        out = model.generate(**inputs, **lengths, do_sample=False, pad_token_id=0, **options)
+        assert out.shape[1] == inputs["input_ids"].shape[1] + count
+
+    first_call = seconds(lambda: generate(new_tokens), 1)
+    generate(new_tokens)
+    whole = seconds(lambda: generate(new_tokens), 3)
+    generate(1)
+    first_token = seconds(lambda: generate(1), 3)
+    return {
+        "first_call_s": round(first_call, 1),
+        "first_token_ms": round(first_token * 1e3, 1),
+        "decode_tok_s": round(rows * (new_tokens - 1) / (whole - first_token), 1),
+    }
+
+
+def run(shape: str, contender: str, arguments: argparse.Namespace) -> None:
+    (keenvl.register if contender == "keenvl" else keenvl.unregister)()
+    model = build(shape, "cuda", arguments.layers) if ON_GPU else build(shape, "cpu", arguments.layers, torch.float32)
+    options = {"cache_implementation": "static"} if contender == "stock-compiled" else {}
+    for rows in arguments.rows:
+        line: dict[str, Any] = {"shape": shape, "classes": contender, "rows": rows}
+        if ON_GPU:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        try:
+            line |= time_generate(model, rows, arguments.new_tokens, **options)
+        except torch.OutOfMemoryError:
+            line["error"] = "out of memory"
+        if ON_GPU:
+            line |= {
+                "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
+                "gpu": torch.cuda.get_device_name(),
+            }
+        if contender == "keenvl":
+            line["backends"] = model.backends_used()
+        print(json.dumps(line), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("--against", nargs="*", default=["stock"], choices=["stock", "stock-compiled"])
+    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="batch sizes")
+    parser.add_argument("--new-tokens", type=int, default=65)
+    parser.add_argument("--layers", type=int, help="cut the decoder and the tower to this depth")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        for shape in arguments.shapes:
+            for contender in ("keenvl", *arguments.against):
+                run(shape, contender, arguments)
+                torch.compiler.reset()
+                gc.collect()
+
+
+if __name__ == "__main__":
+    main()

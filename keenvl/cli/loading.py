@@ -1,0 +1,47 @@
+"""Choosing and loading the model that a command runs."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from keenvl.integrations.auto import FAMILIES
+
+SMALL_MODEL, LARGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct", "baidu/ERNIE-4.5-VL-28B-A3B-PT"
+LARGE_MODEL_BYTES = 64 * 2**30
+
+ModelOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ID_OR_FOLDER",
+        help=f"By default {SMALL_MODEL}, or {LARGE_MODEL} on a GPU with 64 GiB free.",
+        show_default=False,
+    ),
+]
+
+
+def default_model() -> str:
+    roomy = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] >= LARGE_MODEL_BYTES
+    name = LARGE_MODEL if roomy else SMALL_MODEL
+    typer.echo(f"Using {name}", err=True)
+    return name
+
+
+def load_config(name: str) -> Any:
+    path = Path(name)
+    if (path.is_absolute() or name.startswith(".") or path.exists()) and not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{name} is not a folder with a config.json.")
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in FAMILIES:
+        raise ValueError(
+            f"{name} is a {config.model_type} model. keenvl has ERNIE-4.5-VL, Qwen3-VL, LightOnOCR and SmolVLM."
+        )
+    return config
+
+
+def load_model(name: str, config: Any) -> Any:
+    return AutoModelForImageTextToText.from_pretrained(
+        name, config=config, device_map="auto" if torch.cuda.is_available() else None
+    )

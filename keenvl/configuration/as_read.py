@@ -1,0 +1,72 @@
+"""Saving a config in the form in which it was read."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+# Older spellings. Writing the new name beside one of these would leave two values that disagree.
+_SUPERSEDED = {"rope_parameters": ("rope_scaling", "rope_theta")}
+_RENAMED = {"dtype": "torch_dtype"}
+_NOT_SETTINGS = ("_name_or_path", "architectures", "transformers_version")
+
+
+def _with_changes(read: dict[str, Any], before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """`read`, with the differences between `before` and `now` applied."""
+    result = {key: value for key, value in read.items() if key in now or key not in before}
+    for key, value in now.items():
+        if key in _NOT_SETTINGS or (key in before and before[key] == value):
+            continue
+        if key.endswith("_config") and all(isinstance(values.get(key), dict) for values in (read, before, now)):
+            result[key] = _with_changes(read[key], before[key], value)
+            continue
+        for old in _SUPERSEDED.get(key, ()):
+            result.pop(old, None)
+        result[_RENAMED[key] if _RENAMED.get(key) in read else key] = value
+    return result
+
+
+class SavedAsRead(PreTrainedConfig):
+    """A config that writes the JSON it was given, plus what has changed since, so that other runtimes still load it."""
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
+        # The base class warns when the file's model_type is not the class's, which is the rule for published files.
+        values, kwargs = cls.get_config_dict(pretrained_model_name_or_path, **kwargs)
+        if not values:
+            raise OSError(f"{pretrained_model_name_or_path} has no config.json.")
+        return cls.from_dict(values, **kwargs)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        result = super().from_dict(copy.deepcopy(config_dict), **kwargs)
+        config = result[0] if isinstance(result, tuple) else result
+        config._as_read = {key: value for key, value in copy.deepcopy(config_dict).items() if key != "_commit_hash"}
+        return result
+
+    def to_dict(self) -> dict[str, Any]:
+        values: dict[str, Any] = super().to_dict()
+        values.pop("_as_read", None)
+        return values
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        read = getattr(self, "_as_read", None)
+        if read is None:
+            return dict(super().to_diff_dict())
+        values = _with_changes(read, type(self)(**copy.deepcopy(read)).to_dict(), self.to_dict())
+        if self.architectures:
+            values.setdefault("architectures", self.architectures)
+        return values
+
+    def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
+        """Leaves out `auto_map` entries whose code is not in `save_directory`."""
+
+        def resolves(reference: str) -> bool:
+            return "--" in reference or Path(save_directory, reference.split(".")[0] + ".py").is_file()
+
+        saved = copy.copy(self)
+        auto_map = {name: code for name, code in vars(saved).pop("auto_map", {}).items() if resolves(code)}
+        if auto_map:
+            saved.auto_map = auto_map
+        super(SavedAsRead, saved).save_pretrained(save_directory, **kwargs)

@@ -1,0 +1,13 @@
+"""SmolVLM, which is published as `idefics3`."""
+
+import transformers
+
+from keenvl.configuration.as_read import SavedAsRead
+from keenvl.configuration.description import DecoderSpec, describe_decoder, require
+
+
+class Idefics3Config(SavedAsRead, transformers.Idefics3Config):
+    def describe_decoder(self) -> DecoderSpec:
+        text = self.text_config
+        require(text, model_type="llama")
+        return describe_decoder(text, attention_bias=text.attention_bias, mlp_bias=text.mlp_bias)

@@ -1,0 +1,1 @@
+"""Plugging into transformers: the Auto classes, the pipeline, and bundled code."""

@@ -1,0 +1,316 @@
+"""A tower and the decoder, without the head: what transformers calls the base model. Families subclass it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import Cache
+from transformers.modeling_outputs import MoeModelOutputWithPast
+
+from keenvl.generation.cache import CONTENT, NEXT_POSITION, UNKNOWN, KVLayer, adopt
+from keenvl.kernels.backends import Backends
+from keenvl.kernels.operands import CacheTable, upload
+from keenvl.kernels.reference import ReferenceOps
+from keenvl.modeling.decoder import Decoder
+from keenvl.modeling.layers.context import Context
+from keenvl.modeling.layers.rope import rotation_for
+from keenvl.modeling.masks import document_starts, plan_attention, real_columns
+from keenvl.modeling.prompt import (
+    FEATURE,
+    IMAGE,
+    IS_VISUAL,
+    LEDGER,
+    POSITIONS,
+    TEXT,
+    Prompt,
+    Visual,
+    fingerprints,
+    override_positions,
+    place,
+    tabulate,
+)
+
+# Every argument that describes a prompt's pictures and videos, in any family.
+MEDIA_ARGUMENTS = (
+    "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "image_sizes", "pixel_attention_mask",
+    "mm_token_type_ids", "moe_mm_token_type_ids",
+)  # fmt: skip
+# What transformers and its trainers pass to every model, and what changes nothing here.
+_INERT_ARGUMENTS = {
+    "return_dict", "num_items_in_batch", "shift_labels", "cache_position",
+    "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
+}  # fmt: skip
+
+
+class Backbone(nn.Module):
+    decoder_name: ClassVar[str] = "language_model"
+    pixel_arguments: ClassVar[tuple[str, ...]]  # those of `find_visuals`
+    placeholder_advice: ClassVar[str] = ""
+    frames_per_token: ClassVar[int] = 1  # a long video is encoded in pieces of a multiple of this
+    patch_budget = 32_768  # patches in one pass of the tower, which bounds its activations
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.backends = Backends()
+        self.build_towers(config)
+        self.add_module(self.decoder_name, Decoder(config.describe_decoder()))
+
+    # What a family supplies
+
+    def build_towers(self, config: PreTrainedConfig) -> None:
+        raise NotImplementedError
+
+    def find_visuals(self, **pixel_arguments: Any) -> list[Visual]:
+        """Split the processor's output into its pictures, then its videos."""
+        raise NotImplementedError
+
+    def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
+        """[levels, tokens, H]. Level 0 replaces the placeholders' embeddings; level i is added after layer i - 1."""
+        raise NotImplementedError
+
+    def token_kinds(self, ids: np.ndarray) -> np.ndarray:
+        """TEXT, IMAGE or VIDEO for each token."""
+        return np.where(ids == self.config.image_token_id, IMAGE, TEXT)
+
+    def takes_vision_experts(self, ids: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+        return np.zeros_like(ids, dtype=bool)
+
+    # Shared
+
+    @property
+    def decoder(self) -> Decoder:
+        return getattr(self, self.decoder_name)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.config.text_config.vocab_size  # which follows `resize_token_embeddings`
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.decoder.embed_tokens
+
+    def embed(self, ids: Tensor) -> Tensor:
+        weight = self.decoder.embed_tokens.weight
+        return self.decoder.embed_tokens(ids if weight.is_meta else ids.to(weight.device))
+
+    def _recover_ids(self, embeddings: Tensor) -> np.ndarray:
+        """The special tokens that `embeddings` were looked up from. Other tokens are UNKNOWN."""
+        fields = [name for name in vars(self.config) if name.startswith(("image_", "video_")) and name.endswith("_id")]
+        ids = torch.full(embeddings.shape[:2], UNKNOWN, device=embeddings.device)
+        for token in (getattr(self.config, name) for name in fields):
+            if token < self.vocabulary:
+                embedding = self.embed(torch.tensor([token])).to(embeddings)
+                ids = ids.masked_fill((embeddings == embedding).all(-1), token)
+        return ids.cpu().numpy()
+
+    def _read_ids(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> np.ndarray:
+        if input_ids is None:
+            assert inputs_embeds is not None
+            return self._recover_ids(inputs_embeds)
+        ids, vocabulary = input_ids.cpu().numpy().astype(np.int64), self.vocabulary
+        if ids.ndim != 2 or not ids.size:
+            raise ValueError(f"input_ids must be [rows, tokens] with at least one token, not {list(ids.shape)}.")
+        if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+            raise ValueError(f"Token id {outside[0]} is outside this model's vocabulary of {vocabulary}.")
+        return ids
+
+    def _check_context(self, real: np.ndarray, position_ids: Tensor | None) -> None:
+        starts = document_starts(position_ids) if real.all() else None
+        longest = real.sum(axis=1).max()
+        if starts and position_ids is not None and position_ids.shape[-1] == real.shape[1]:
+            longest = max(np.diff([*row, real.shape[1]]).max() for row in starts)
+        if longest > self.decoder.spec.context:
+            raise ValueError(
+                f"The prompt has {longest} tokens, and this model's context holds {self.decoder.spec.context}. "
+                "Shorten the text, or pass fewer or smaller pictures."
+            )
+
+    def read_prompt(
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        media: dict[str, Any],
+        after: Cache | None = None,
+    ) -> Prompt:
+        """Check a prompt and lay it out, without running anything. It follows the tokens that `after` holds."""
+        ids = self._read_ids(input_ids, inputs_embeds)
+        (rows, new), past = ids.shape, 0 if after is None else after.get_seq_length()
+        first_positions = np.zeros(rows, dtype=np.int64)
+        if after is not None and past:
+            first_positions = after.layers[0].ledger[:, past - 1, NEXT_POSITION].numpy()
+            if len(first_positions) != rows:
+                raise ValueError(f"The cache holds {len(first_positions)} rows, and the input has {rows}.")
+        real = real_columns(attention_mask, rows, past + new)
+        self._check_context(real, position_ids)
+        real = real[:, past:]
+
+        def given_types(name: str) -> np.ndarray | None:
+            types = media.pop(name, None)
+            if types is not None and tuple(types.shape) not in ((rows, new), (rows, past + new)):
+                raise ValueError(f"{name} must have the shape of input_ids, {[rows, new]}, not {list(types.shape)}.")
+            return None if types is None else types[:, -new:].cpu().numpy()
+
+        spatial = self.decoder.spec.rope.is_spatial
+        media = {name: value for name, value in media.items() if value is not None}
+        kinds, is_visual = given_types("mm_token_type_ids"), given_types("moe_mm_token_type_ids")
+        if unread := sorted(media.keys() - set(self.pixel_arguments)):
+            raise ValueError(f"This model does not take {', '.join(unread)}. Is the input from its own processor?")
+        visuals = self.find_visuals(**media) if media else []
+        if input_ids is not None and any(visual.pixels is None for visual in visuals):
+            raise ValueError("A grid was given without its pixel values. Pass the processor's whole output.")
+
+        # A lone token after a cache was generated, and embeddings may hold their pictures already.
+        is_plain = not visuals and (input_ids is None or (past > 0 and new == 1))
+        if is_plain:
+            kinds = np.zeros_like(ids)
+        elif kinds is None or not spatial:  # other families' processors mark more than the placeholders
+            kinds = self.token_kinds(ids)
+        if is_visual is None or not self.decoder.spec.has_vision_experts:
+            is_visual = np.zeros_like(real) if is_plain else self.takes_vision_experts(ids, kinds)
+
+        placed = place(visuals, np.where(real, kinds, TEXT), self.placeholder_advice)
+        known = ids if input_ids is not None else np.full_like(ids, UNKNOWN)
+        table = tabulate(known, real, (is_visual != 0) & real, placed if spatial else (), first_positions)
+        if position_ids is not None:
+            override_positions(table, position_ids)
+        return Prompt(table, [item for item in placed if item.visual.pixels is not None], past)
+
+    def identify_visuals(self, prompt: Prompt) -> None:
+        """Put each visual's fingerprint in the table, so that a later turn can find it in the cache."""
+        marks = fingerprints([item.visual for item in prompt.placed], self.decoder.norm.weight.dtype)
+        for item, mark in zip(prompt.placed, marks, strict=True):
+            content = prompt.table[item.row, :, CONTENT]
+            content[item.columns] = np.where(content[item.columns] == UNKNOWN, UNKNOWN, mark)
+
+    def encode_prompt(self, prompt: Prompt, from_column: int = 0) -> None:
+        """Run the tower on the visuals that the cache, which ends at `from_column`, does not hold."""
+        needed = [item for item in prompt.placed if prompt.first_column + item.columns[-1] >= from_column]
+        offset = 0
+        for item in needed:
+            prompt.table[item.row, item.columns, FEATURE] = offset + np.arange(len(item.columns))
+            offset += len(item.columns)
+        if needed:
+            prompt.features = self.encode_in_chunks([item.visual for item in needed])
+
+    def _pieces(self, visual: Visual) -> Iterator[Visual]:
+        frames, rows, columns = visual.grid
+        step = max(1, self.patch_budget // (rows * columns * self.frames_per_token)) * self.frames_per_token
+        if frames <= step:
+            yield visual
+            return
+        assert visual.pixels is not None
+        for pixels in visual.pixels.split(step * rows * columns):
+            yield replace(visual, pixels=pixels, grid=(len(pixels) // (rows * columns), rows, columns))
+
+    def encode_in_chunks(self, visuals: Sequence[Visual]) -> Tensor:
+        probe = self.embed(torch.zeros(1, dtype=torch.int64, device="cpu"))  # the device and dtype to compute in
+        towers = [module for module in self.children() if module is not self.decoder]
+        gradients = torch.is_grad_enabled() and any(
+            tensor is not None and tensor.requires_grad
+            for tensor in (*(visual.pixels for visual in visuals), *(p for tower in towers for p in tower.parameters()))
+        )
+        ops = self.backends.ops_for(probe, gradients)
+        weight = next(towers[0].parameters())
+        device = probe.device if weight.is_meta else weight.device
+
+        chunks: list[list[Visual]] = []
+        room = 0
+        for piece in (piece for visual in visuals for piece in self._pieces(visual)):
+            if prod(piece.grid) > room:
+                chunks.append([])
+                room = self.patch_budget
+            chunks[-1].append(piece)
+            room -= prod(piece.grid)
+        return torch.cat([self.encode([visual.on(device) for visual in chunk], ops) for chunk in chunks], dim=1)
+
+    def step(self, tokens: Tensor, positions: Tensor, table: CacheTable) -> Tensor:
+        """One decode step on the Triton kernels, with no host work that depends on a tensor's value."""
+        hidden = self.embed(tokens)
+        rotation = rotation_for(self.decoder.spec.rope, positions)
+        context = Context(self.backends, self.backends.ops_for(hidden, False), False, rotation, table)
+        return self.decoder(hidden, context).last_hidden_state
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_router_logits: bool | None = None,
+        prompt: Prompt | None = None,
+        **kwargs: Any,
+    ) -> MoeModelOutputWithPast:
+        """`prompt` comes from `generate`, which lays the prompt out and encodes its pictures once for all steps."""
+        media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
+        cache = kwargs.pop("past_key_values", None) if cache is None else cache
+        _refuse_unread(kwargs)
+        tokens = input_ids if inputs_embeds is None else inputs_embeds
+        if tokens is None or (input_ids is not None and inputs_embeds is not None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        cache, layers = self._open_cache(cache, use_cache)
+        past = layers[0].length if layers else 0
+
+        if prompt is None:
+            prompt = self.read_prompt(input_ids, inputs_embeds, attention_mask, position_ids, media, cache)
+            if cache is not None:
+                self.identify_visuals(prompt)
+            self.encode_prompt(prompt)
+        rows, new = tokens.shape[:2]
+        table = prompt.window(past, rows, new, input_ids)
+        plan = plan_attention(attention_mask, position_ids, rows, past, new)
+
+        hidden = self.embed(tokens) if inputs_embeds is None else inputs_embeds
+        on_device = upload(table, hidden.device).flatten(0, 1)
+        deepstack: list[Tensor] = []
+        if prompt.features is not None and (table[..., FEATURE] >= 0).any():
+            feature = on_device[:, FEATURE].view(rows, new)
+            embedded, *levels = prompt.features.to(hidden)[:, feature.clamp(min=0)]
+            hidden = torch.where(feature[..., None] >= 0, embedded, hidden)
+            deepstack = [torch.where(feature[..., None] >= 0, level, 0) for level in levels]
+
+        gradients = torch.is_grad_enabled()
+        context = Context(
+            backends=self.backends,
+            ops=self.backends.ops_for(hidden, gradients),
+            gradients=gradients,
+            rotation=rotation_for(self.decoder.spec.rope, on_device[:, POSITIONS]),
+            attention=plan,
+            cache=layers,
+            is_visual=on_device[:, IS_VISUAL].bool() if table[..., IS_VISUAL].any() else None,
+        )
+        if cache is not None:
+            cache.layers[0].record(torch.from_numpy(table[..., LEDGER].copy()), past)
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        if output_router_logits is None:
+            output_router_logits = getattr(self.config.text_config, "output_router_logits", False)
+        out = self.decoder(hidden, context, deepstack, bool(output_hidden_states), bool(output_router_logits))
+        return MoeModelOutputWithPast(cache=cache, **out._asdict())
+
+    def _open_cache(self, cache: Cache | None, use_cache: bool | None) -> tuple[Cache | None, list[KVLayer] | None]:
+        if self.training and torch.is_grad_enabled() and any(lay.gradient_checkpointing for lay in self.decoder.layers):
+            if cache is not None:
+                raise ValueError("A cache cannot be used with gradient checkpointing, which runs each layer twice.")
+            return None, None
+        if use_cache is None:
+            use_cache = self.config.text_config.use_cache and not self.training
+        if cache is None and use_cache:
+            cache = DynamicCache()
+        return cache, None if cache is None else adopt(cache, len(self.decoder.layers))
+
+
+def _refuse_unread(arguments: dict[str, Any]) -> None:
+    if arguments.pop("output_attentions", None):
+        raise ValueError("output_attentions is not supported: the attention kernels never hold the weights.")
+    if unread := sorted(name for name in arguments.keys() - _INERT_ARGUMENTS if arguments[name] is not None):
+        raise TypeError(f"The model does not take {', '.join(unread)}.")

@@ -1,0 +1,1 @@
+"""Reading and writing weights in a checkpoint's own layout."""

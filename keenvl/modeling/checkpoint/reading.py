@@ -1,0 +1,129 @@
+"""Checking a checkpoint against a model before any weight is read, and assembling the parameters from it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+from keenvl.modeling.checkpoint.layout import Layout
+
+# Constants that old versions of transformers saved.
+_OBSOLETE = (".inv_freq", ".position_ids")
+_NAMES_SHOWN = 5
+
+
+def open_tensors(files: Iterable[str], weights_only: bool) -> dict[str, Any]:
+    """Each tensor by name. Indexing one with `[...]` reads it."""
+    tensors: dict[str, Any] = {}
+    for file in files:
+        if not file.endswith(".safetensors"):
+            tensors |= load_state_dict(file, weights_only=weights_only)
+            continue
+        try:
+            shard = safe_open(file, framework="pt")
+        except FileNotFoundError:
+            raise FileNotFoundError(f"The checkpoint's index lists {file}, which is missing.") from None
+        except SafetensorError as error:
+            raise OSError(f"{file} is cut short or damaged; fetch it again. ({error})") from None
+        tensors |= {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (not a dict)
+    return tensors
+
+
+def _shape(tensor: Any) -> list[int]:
+    return list(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
+
+
+def _is_float(tensor: Any) -> bool:
+    if isinstance(tensor, Tensor):
+        return tensor.is_floating_point() and tensor.element_size() > 1
+    return tensor.get_dtype() in ("F16", "BF16", "F32", "F64")
+
+
+@dataclass
+class Fit:
+    """How well a checkpoint matches a model in one layout."""
+
+    layout: Layout
+    readable: list[str]  # the model's parameters
+    missing: list[str]  # from here on, the checkpoint's tensors
+    misshapen: list[str]
+    unreadable: list[str]
+    surplus: list[str]
+    foreign: list[str]  # not under any of the model's own top-level names: a value head, say
+
+    def raise_for_faults(self, source: object, allow_misshapen: bool) -> None:
+        faults = {
+            "missing": self.missing,
+            "of the wrong shape": [] if allow_misshapen else self.misshapen,
+            "quantised, in a format that is not supported": self.unreadable,
+            "with no place in the model that config.json describes": self.surplus,
+        }
+        described = [
+            f"{len(names)} {fault}: {', '.join(names[:_NAMES_SHOWN])}{', ...' * (len(names) > _NAMES_SHOWN)}"
+            for fault, names in faults.items()
+            if names
+        ]
+        if described:
+            raise ValueError(f"The tensors in {source} do not fit the model. {'; '.join(described)}.")
+
+
+def _fit(layout: Layout, parameters: Mapping[str, Tensor], optional: set[str], tensors: Mapping[str, Any]) -> Fit:
+    fit, expected = Fit(layout, [], [], [], [], [], []), set()
+    for name, parameter in parameters.items():
+        whole = True
+        for stored in layout(name, parameter):
+            expected.add(stored.name)
+            if stored.name not in tensors:
+                faults, fault = ([] if name in optional else fit.missing), stored.name
+            elif not _is_float(tensors[stored.name]):
+                faults, fault = fit.unreadable, stored.name
+            elif (shape := _shape(tensors[stored.name])) != list(stored.shape):
+                faults, fault = fit.misshapen, f"{stored.name} ({shape}, not {list(stored.shape)})"
+            else:
+                continue
+            whole = False
+            if stored.part == 0:
+                faults.append(fault)
+        if whole:
+            fit.readable.append(name)
+    roots = {name.partition(".")[0] for name in expected}
+    for name in sorted(tensors.keys() - expected):
+        if not name.endswith(_OBSOLETE):
+            (fit.surplus if name.partition(".")[0] in roots else fit.foreign).append(name)
+    return fit
+
+
+def best_fit(
+    layouts: Sequence[Layout], parameters: Mapping[str, Tensor], optional: set[str], tensors: Mapping[str, Any]
+) -> Fit:
+    """The layout with the most parameters in place. `optional` parameters need not be stored."""
+    fits = []
+    for layout in layouts:
+        fits.append(_fit(layout, parameters, optional, tensors))
+        if not (fits[-1].missing or fits[-1].misshapen):
+            break
+    return max(fits, key=lambda fit: len(fit.readable))
+
+
+@dataclass
+class LazyParameter:
+    """Looks to transformers' loader like a safetensors slice. Reading it assembles the parameter on its own device."""
+
+    name: str
+    like: Tensor
+    device: Any
+    layout: Layout
+    tensors: Mapping[str, Any]
+
+    def get_shape(self) -> list[int]:
+        return list(self.like.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        parameter = torch.empty(self.like.shape, dtype=self.like.dtype, device=self.device)
+        for stored in self.layout(self.name, parameter):
+            stored.fill(self.tensors[stored.name][...])
+        return parameter if index is Ellipsis else parameter[index].clone()

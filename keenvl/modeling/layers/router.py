@@ -1,0 +1,56 @@
+from collections.abc import Callable
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from keenvl.configuration.description import SparseSpec
+from keenvl.kernels.operands import Routing
+from keenvl.modeling.layers.context import Context
+
+# Up to here the matrix-vector kernel beats a float32 matrix product with so few output columns.
+_MATVEC_TOKENS = 64
+
+
+class CorrectionBias(nn.Module):
+    """Shifts which experts are picked, but not their weights. It balances load, and no gradient trains it."""
+
+    def __init__(self, experts: int) -> None:
+        super().__init__()
+        self.e_score_correction_bias = nn.Parameter(torch.zeros(1, experts, dtype=torch.float32), requires_grad=False)
+
+    def forward(self) -> Tensor:
+        return self.e_score_correction_bias.detach()
+
+
+class Router(nn.Module):
+    """Scores one group's experts, in float32 whatever the model's dtype."""
+
+    def __init__(self, hidden: int, spec: SparseSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        dtype = torch.float32 if spec.float32_router else None
+        self.weight = nn.Parameter(torch.empty(spec.experts, hidden, dtype=dtype))
+        self.moe_statics = CorrectionBias(spec.experts) if spec.correction_bias else None
+
+    def forward(self, x: Tensor, context: Context, members: Tensor | None) -> tuple[Tensor, Routing]:
+        if context.takes_matvec(_MATVEC_TOKENS):
+            logits = context.triton.project(x.contiguous(), [self.weight.contiguous()], dtype=torch.float32)
+        else:
+            with torch.autocast(x.device.type, enabled=False):
+                logits = F.linear(x.float(), self.weight.float())
+        return logits, self.pick(logits, context, members)
+
+    def pick(self, logits: Tensor, context: Context, members: Tensor | None = None) -> Routing:
+        bias = None if self.moe_statics is None else self.moe_statics()
+        return context.ops.route(logits, bias, self.spec.top_k, self.spec.weight_floor, members)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `model.to(...)` to another device but not to a narrower dtype, which would change the picks."""
+
+        def never_narrowed(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.element_size() >= tensor.element_size() else tensor.to(moved.device)
+
+        return super()._apply(never_narrowed if self.spec.float32_router else fn, recurse)

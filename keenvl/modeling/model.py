@@ -1,0 +1,186 @@
+"""The model that users hold: a family's backbone and the head, behind transformers' interface."""
+
+import warnings
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers import initialization as init
+from transformers.cache_utils import Cache
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MultimodalMoeCausalLMOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils import can_return_tuple
+
+from keenvl.generation.graphs import GraphPool
+from keenvl.kernels.backends import ATTENTION_NAMES, EXPERTS_NAMES
+from keenvl.modeling.backbone import Backbone
+from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
+from keenvl.modeling.generating import Generating
+from keenvl.modeling.layers.experts import Experts
+from keenvl.modeling.layers.router import CorrectionBias, Router
+from keenvl.modeling.losses import balance_loss
+from keenvl.modeling.prompt import Prompt
+from keenvl.modeling.vision.blocks import TowerLinear
+from keenvl.modeling.vision.qwen3_vl import InterpolatedPositions
+
+
+def _known(argument: str, name: str | None, names: dict[str, str]) -> str:
+    if name is not None and name not in names:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, names))}, not {name!r}.")
+    return name or "auto"
+
+
+class VisionLanguageModel(Generating, StoredAsPublished):
+    backbone_class: ClassVar[type[Backbone]]
+
+    base_model_prefix = "model"
+    input_modalities: tuple[str, ...] = ("image", "text")
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = True
+    _no_split_modules = ("DecoderLayer", "TowerBlock")
+    _skip_keys_device_placement = ("cache", "context", "prompt")
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        self.model = self.backbone_class(config)
+        spec = self.model.decoder.spec
+        self.lm_head = nn.Linear(spec.hidden, spec.vocabulary, bias=False)
+        self._tied_weights_keys = {"lm_head.weight": f"model.{self.model.decoder_name}.embed_tokens.weight"}
+        self._graphs = GraphPool()
+        self.loss_type = "ForCausalLM"
+        self.set_attn_implementation(config._attn_implementation)
+        self.set_experts_implementation(config._experts_implementation)
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, (TowerLinear, InterpolatedPositions, Router, Experts)):
+            for name, weight in module.named_parameters(recurse=False):
+                init.normal_(weight, std=0.0 if name == "bias" else self.config.text_config.initializer_range)
+        elif isinstance(module, CorrectionBias):
+            init.zeros_(module.e_score_correction_bias)
+        else:
+            super()._init_weights(module)
+
+    # Back ends
+
+    def _check_and_adjust_attn_implementation(self, name: str | None, *args: Any, **kwargs: Any) -> str:
+        if name is not None and "flash" in name:
+            warnings.warn(f"keenvl runs its own flash attention in place of {name!r}.", stacklevel=2)
+            return "auto"
+        return _known("attn_implementation", name, ATTENTION_NAMES)
+
+    def _check_and_adjust_experts_implementation(self, name: str | None) -> str:
+        return _known("experts_implementation", name, EXPERTS_NAMES)
+
+    def set_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> None:
+        self.config._attn_implementation = self._check_and_adjust_attn_implementation(attn_implementation)
+        self.model.backends.attention = ATTENTION_NAMES[self.config._attn_implementation]
+
+    def set_experts_implementation(self, experts_implementation: str | None) -> None:
+        self.config._experts_implementation = self._check_and_adjust_experts_implementation(experts_implementation)
+        self.model.backends.experts = EXPERTS_NAMES[self.config._experts_implementation]
+
+    def set_use_kernels(self, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Whether experts may run on a hub kernel. The hub is not asked until one is needed, so loading never waits."""
+        if kernel_config is not None:
+            raise ValueError("kernel_config is not supported: choose with experts_implementation.")
+        self.model.backends.use_hub = use_kernels
+
+    def backends_used(self) -> dict[str, list[str]]:
+        """The back ends that have run so far, for "attention", "experts" and "decoding"."""
+        return {operation: sorted(names) for operation, names in self.model.backends.used.items()}
+
+    # Parts
+
+    def get_decoder(self) -> nn.Module:
+        return self.model.decoder
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.model.decoder.embed_tokens = value
+
+    def _features(self, **pixel_arguments: Any) -> BaseModelOutputWithPooling:
+        visuals = self.model.find_visuals(**pixel_arguments)
+        features = self.model.encode_in_chunks(visuals)[0]
+        return BaseModelOutputWithPooling(pooler_output=features.split([visual.tokens for visual in visuals]))
+
+    def get_image_features(self, pixel_values: Tensor, *args: Any, **kwargs: Any) -> BaseModelOutputWithPooling:
+        """`pooler_output` has the embeddings of each picture (for SmolVLM, of each tile)."""
+        described = dict(zip(self.model.pixel_arguments[1:], args, strict=False))
+        return self._features(pixel_values=pixel_values, **described, **kwargs)
+
+    def get_video_features(self, pixel_values_videos: Tensor, video_grid_thw: Tensor) -> BaseModelOutputWithPooling:
+        return self._features(pixel_values_videos=pixel_values_videos, video_grid_thw=video_grid_thw)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        pixel_values: Tensor | None = None,
+        pixel_values_videos: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
+        video_grid_thw: Tensor | None = None,
+        image_sizes: Tensor | None = None,
+        pixel_attention_mask: Tensor | None = None,
+        mm_token_type_ids: Tensor | None = None,
+        moe_mm_token_type_ids: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        prompt: Prompt | None = None,
+        **kwargs: Any,
+    ) -> MultimodalMoeCausalLMOutputWithPast:
+        """Takes what transformers' class for the family takes. Token types and positions may be left out.
+
+        `prompt` is `generate`'s own argument.
+        """
+        if prompt is not None and prompt.session is not None and input_ids is not None and cache is not None:
+            if input_ids.shape[1] == 1 and cache.get_seq_length() >= prompt.end_column:
+                logits = prompt.session(input_ids, cache)
+                self.model.backends.record("decoding", "cuda_graph" if prompt.session.replayed else "eager")
+                return MultimodalMoeCausalLMOutputWithPast(logits=logits, cache=cache)
+        elif prompt is not None:
+            self.model.backends.record("decoding", "eager")
+
+        out = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            pixel_values=pixel_values,
+            pixel_values_videos=pixel_values_videos,
+            image_grid_thw=image_grid_thw,
+            video_grid_thw=video_grid_thw,
+            image_sizes=image_sizes,
+            pixel_attention_mask=pixel_attention_mask,
+            mm_token_type_ids=mm_token_type_ids,
+            moe_mm_token_type_ids=moe_mm_token_type_ids,
+            prompt=prompt,
+            **kwargs,
+        )
+        logits = self.lm_head(slice_logits_to_keep(out.last_hidden_state, logits_to_keep))
+
+        loss = aux_loss = None
+        if labels is not None or kwargs.get("shift_labels") is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
+        if out.router_logits is not None:
+            text = self.config.text_config
+            aux_loss = balance_loss(out.router_logits, text.num_experts_per_tok, attention_mask)
+            if loss is not None:
+                loss = loss + text.router_aux_loss_coef * aux_loss.to(loss.device)
+        return MultimodalMoeCausalLMOutputWithPast(
+            loss=loss,
+            aux_loss=aux_loss,
+            logits=logits,
+            cache=out.cache,
+            hidden_states=out.hidden_states,
+            router_logits=out.router_logits,
+        )

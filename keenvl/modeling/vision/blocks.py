@@ -1,0 +1,127 @@
+"""The transformer block that every tower is made of."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from keenvl.configuration.description import RopeSpec, base_frequencies
+from keenvl.kernels.operands import AttentionPlan, Rotation, Span, upload
+from keenvl.kernels.reference import ACTIVATIONS, ReferenceOps
+from keenvl.modeling.layers.norm import RMSNorm
+from keenvl.modeling.layers.rope import rotation_for
+
+Grid = tuple[int, int, int]  # frames, rows, columns
+
+
+class TowerLinear(nn.Module):
+    """Not an `nn.Linear`, so that PEFT's "all-linear" and bitsandbytes pass the towers by."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(out_features, in_features))
+        self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]} -> {self.weight.shape[0]}, bias={self.bias is not None}"
+
+
+class LayerNorm(nn.LayerNorm):
+    """Called like `RMSNorm`. PyTorch's kernel is already a single pass."""
+
+    def forward(self, x: Tensor, ops: ReferenceOps | None = None) -> Tensor:
+        return super().forward(x)
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    hidden: int
+    heads: int
+    mlp_width: int
+    activation: str
+    eps: float
+    llama_style: bool = False  # RMS norms, a gated MLP and no biases
+
+    def __post_init__(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(f"The tower's hidden_act must be one of {list(ACTIVATIONS)}, not {self.activation!r}.")
+
+    def norm(self) -> nn.Module:
+        return (RMSNorm if self.llama_style else LayerNorm)(self.hidden, self.eps)
+
+
+class TowerAttention(nn.Module):
+    def __init__(self, spec: BlockSpec) -> None:
+        super().__init__()
+        self.heads = spec.heads
+        self.qkv = TowerLinear(spec.hidden, 3 * spec.hidden, bias=not spec.llama_style)
+        self.proj = TowerLinear(spec.hidden, spec.hidden, bias=not spec.llama_style)
+
+    def forward(self, x: Tensor, ops: ReferenceOps, plan: AttentionPlan, rotation: Rotation | None) -> Tensor:
+        query_key, value = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).split([2 * self.heads, self.heads], dim=2)
+        if rotation is not None:
+            query_key = ops.rotate(query_key.flatten(0, 1), rotation.on(x.device)).view_as(query_key)
+        query, key = query_key.chunk(2, dim=2)
+        return self.proj(ops.attend(query, key, value, plan).flatten(2))
+
+
+class TowerMLP(nn.Module):
+    def __init__(self, widths: tuple[int, int, int], activation: str, bias: bool = True, gated: bool = False) -> None:
+        super().__init__()
+        self.activation, self.gated = activation, gated
+        self.fc1 = TowerLinear(widths[0], widths[1] * (2 if gated else 1), bias)
+        self.fc2 = TowerLinear(widths[1], widths[2], bias)
+
+    def forward(self, x: Tensor, ops: ReferenceOps) -> Tensor:
+        x, factor = self.fc1(x).chunk(2, dim=-1) if self.gated else (self.fc1(x), None)
+        return self.fc2(ops.activate(x, self.activation, factor))
+
+
+class TowerBlock(GradientCheckpointingLayer):
+    def __init__(self, spec: BlockSpec) -> None:
+        super().__init__()
+        widths = spec.hidden, spec.mlp_width, spec.hidden
+        self.norm1, self.attn = spec.norm(), TowerAttention(spec)
+        self.norm2, self.mlp = spec.norm(), TowerMLP(widths, spec.activation, not spec.llama_style, spec.llama_style)
+
+    def forward(self, x: Tensor, *, ops: ReferenceOps, plan: AttentionPlan, rotation: Rotation | None = None) -> Tensor:
+        x = x + self.attn(self.norm1(x, ops), ops, plan, rotation)
+        return x + self.mlp(self.norm2(x, ops), ops)
+
+
+def within_frames(grids: list[Grid]) -> AttentionPlan:
+    """All frames lie in one row, and each attends to itself alone: memory is linear in their number."""
+    ends = accumulate((rows * columns for frames, rows, columns in grids for _ in range(frames)), initial=0)
+    return AttentionPlan([Span(0, start, stop) for start, stop in pairwise(ends)], causal=False)
+
+
+def in_merge_order(values: Tensor, merge: int) -> Tensor:
+    """Flatten [rows, columns, C] so that each `merge` x `merge` square of patches is consecutive."""
+    return values.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
+
+
+def cut_patches(pixels: Tensor, side: int) -> Tensor:
+    """[..., channels, height, width] to [..., rows, columns, channels * side * side], as a convolution reads them."""
+    return pixels.unfold(-2, side, side).unfold(-2, side, side).movedim(-5, -3).flatten(-3)
+
+
+def patch_rotation(spec: RopeSpec, grids: list[Grid], merge: int, device: torch.device) -> Rotation:
+    """RoPE by each patch's row and column, in merge order."""
+
+    def coordinates(frames: int, rows: int, columns: int) -> Tensor:
+        grid = torch.cartesian_prod(torch.arange(rows, device="cpu"), torch.arange(columns, device="cpu"))
+        return in_merge_order(grid.view(rows, columns, 2), merge).repeat(frames, 1)
+
+    return rotation_for(spec, upload(torch.cat([coordinates(*grid) for grid in grids]), device))
+
+
+def axial_rope(theta: float, head_width: int) -> RopeSpec:
+    """Half of the frequencies follow the row, and the same ones again the column."""
+    frequencies = base_frequencies(theta, head_width // 2)
+    return RopeSpec(frequencies * 2, (0,) * len(frequencies) + (1,) * len(frequencies))

@@ -1,0 +1,133 @@
+"""Whole models on the Triton kernels in float32, against the PyTorch path: on a GPU, else in Triton's interpreter."""
+
+import copy
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from tests.support.tiny import picture, prompts, turn
+
+pytest.importorskip("triton")
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+
+
+def load_fast(tiny):
+    return tiny.load(attn_implementation="triton", experts_implementation="triton", device_map=DEVICE)
+
+
+def assert_same_answer(fast, plain, inputs, **options):
+    ours = fast.generate(**copy.copy(inputs).to(DEVICE), **options, **WITH_LOGITS)
+    expected = plain.generate(**inputs, **{key: options[key] for key in options.keys() - {"cache"}}, **WITH_LOGITS)
+    assert torch.equal(ours.sequences.cpu(), expected.sequences)
+    torch.testing.assert_close(torch.stack(ours.logits).cpu(), torch.stack(expected.logits), atol=1e-4, rtol=0)
+    return ours
+
+
+def on_every_family_with_a_gpu(test):
+    """The interpreter is slow, so it takes the two families that between them have every feature."""
+    others = [pytest.param(name, marks=pytest.mark.gpu) for name in ("smolvlm", "qwen3_vl", "lightonocr")]
+    return pytest.mark.parametrize("family", ["ernie", "qwen3_vl_moe", *others])(test)
+
+
+@on_every_family_with_a_gpu
+def test_padded_batch(tiny_of, family):
+    tiny = tiny_of(family)
+    fast = load_fast(tiny)
+    inputs = tiny.inputs([turn(picture(60, 60))], [turn("Hello")])
+    assert_same_answer(fast, tiny.model, inputs, max_new_tokens=12 if ON_GPU else 2)
+    assert fast.backends_used()["attention"] == ["triton"]
+    assert fast.backends_used()["decoding"] == ["cuda_graph" if ON_GPU else "eager"]
+
+
+@pytest.mark.gpu
+class TestGraphs:
+    @pytest.fixture
+    def fast(self, ernie):
+        return load_fast(ernie)
+
+    def test_one_graph_serves_any_prompt_and_a_growing_cache(self, ernie, fast):
+        batches = prompts("ernie")
+        for name, count in (("pictures", 5), ("video", 300), ("text", 5)):
+            assert_same_answer(fast, ernie.model, ernie.inputs(*batches[name]), max_new_tokens=count)
+        assert list(fast._graphs.graphs) == [1]
+
+    def test_beams_and_many_rows(self, ernie, fast):
+        assert_same_answer(fast, ernie.model, ernie.inputs(*prompts("ernie")["mixed"]), max_new_tokens=6, num_beams=3)
+        assert fast.backends_used()["decoding"] == ["cuda_graph"]
+
+    def test_the_step_after_the_end_is_taken_back(self, ernie, fast):
+        inputs = ernie.inputs(*prompts("ernie")["pictures"])
+        end = int(ernie.model.generate(**inputs, max_new_tokens=5)[0, -1])
+        out = assert_same_answer(fast, ernie.model, inputs, max_new_tokens=20, eos_token_id=end)
+        assert out.cache.get_seq_length() == out.sequences.shape[1] - 1
+
+    def test_conversation(self, ernie, fast):
+        cache, messages = DynamicCache(), []
+        for seed in range(2):
+            messages.append(turn(picture(90, 60, seed), "describe"))
+            out = assert_same_answer(fast, ernie.model, ernie.inputs(messages), max_new_tokens=6, cache=cache)
+            messages.append(turn(ernie.processor.decode(out.sequences[0, -6:]), role="assistant"))
+
+    def test_the_host_does_not_wait_for_each_token(self, ernie, fast):
+        inputs = ernie.inputs(*prompts("ernie")["pictures"]).to("cuda")
+
+        def waits(count):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    fast.generate(**inputs, max_new_tokens=count)
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+            return len(caught)
+
+        waits(4)
+        assert 0 < waits(4) == waits(40)
+
+    def test_a_new_length_compiles_nothing(self, ernie, fast, monkeypatch):
+        import triton
+
+        def generate(length):
+            inputs = ernie.inputs([turn(picture(60 + length, 90), "a " * length)]).to("cuda")
+            fast.generate(**inputs, max_new_tokens=3)
+
+        generate(50)
+        compiled = []
+        monkeypatch.setattr(
+            triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"])
+        )
+        for length in (41, 64, 65, 130):
+            generate(length)
+        assert not compiled
+
+    def test_graphs_follow_changes_to_the_model(self, ernie, fast):
+        plain, inputs = ernie.load(), ernie.inputs(*prompts("ernie")["text"])
+        with torch.inference_mode():
+            assert_same_answer(fast, plain, inputs, max_new_tokens=6)
+        for model in (fast, plain):
+            projection = model.get_decoder().layers[1].self_attn.o_proj
+            projection.weight.data = projection.weight.data * 2
+        assert_same_answer(fast, plain, inputs, max_new_tokens=6)
+        assert_same_answer(copy.deepcopy(fast), plain, inputs, max_new_tokens=6)
+        assert fast.backends_used()["decoding"] == ["cuda_graph"]
+
+        for model in (fast, plain):
+            model.get_decoder().layers[1].self_attn.v_proj.register_forward_hook(lambda module, args, out: out * 3)
+        assert_same_answer(fast, plain, inputs, max_new_tokens=6)
+        assert fast.backends_used()["decoding"] == ["cuda_graph", "eager"]
+
+    def test_threads_share_graphs_and_may_sample(self, ernie, fast):
+        batches = [ernie.inputs(*batch) for batch in prompts("ernie").values()] * 2
+        expected = [ernie.model.generate(**inputs, max_new_tokens=20) for inputs in batches]
+
+        def generate(inputs):
+            return fast.generate(**copy.copy(inputs).to("cuda"), max_new_tokens=20, do_sample=True, top_k=1).cpu()
+
+        generate(batches[0])
+        with ThreadPoolExecutor(3) as pool:
+            assert all(map(torch.equal, pool.map(generate, batches), expected))

@@ -1,0 +1,206 @@
+"""Tiny checkpoints of every family, in the published layout, and transformers' own model with the same weights.
+
+They are built to reveal mistakes: no square matrices, unequal expert widths, and no parameter at its default.
+"""
+
+import copy
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
+
+import keenvl
+from tests.support.processor_files import write_processor_files
+
+FAMILIES = ["ernie", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "lightonocr"]
+VIDEO_FAMILIES = ["ernie", "qwen3_vl", "qwen3_vl_moe"]
+TEXT = {
+    "vocab_size": 512,
+    "hidden_size": 96,
+    "intermediate_size": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+}
+TOWER = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def _ernie(ids, text_ids):
+    experts = {"moe_intermediate_size": [40, 24], "moe_k": 2, "moe_num_shared_experts": 2}
+    rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [3, 3, 2]}
+    nested = {
+        "text_config": TEXT | text_ids | experts | {"moe_num_experts": 6, "rope_parameters": rope},
+        "vision_config": {"depth": 2, "hidden_size": 48, "intermediate_size": 144, "num_heads": 2},
+    }
+    published = (
+        TEXT | text_ids | experts | {name: value for name, value in ids.items() if "start" in name or "end" in name}
+    )
+    published |= {
+        "architectures": ["Ernie4_5_VLMoeForConditionalGeneration"],
+        "auto_map": {
+            "AutoConfig": "configuration_ernie4_5_vl.Ernie4_5_VLMoEConfig",
+            "AutoModel": "modeling_ernie4_5_vl.Ernie4_5_VLMoeForConditionalGeneration",
+            "AutoModelForCausalLM": "modeling_ernie4_5_vl.Ernie4_5_VLMoeForConditionalGeneration",
+        },
+        "model_type": "ernie4_5_moe_vl",
+        "torch_dtype": "float32",
+        "tie_word_embeddings": False,
+        "im_patch_id": ids["image_token_id"],
+        "moe_capacity": [12, 12, 12],
+        "moe_num_experts": [6, 6],
+        "moe_layer_start_index": [1, 1],
+        "moe_layer_end_index": [4, 3],
+        "moe_layer_interval": 1,
+        "moe_use_aux_free": True,
+        "rope_theta": 500,
+        "rope_scaling": {"type": "default", "mrope_section": [3, 3, 2]},
+        "vision_config": {"depth": 2, "embed_dim": 48, "hidden_size": 48, "mlp_ratio": 3, "num_heads": 2},
+    }
+    config = transformers.Ernie4_5_VLMoeConfig(**nested, **ids, tie_word_embeddings=False)
+    return transformers.Ernie4_5_VLMoeForConditionalGeneration(config), published
+
+
+def _smolvlm(ids, text_ids):
+    text = TEXT | text_ids | {"model_type": "llama", "rope_theta": 500}
+    vision = TOWER | {"image_size": 64, "patch_size": 8}
+    config = transformers.Idefics3Config(text_config=text, vision_config=vision, scale_factor=2, **ids)
+    return transformers.Idefics3ForConditionalGeneration(config), None
+
+
+def _qwen(ids, text_ids, **experts):
+    rope = {"rope_type": "default", "mrope_section": [6, 3, 3], "mrope_interleaved": True}
+    vision = {"depth": 3, "hidden_size": 48, "intermediate_size": 72, "num_heads": 2, "out_hidden_size": 96}
+    name = "Qwen3VLMoe" if experts else "Qwen3VL"
+    published = ids | {
+        "architectures": [f"{name}ForConditionalGeneration"],
+        "model_type": "qwen3_vl_moe" if experts else "qwen3_vl",
+        "tie_word_embeddings": False,
+        "text_config": TEXT | text_ids | experts | {"head_dim": 24, "rope_theta": 500, "rope_scaling": rope},
+        "vision_config": vision | {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]},
+    }
+    published["vision_config"]["model_type"] = published["model_type"]
+    config = getattr(transformers, f"{name}Config")(**copy.deepcopy(published))
+    return getattr(transformers, f"{name}ForConditionalGeneration")(config), published
+
+
+def _lightonocr(ids, text_ids):
+    fields = ids | {
+        "text_config": TEXT | text_ids | {"model_type": "qwen3", "head_dim": 24, "rope_theta": 500},
+        "vision_config": TOWER | {"model_type": "pixtral", "head_dim": 24, "patch_size": 14, "rope_theta": 100},
+        "spatial_merge_size": 2,
+    }
+    published = fields | {"model_type": "mistral3", "architectures": ["LightOnOCRForConditionalGeneration"]}
+    config = transformers.LightOnOcrConfig(**copy.deepcopy(fields))
+    return transformers.LightOnOcrForConditionalGeneration(config), published
+
+
+_BUILDERS = {
+    "ernie": _ernie,
+    "smolvlm": _smolvlm,
+    "qwen3_vl": _qwen,
+    "qwen3_vl_moe": functools.partial(
+        _qwen, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=40, mlp_only_layers=[1]
+    ),
+    "lightonocr": _lightonocr,
+}
+
+
+@torch.no_grad()
+def randomise(model):
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.normal_(std=0.05)
+        elif weight.ndim == 1:
+            weight.normal_(mean=1, std=0.2)
+        else:
+            weight.normal_(std=(weight.shape[-1] if "experts" in name else weight[0].numel()) ** -0.5)
+    return model.eval()
+
+
+@dataclass
+class Tiny:
+    family: str
+    folder: Path
+    stock: transformers.PreTrainedModel
+
+    def load(self, **options):
+        return AutoModelForImageTextToText.from_pretrained(self.folder, **options)
+
+    @functools.cached_property
+    def model(self):
+        """Shared among tests: one that changes the model calls `load`."""
+        return self.load()
+
+    @functools.cached_property
+    def processor(self):
+        return keenvl.AutoProcessor.from_pretrained(self.folder)
+
+    def inputs(self, *conversations):
+        return self.processor.apply_chat_template(
+            list(conversations), add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+
+    def for_stock(self, inputs):
+        """transformers fills ERNIE's videos with a token of its own."""
+        inputs = dict(inputs)
+        if self.family == "ernie":
+            is_video = inputs["mm_token_type_ids"] == 2
+            inputs["input_ids"] = inputs["input_ids"].masked_fill(is_video, self.stock.config.video_token_id)
+        return inputs
+
+
+def write_tiny(family, folder):
+    torch.manual_seed(0)
+    ids = write_processor_files(family.removesuffix("_moe"), folder)
+    text_ids = {name: ids.pop(name, None) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
+    stock, published = _BUILDERS[family](ids, text_ids)
+    # An answer of noise should not end early, nor hold a placeholder that the next turn would take for a picture.
+    stock.generation_config.suppress_tokens = [*ids.values(), text_ids["eos_token_id"]]
+    randomise(stock).save_pretrained(folder)
+    if published is not None:
+        (folder / "config.json").write_text(json.dumps(published))
+    if family == "ernie":  # transformers saves the tower under `model`, and Baidu does not
+        tensors = load_file(folder / "model.safetensors")
+        tensors = {
+            name.replace("model.vision_model.", "vision_model."): value.clone() for name, value in tensors.items()
+        }
+        save_file(tensors, folder / "model.safetensors")
+    return Tiny(family, folder, stock)
+
+
+def picture(width, height, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+    return {"type": "image", "image": Image.fromarray(pixels)}
+
+
+def video(frames=4, width=96, height=64):
+    return {"type": "video", "video": [picture(width, height, seed)["image"] for seed in range(frames)]}
+
+
+def turn(*items, role="user"):
+    return {
+        "role": role,
+        "content": [{"type": "text", "text": item} if isinstance(item, str) else item for item in items],
+    }
+
+
+def prompts(family):
+    """Batches of conversations, by name."""
+    text, pictures = [turn("What is the total due?")], [turn(picture(120, 60), "and", picture(60, 150, 1), "compare")]
+    batches = {"text": [text], "pictures": [pictures], "padded": [text, pictures, [turn(picture(90, 90, 2), "read")]]}
+    if family in VIDEO_FAMILIES:
+        batches["video"] = [[turn(video(8), "describe the video")]]
+        batches["mixed"] = [[turn(video(), picture(60, 90), video(6, 64, 64), "compare")], text, pictures]
+    return batches
+
+
+CASES = [(family, name) for family in FAMILIES for name in prompts(family)]
