@@ -1,0 +1,104 @@
+"""Reading the files of a checkpoint or an adapter, from a folder or from the Hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+
+from .lazy import LazyTensor
+
+_FLOATS = {"F64", "F32", "F16", "BF16"}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Repository:
+    """A folder of model files. From the Hub, the small files come at once and the weights when they are needed."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.folder = Path(location).expanduser()
+        self.name = self.folder.resolve().name
+        self._hub_name = None
+        if self.folder.is_dir():
+            return
+        if self.folder.exists():
+            raise NotADirectoryError(f"{location} is a file. Pass the folder that holds it.")
+        if not (isinstance(location, str) and _HUB_NAME.fullmatch(location)):
+            raise FileNotFoundError(f"There is no folder {location}.")
+        self._hub_name = location
+        self.folder = self._download(["*.json", "*.jinja", "*.model"])
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def text(self, name: str) -> str:
+        """A text file's content, whichever byte-order mark and line ends an editor gave it."""
+        content = (self.folder / name).read_bytes()
+        try:
+            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{self.folder / name} is not UTF-8: {error}") from error
+
+    def json(self, name: str, kind: type = dict) -> Any:
+        """A JSON file's content, or an empty one if there is no such file."""
+        if not self.has(name):
+            return kind()
+        try:
+            content = json.loads(self.text(name))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{self.folder / name} is not valid JSON: {error}") from error
+        if not isinstance(content, kind):
+            raise ValueError(f"{self.folder / name} should hold a JSON {'object' if kind is dict else 'array'}.")
+        return content
+
+    def config(self) -> dict[str, Any]:
+        if self.has("config.json"):
+            return self.json("config.json")
+        if self.has("adapter_config.json"):
+            base = self.json("adapter_config.json").get("base_model_name_or_path") or "its base model"
+            raise ValueError(f"{self.folder} is an adapter. Export {base}, with this as --adapter.")
+        raise FileNotFoundError(f"{self.folder} has no config.json.")
+
+    def tensors(self, name: str = "model.safetensors") -> dict[str, LazyTensor]:
+        """The tensors of a safetensors file, or of the shards that stand for it."""
+        index = self.json(f"{name}.index.json").get("weight_map", {})
+        files = [name] if self.has(name) or not index else sorted(set(index.values()))
+        if self._hub_name:
+            self._download(files)
+        tensors: dict[str, LazyTensor] = {}
+        for file in files:
+            if not self.has(file):
+                raise FileNotFoundError(f"{self.folder} has no {file}. Only safetensors weights can be exported.")
+            tensors |= _open_tensors(self.folder / file)
+        return tensors
+
+    def _download(self, patterns: list[str]) -> Path:
+        assert self._hub_name
+        try:
+            return Path(snapshot_download(self._hub_name, allow_patterns=patterns))
+        except OSError as error:
+            reason = str(error).strip().splitlines()[0]
+            raise OSError(f"{self._hub_name} is not a folder, and the Hub did not supply it: {reason}") from error
+
+
+def _open_tensors(path: Path) -> dict[str, LazyTensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: _stored(path, name, part.get_shape(), part.get_dtype()) for name, part in slices.items()}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged or incomplete: {error}") from error
+
+
+def _stored(path: Path, name: str, shape: list[int], dtype: str) -> LazyTensor:
+    def read(start: int, stop: int) -> torch.Tensor:
+        # Opened for each read: the pages of a mapping that stayed open would count as this process's memory.
+        with safe_open(path, "pt") as file:
+            rows = file.get_slice(name)[start:stop] if shape else file.get_tensor(name).reshape(1)
+        return rows.float() if dtype in _FLOATS else rows
+
+    return LazyTensor(tuple(shape) or (1,), read, "F32" if dtype in _FLOATS else dtype)
