@@ -29,10 +29,10 @@ def seconds(work: Callable[[], Any], runs: int) -> float:
     """The median wall time."""
     times = []
     for _ in range(runs):
-        torch.get_device_module().synchronize()
+        torch.get_device_module("cuda" if ON_GPU else "cpu").synchronize()
         start = time.perf_counter()
         work()
-        torch.get_device_module().synchronize()
+        torch.get_device_module("cuda" if ON_GPU else "cpu").synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

@@ -7,12 +7,13 @@ from importlib.metadata import PackageNotFoundError, version
 
 from keenvl.export import export_gguf
 from keenvl.integrations.auto import register, unregister
-from keenvl.processing import AutoProcessor, MediaError, MediaLimits, load_image, load_pages, load_video
+from keenvl.processing import AutoProcessor, MediaError, MediaLimits, Video, load_image, load_pages, load_video
 
 __all__ = [
     "AutoProcessor",
     "MediaError",
     "MediaLimits",
+    "Video",
     "export_gguf",
     "load_image",
     "load_pages",

@@ -1,4 +1,4 @@
-"""Putting this package's source beside a checkpoint, so that `trust_remote_code=True` runs it where it is not installed.
+"""Putting this package's source beside a checkpoint, for `trust_remote_code=True` where it is not installed.
 
 transformers takes remote code as flat files only, so `keenvl.a.b` becomes `keenvl__a__b.py` and imports are rewritten.
 """

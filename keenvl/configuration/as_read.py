@@ -19,7 +19,10 @@ def _with_changes(read: dict[str, Any], before: dict[str, Any], now: dict[str, A
         if key in _NOT_SETTINGS or (key in before and before[key] == value):
             continue
         if key.endswith("_config") and all(isinstance(values.get(key), dict) for values in (read, before, now)):
-            result[key] = _with_changes(read[key], before[key], value)
+            # Loading stamps the model's dtype on every sub-config, where it says nothing new.
+            is_stated = value.get("dtype") and {"dtype", "torch_dtype"} & read[key].keys()
+            unstamped = {} if is_stated else {"dtype": None}
+            result[key] = _with_changes(read[key], before[key] | unstamped, value | unstamped)
             continue
         for old in _SUPERSEDED.get(key, ()):
             result.pop(old, None)

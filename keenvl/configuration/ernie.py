@@ -1,7 +1,7 @@
 """ERNIE-4.5-VL: the nested config that transformers saves, and the flat one that Baidu publishes."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
@@ -78,6 +78,10 @@ class FlatErnieConfig(Ernie4_5_VLMoeConfig):
     """The published form. In memory it is nested, and the flat text fields read and write through."""
 
     model_type = "ernie4_5_moe_vl"
+    if TYPE_CHECKING:  # at run time, annotations would make new dataclass fields
+        text_config: Any
+        vision_config: Any
+        image_token_id: int
 
     def __post_init__(self, **flat: Any) -> None:
         if missing := [name for name in _REQUIRED_FIELDS if name not in flat]:
@@ -163,5 +167,4 @@ class FlatErnieConfig(Ernie4_5_VLMoeConfig):
         values["im_patch_id"] = values.pop("image_token_id")
         values["rope_theta"] = rope.pop("rope_theta")
         values["rope_scaling"] = {"type": rope.pop("rope_type")} | rope
-        values["vision_config"].pop("dtype", None)
         return values | {name: text[name] for name in _TEXT_FIELDS if name in text}

@@ -81,6 +81,7 @@ class GraphPool:
     def __init__(self) -> None:
         self.signature: Hashable = None
         self.graphs: OrderedDict[int, _Graph] = OrderedDict()
+        self.rehearsed: set[Hashable] = set()  # the kinds of request whose kernels are compiled
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphPool, ()  # a copy of a model has other weights, so it captures its own

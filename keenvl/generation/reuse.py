@@ -21,7 +21,8 @@ def keep_common_prefix(cache: Cache, content: Tensor) -> int:
     """Cut `cache` down to the columns that a prompt with this `content` [B, L] begins with, and return their count.
 
     The prompt is the authority. A chat template may rewrite an earlier answer, a picture may have been swapped, and a
-    batch is padded anew each turn; whatever differs is computed again. A cache of one row serves every row.
+    batch is padded anew each turn; whatever differs is computed again. Rows resume at one column, the earliest that any
+    of them needs. A cache of one row serves every row.
     """
     if not cache.get_seq_length():
         return 0

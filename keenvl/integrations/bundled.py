@@ -17,8 +17,8 @@ class _Entry:
 
 class BundledConfig(_Entry):
     @staticmethod
-    def from_pretrained(name_or_path: str, **kwargs: Any) -> Any:
-        values, kwargs = PreTrainedConfig.get_config_dict(name_or_path, **kwargs)
+    def from_pretrained(source: str, /, **kwargs: Any) -> Any:
+        values, kwargs = PreTrainedConfig.get_config_dict(source, **kwargs)
         return CONFIGS[values["model_type"]].from_dict(values, **kwargs)
 
 
@@ -28,9 +28,9 @@ class BundledModel(_Entry):
     config_class = PreTrainedConfig
 
     @staticmethod
-    def from_pretrained(name_or_path: str, *args: Any, config: PreTrainedConfig, **kwargs: Any) -> Any:
+    def from_pretrained(source: str, /, *args: Any, config: PreTrainedConfig, **kwargs: Any) -> Any:
         ours = CONFIGS[config.model_type].from_dict(config.to_dict())
-        return FAMILIES[type(ours)][0].from_pretrained(name_or_path, *args, config=ours, **kwargs)
+        return FAMILIES[type(ours)][0].from_pretrained(source, *args, config=ours, **kwargs)
 
 
 class BundledProcessor(_Entry):

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import tempfile
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,10 +19,13 @@ from keenvl.processing.auto import AutoProcessor
 TASK = "image-text-to-text"
 
 
+def _is_our_module(name: str) -> bool:
+    """By name, since an installed keenvl and a bundled one have different classes."""
+    return name.startswith("keenvl.") or ".keenvl__" in name
+
+
 def is_ours(value: object) -> bool:
-    """By module name, since an installed keenvl and a bundled one have different classes."""
-    modules = (kind.__module__ for kind in (value if isinstance(value, type) else type(value)).__mro__)
-    return any(name.startswith("keenvl.") or ".keenvl__" in name for name in modules)
+    return any(_is_our_module(kind.__module__) for kind in (value if isinstance(value, type) else type(value)).__mro__)
 
 
 class LoadError(Exception):
@@ -34,7 +38,8 @@ class _Loader(AutoModelForImageTextToText):
         try:
             return AutoModelForImageTextToText.from_pretrained(*args, **kwargs)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
-            if is_ours(kwargs.get("config")):
+            _, *frames = traceback.walk_tb(error.__traceback__)
+            if any(_is_our_module(frame.f_globals.get("__name__", "")) for frame, _ in frames):
                 raise LoadError(str(error)) from error
             raise
 

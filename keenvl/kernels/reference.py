@@ -1,12 +1,14 @@
 """Every operation in plain PyTorch: the definition of a right result, the CPU path, and the path with gradients."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing, Span
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"),
@@ -83,9 +85,9 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool = False, 
     new, length = query.shape[1], key.shape[1]
     if causal and 1 < new < length:  # `is_causal` would align the queries with the first keys, not the last
         mask = torch.ones(new, length, dtype=torch.bool, device=query.device).tril(length - new)
-    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     out = F.scaled_dot_product_attention(
-        *heads_first, attn_mask=mask, is_causal=causal and new == length, enable_gqa=query.shape[2] != key.shape[2]
+        query, key, value, mask, is_causal=causal and new == length, enable_gqa=query.shape[1] != key.shape[1]
     )
     return out.transpose(1, 2)
 

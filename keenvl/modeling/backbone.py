@@ -98,6 +98,11 @@ class Backbone(nn.Module):
         weight = self.decoder.embed_tokens.weight
         return self.decoder.embed_tokens(ids if weight.is_meta else ids.to(weight.device))
 
+    def probe(self) -> Tensor:
+        """An empty tensor with the device and dtype that the model computes in, offloaded or not."""
+        weight = self.decoder.embed_tokens.weight
+        return self.embed(torch.zeros(0, dtype=torch.int64)) if weight.is_meta else weight.new_empty(0)
+
     def _recover_ids(self, embeddings: Tensor) -> np.ndarray:
         """The special tokens that `embeddings` were looked up from. Other tokens are UNKNOWN."""
         fields = [name for name in vars(self.config) if name.startswith(("image_", "video_")) and name.endswith("_id")]
@@ -210,7 +215,7 @@ class Backbone(nn.Module):
             yield replace(visual, pixels=pixels, grid=(len(pixels) // (rows * columns), rows, columns))
 
     def encode_in_chunks(self, visuals: Sequence[Visual]) -> Tensor:
-        probe = self.embed(torch.zeros(1, dtype=torch.int64, device="cpu"))  # the device and dtype to compute in
+        probe = self.probe()
         towers = [module for module in self.children() if module is not self.decoder]
         gradients = torch.is_grad_enabled() and any(
             tensor is not None and tensor.requires_grad

@@ -1,6 +1,6 @@
 """How `generate` runs: transformers' own loops, with the prompt laid out once and each step replayed from a graph."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,16 +10,10 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from keenvl.generation.cache import CONTENT, NEXT_POSITION, adopt
 from keenvl.generation.graphs import DecodeSession, GraphPool, generating
 from keenvl.generation.reuse import keep_common_prefix
-from keenvl.kernels.backends import triton_ops
-from keenvl.kernels.operands import CacheTable
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS, Backbone
-from keenvl.modeling.layers.context import is_bare, is_observed
-from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.masks import real_columns
 from keenvl.modeling.prompt import Prompt
-
-_CAPTURABLE = (nn.Linear, nn.Embedding, nn.ModuleList)
-_OWN_PACKAGE = __name__.rpartition(".")[0]
+from keenvl.modeling.step import DecodeStep
 
 
 class Generating(PreTrainedModel, GenerationMixin):
@@ -71,12 +65,12 @@ class Generating(PreTrainedModel, GenerationMixin):
                 cached = keep_common_prefix(cache, torch.from_numpy(prompt.table[..., CONTENT]))
             if (copies := max(settings.num_beams, settings.num_return_sequences)) > 1:
                 cache.batch_repeat_interleave(copies)
-        self.model.encode_prompt(prompt, cached)
 
         starts = real.argmax(axis=1)
         only_left_padded = (starts + real.sum(axis=1) == length).all()
         if settings.use_cache and only_left_padded and not settings.output_hidden_states:
             prompt.session = self._start_session(prompt, starts.tolist())
+        self.model.encode_prompt(prompt, cached)
         return model_kwargs | {"prompt": prompt}
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
@@ -88,28 +82,8 @@ class Generating(PreTrainedModel, GenerationMixin):
         return self.__call__
 
     def _start_session(self, prompt: Prompt, starts: list[int]) -> DecodeSession | None:
-        probe = self.model.embed(torch.zeros(1, dtype=torch.int64, device="cpu"))
-        devices = {layer.input_layernorm.weight.device for layer in self.model.decoder.layers}
-        if self.model.backends.ops_for(probe, False).name != "triton" or devices != {probe.device}:
+        step = DecodeStep(self.model, self.lm_head)
+        if not step.prepare(self._graphs, prompt):
             return None
         offsets = (prompt.table[:, -1, NEXT_POSITION] - prompt.end_column).tolist()
-        return DecodeSession(self._step, self._graphs, self._graph_signature, starts, offsets)
-
-    def _step(self, tokens: Tensor, positions: Tensor, table: CacheTable) -> Tensor:
-        hidden = self.model.step(tokens, positions, table)
-        if len(tokens) == 1 and is_bare(self.lm_head, nn.Linear) and hidden.device == self.lm_head.weight.device:
-            return triton_ops().project(hidden[0], [self.lm_head.weight])[None]
-        return self.lm_head(hidden)
-
-    def _graph_signature(self) -> Hashable:
-        """Every module and weight address that a graph bakes in; None if replaying would skip or break something."""
-        backends, decoder = self.model.backends, self.model.decoder
-        if not (decoder.norm.weight.is_cuda and backends.allows_triton_experts) or torch.is_autocast_enabled("cuda"):
-            return None
-        signature: list[Hashable] = []
-        for module in (*decoder.modules(), *self.lm_head.modules()):
-            if is_observed(module) or not (type(module) in _CAPTURABLE or module.__module__.startswith(_OWN_PACKAGE)):
-                return None
-            signature.append(module.eps if isinstance(module, RMSNorm) else type(module))
-            signature.extend((w.data_ptr(), w.dtype, w.shape) for w in module._parameters.values() if w is not None)
-        return tuple(signature)
+        return DecodeSession(step, self._graphs, step.signature, starts, offsets)

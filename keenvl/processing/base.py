@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 from transformers import BatchFeature, ProcessorMixin, TokenizersBackend
 
+from keenvl.bundling import bundle_after_saving
 from keenvl.processing.chat import Kind, MediaItem
 from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
 from keenvl.processing.layout import as_list, fill_in, flatten, pair_up, with_metadata
@@ -122,7 +123,9 @@ class Processor(ProcessorMixin):
             target = Path(save_directory, source.name)
             if source.is_file() and not (target.exists() and target.samefile(source)):
                 shutil.copyfile(source, target)
-        return super().save_pretrained(os.fspath(save_directory), push_to_hub, **kwargs)
+        saved: list[str] = super().save_pretrained(os.fspath(save_directory), push_to_hub, **kwargs)
+        bundle_after_saving(Path(save_directory))
+        return saved
 
     def _companion_files(self) -> list[Path]:
         """Files that transformers would leave behind."""

@@ -37,8 +37,11 @@ def on_every_family_with_a_gpu(test):
 @on_every_family_with_a_gpu
 def test_padded_batch(tiny_of, family):
     tiny = tiny_of(family)
-    fast = load_fast(tiny)
-    inputs = tiny.inputs([turn(picture(60, 60))], [turn("Hello")])
+    fast, inputs = load_fast(tiny), tiny.inputs([turn(picture(60, 60))], [turn("Hello")])
+    if not ON_GPU:  # keep the picture and a token on either side of it
+        kept = inputs["mm_token_type_ids"][0].nonzero()
+        inputs |= {name: x[:, kept.min() - 1 : kept.max() + 2] for name, x in inputs.items() if "_ids" in name}
+        inputs["attention_mask"] = (torch.arange(inputs["input_ids"].shape[1]) >= torch.tensor([[0], [3]])).long()
     assert_same_answer(fast, tiny.model, inputs, max_new_tokens=12 if ON_GPU else 2)
     assert fast.backends_used()["attention"] == ["triton"]
     assert fast.backends_used()["decoding"] == ["cuda_graph" if ON_GPU else "eager"]
@@ -89,20 +92,20 @@ class TestGraphs:
         waits(4)
         assert 0 < waits(4) == waits(40)
 
-    def test_a_new_length_compiles_nothing(self, ernie, fast, monkeypatch):
+    def test_a_new_length_or_batch_size_compiles_nothing(self, ernie, monkeypatch):
         import triton
 
-        def generate(length):
-            inputs = ernie.inputs([turn(picture(60 + length, 90), "a " * length)]).to("cuda")
-            fast.generate(**inputs, max_new_tokens=3)
+        fast = load_fast(ernie).bfloat16()
 
-        generate(50)
+        def generate(*conversations):
+            fast.generate(**ernie.inputs(*conversations).to("cuda"), max_new_tokens=3)
+
+        generate([turn(picture(60, 90), "a " * 50)])
         compiled = []
-        monkeypatch.setattr(
-            triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"])
-        )
-        for length in (41, 64, 65, 130):
-            generate(length)
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **it: compiled.append(it["repr"]))
+        for rows, length in ((1, 0), (1, 16), (2, 65), (7, 130), (1, 900)):
+            generate(*[[turn(picture(60 + length, 90), "a " * length)]] * rows)
+            fast.generate(torch.full((rows, length + 1), 5, device="cuda"), max_new_tokens=3)
         assert not compiled
 
     def test_graphs_follow_changes_to_the_model(self, ernie, fast):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import dot_width, launch, stages_that_fit
+from keenvl.kernels.fused.launch import blocks_of, dot_width, launch, stages_that_fit
 from keenvl.kernels.operands import AttentionPlan
 
 # Finite, so that a row with no visible key yet gives no NaN.
@@ -123,7 +123,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Te
     main = max(16, 1 << (width.bit_length() - 1))
     tail = dot_width(width - main) if width > main else 0
     tiles = _tiles(query, main + tail)
-    grid = triton.cdiv(max(lengths), tiles["BLOCK_M"]), heads, len(lengths)
+    grid = blocks_of(max(lengths), tiles["BLOCK_M"]), heads, len(lengths)
     strides = *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], out.stride(0)
     tensors = query, key, value, out, plan.table(query.device)
     shape = heads, heads // key.shape[2], width, plan.causal, main, tail

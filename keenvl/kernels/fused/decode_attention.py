@@ -9,14 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.attention import VERY_NEGATIVE, score_scale, softmax_step
-from keenvl.kernels.fused.launch import await_previous, dot_width, launch, limits, release_next
+from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, release_next
 from keenvl.kernels.fused.rotary import load_rotated
 from keenvl.kernels.operands import CacheTable, Norm, Rotation
 
 MAX_SPLITS = 64
 
 
-@triton.jit(do_not_specialize=["splits", "table_row"])
+@triton.jit(do_not_specialize=["splits", "table_row"], do_not_specialize_on_alignment=["starts", "columns"])
 def _partial_kernel(
     query, key, value, cos, sin, query_norm, key_norm, addresses, starts, columns, sums, levels,
     table_row, splits, query_stride, key_stride, value_stride, eps, scale,
@@ -99,7 +99,7 @@ def decode_attend(
 ) -> Tensor:
     rows, heads, width = query.shape
     kv_heads = key.shape[1]
-    splits = min(MAX_SPLITS, triton.cdiv(2 * limits(query.device).processors, rows * kv_heads))
+    splits = min(MAX_SPLITS, blocks_of(2 * limits(query.device).processors, rows * kv_heads))
     sums = query.new_empty((rows, heads, splits, width), dtype=torch.float32)
     levels = query.new_empty((rows, heads, splits), dtype=torch.float32)
     query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
@@ -111,5 +111,5 @@ def decode_attend(
         dot_width(heads // kv_heads), dot_width(width), 128 // query.element_size(), num_stages=2,
     )  # fmt: skip
     out = query.new_empty(query.shape)
-    launch(_merge_kernel, (rows * heads, triton.cdiv(width, 32)), sums, levels, out, splits, width, MAX_SPLITS, 32)
+    launch(_merge_kernel, (rows * heads, blocks_of(width, 32)), sums, levels, out, splits, width, MAX_SPLITS, 32)
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import launch
+from keenvl.kernels.fused.launch import blocks_of, launch, power_of_two
 from keenvl.kernels.operands import Norm
 
 # Activations of the form x * sigmoid(slope * x). PyTorch's GELUs are single kernels already.
@@ -24,7 +24,7 @@ def _rms_norm_kernel(x, weight, out, eps, H: tl.constexpr, BLOCK: tl.constexpr):
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     x, width = x.contiguous(), x.shape[-1]
     out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, norm.weight.dtype))
-    block = triton.next_power_of_2(width)
+    block = power_of_two(width)
     warps = max(1, min(8, block // 512))
     launch(_rms_norm_kernel, (x.numel() // width,), x, norm.weight, out, norm.eps, width, block, num_warps=warps)
     return out
@@ -47,6 +47,6 @@ def activate(x: Tensor, activation: str, factor: Tensor | None) -> Tensor:
     x = x.reshape(-1, width)
     factor = None if factor is None else factor.reshape(-1, width)
     strides = x.stride(0), 0 if factor is None else factor.stride(0)
-    grid = len(x), triton.cdiv(width, 1024)
+    grid = len(x), blocks_of(width, 1024)
     launch(_activation_kernel, grid, x, factor, out, *strides, SIGMOID_SLOPES[activation], width, 1024)
     return out

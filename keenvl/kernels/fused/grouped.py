@@ -1,11 +1,14 @@
 """Experts for many tokens: two grouped matrix products, with the gather and the SiLU gate fused in."""
 
+import math
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import launch, stages_that_fit
+from keenvl.kernels.fused.launch import blocks_of, is_rehearsal, launch, power_of_two, stages_that_fit
 from keenvl.kernels.fused.routing import sort_picks
 from keenvl.kernels.operands import ExpertWeights, Routing
 
@@ -62,28 +65,32 @@ def _sum_picks_kernel(
     tl.store(out + token * H + columns, total, mask=columns < H)
 
 
-def _tiles(x: Tensor, picks_per_expert: float, gated: bool) -> dict[str, int]:
-    if x.dtype == torch.float32:  # no tensor cores
-        rows, columns, depth, warps = 16, 32, 32, 4
-    elif picks_per_expert <= 8:  # the cost is streaming the weights
-        rows, columns, depth, warps = 16, 32 if gated else 64, 128, 4
-    elif picks_per_expert <= 256:
-        rows, columns, depth, warps = 64, 64 if gated else 128, 64, 4
-    else:
-        rows, columns, depth, warps = 128, 128 if gated else 256, 64, 8
-    stage_bytes = (rows + columns * (2 if gated else 1)) * depth * x.element_size()
-    stages = stages_that_fit(x.device, stage_bytes, most=4)
-    return {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": depth, "num_warps": warps, "num_stages": stages}
+class _Tile(NamedTuple):
+    most_picks: float  # for each expert, on average
+    rows: int
+    columns: int  # of weights; a gated product reads half of them from the gate and half from the up matrix
+    depth: int
+    warps: int
+
+
+_TILES = (_Tile(8, 16, 64, 128, 4), _Tile(256, 64, 128, 64, 4), _Tile(math.inf, 128, 256, 64, 8))
+_FLOAT32_TILES = (_Tile(math.inf, 16, 64, 32, 4),)  # no tensor cores
 
 
 def _grouped_product(x: Tensor, weights: Tensor, order: Tensor, counts: Tensor, top_k: int, gated: bool) -> Tensor:
     """One output row for each pick. Rows of other groups' picks are left unwritten."""
-    picks, experts, width = len(order), len(counts), weights.shape[1] // (2 if gated else 1)
+    picks, experts, width = order.numel(), counts.numel(), weights.shape[1] // (2 if gated else 1)
     out = x.new_empty((picks, width))
-    tiles = _tiles(x, picks / experts, gated)
-    programs = (picks // tiles["BLOCK_M"] + min(experts, picks)) * triton.cdiv(width, tiles["BLOCK_N"])
-    shape = experts, top_k, width, x.shape[1], gated, triton.next_power_of_2(experts)
-    launch(_grouped_kernel, (programs,), x, weights, out, order, counts, *shape, **tiles)
+    tiles = _FLOAT32_TILES if x.dtype == torch.float32 else _TILES
+    # A rehearsal compiles every tile, so that no later prompt has to.
+    for tile in tiles if is_rehearsal() else [next(tile for tile in tiles if picks <= tile.most_picks * experts)]:
+        columns = tile.columns // 2 if gated else tile.columns
+        stages = stages_that_fit(x.device, (tile.rows + tile.columns) * tile.depth * x.element_size(), most=4)
+        programs = (picks // tile.rows + min(experts, picks)) * blocks_of(width, columns)
+        launch(
+            _grouped_kernel, (programs,), x, weights, out, order, counts, experts, top_k, width, x.shape[1], gated,
+            power_of_two(experts), tile.rows, columns, tile.depth, num_warps=tile.warps, num_stages=stages,
+        )  # fmt: skip
     return out
 
 
@@ -93,5 +100,5 @@ def experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
     inner = _grouped_product(x.to(weights.down.dtype), weights.gate_up, order, counts, top_k, gated=True)
     results = _grouped_product(inner, weights.down, order, counts, top_k, gated=False)
     out = torch.empty_like(x)
-    launch(_sum_picks_kernel, (len(x), triton.cdiv(width, 1024)), results, *routing, out, count, top_k, width, 1024)
+    launch(_sum_picks_kernel, (len(x), blocks_of(width, 1024)), results, *routing, out, count, top_k, width, 1024)
     return out

@@ -2,6 +2,10 @@
 
 import contextlib
 import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +24,7 @@ class Limits(NamedTuple):
 def limits(device: torch.device) -> Limits:
     if device.type != "cuda":  # Triton's interpreter
         return Limits(processors=8, shared_bytes=100 * 1024, overlaps=False)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Limits(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
 
 
@@ -29,19 +33,63 @@ def stages_that_fit(device: torch.device, stage_bytes: int, most: int, other_byt
     return max(1, min(most, (limits(device).shared_bytes - other_bytes) // stage_bytes))
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: Any, **options: Any) -> None:
+_rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
+
+
+def is_rehearsal() -> bool:
+    return _rehearsed.get() is not None
+
+
+@contextlib.contextmanager
+def rehearsal(device: torch.device) -> Iterator[None]:
+    """Within this, kernels are compiled on all cores and not run, so their outputs hold rubbish."""
+
+    def load(kernel: Any) -> None:
+        with torch.cuda.device(device):
+            kernel[1, 1, 1]  # indexing builds the launcher, which takes about as long as compiling did
+
+    kernels: list[Any] = []
+    token = _rehearsed.set(kernels)
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with triton.AsyncCompileMode(pool):
+                yield
+            list(pool.map(load, {kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels}))
+    finally:
+        _rehearsed.reset(token)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument; Triton itself would use the current device."""
+    device = arguments[0].device
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, grid, *arguments, **options)
     if "OVERLAP" in kernel.arg_names:
-        options["OVERLAP"] = limits(first.device).overlaps
+        options["OVERLAP"] = limits(device).overlaps
         if options["OVERLAP"]:
             options["launch_pdl"] = True
-    with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        kernel[grid](first, *arguments, **options)
+    rehearsed = _rehearsed.get()
+    compiled = kernel.run(*arguments, grid=grid, warmup=rehearsed is not None, **options)
+    if rehearsed is not None:
+        rehearsed.append(compiled)
+
+
+# Triton's own versions of these two are wrapped for use inside kernels, which makes them slow on the host.
+
+
+def blocks_of(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The smallest that is at least `size`."""
+    return 1 << (size - 1).bit_length()
 
 
 def dot_width(width: int) -> int:
     """The tile size that covers `width` and that `tl.dot` accepts."""
-    return max(16, triton.next_power_of_2(width))
+    return max(16, power_of_two(width))
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import await_previous, launch, release_next
+from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
 from keenvl.kernels.operands import DenseWeights, ExpertWeights, Norm, Routing
 
 
@@ -110,7 +110,7 @@ def _down_kernel(
 
 def _tiles(rows: int, heights: list[int], width: int) -> dict[str, int]:
     """`rows` weight rows a program, or as many as divide every matrix, read 16 bytes a thread at a time."""
-    block = min(512, triton.next_power_of_2(width))
+    block = min(512, power_of_two(width))
     rows *= (512 // block) ** 2  # narrow matrices would make programs too small to be worth starting
     return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "num_warps": max(1, block // 256)}
 

@@ -6,6 +6,7 @@ from keenvl.kernels.fused.attention import attend
 from keenvl.kernels.fused.decode_attention import decode_attend
 from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, rms_norm
 from keenvl.kernels.fused.grouped import experts
+from keenvl.kernels.fused.launch import rehearsal
 from keenvl.kernels.fused.matvec import feed_forward, project
 from keenvl.kernels.fused.rotary import rotate
 from keenvl.kernels.fused.routing import route
@@ -20,6 +21,8 @@ class TritonOps(ReferenceOps):
     project = staticmethod(project)
     feed_forward = staticmethod(feed_forward)
     decode_attend = staticmethod(decode_attend)
+
+    rehearsal = staticmethod(rehearsal)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import launch
+from keenvl.kernels.fused.launch import launch, power_of_two
 from keenvl.kernels.operands import Norm, Rotation
 
 
@@ -47,7 +47,7 @@ def rotate(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:
     tokens, heads, width = x.shape
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     weight, eps = norm or (None, 0.0)
-    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(width)
+    blocks = power_of_two(heads), power_of_two(width)
     tensors = x, rotation.cos, rotation.sin, weight, out
     launch(_rotate_kernel, (tokens,), *tensors, x.stride(0), eps, heads, width, rotation.adjacent, *blocks)
     return out

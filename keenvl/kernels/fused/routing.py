@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import await_previous, launch, release_next
+from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
 from keenvl.kernels.operands import Routing
 
 
@@ -43,7 +43,7 @@ def _route_kernel(
 def route(logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
     tokens, count = logits.shape
     routing = Routing(logits.new_empty((tokens, top_k), dtype=torch.int64), logits.new_empty((tokens, top_k)))
-    block = triton.next_power_of_2(count)
+    block = power_of_two(count)
     launch(_route_kernel, (tokens,), logits, bias, members, *routing, floor, count, top_k, block, num_warps=8)
     return routing
 

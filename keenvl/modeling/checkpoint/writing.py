@@ -53,7 +53,7 @@ def write_shards(
     flush()
 
     tag = f".{variant}" if variant else ""
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(written):
         number = f"-{index + 1:05}-of-{len(written):05}" if len(written) > 1 else ""
         file = (folder / f"{index}.shard").rename(folder / f"model{tag}{number}.safetensors")

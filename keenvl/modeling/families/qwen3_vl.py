@@ -1,6 +1,6 @@
 """Qwen3-VL, dense and mixture-of-experts."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class Qwen3VLForConditionalGeneration(VisionLanguageModel):
     config_class: type[PreTrainedConfig] = Qwen3VLConfig
     backbone_class = QwenBackbone
     input_modalities = ("image", "video", "text")
-    layout_names: tuple[str, ...] = ("transformers_layout",)
+    layout_names: ClassVar[tuple[str, ...]] = ("transformers_layout",)
 
     def transformers_layout(self, name: str, tensor: Tensor) -> list[Stored]:
         if name.endswith(".patch_embed.weight"):

@@ -1,0 +1,69 @@
+"""A model's decode step on the Triton kernels, and what decides whether a CUDA graph of it is valid."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from keenvl.generation.graphs import GraphPool
+from keenvl.kernels.backends import triton_ops
+from keenvl.kernels.operands import CacheTable
+from keenvl.modeling.backbone import Backbone
+from keenvl.modeling.layers.context import FEW_TOKENS, is_bare, is_observed
+from keenvl.modeling.prompt import Prompt
+
+_CAPTURABLE = (nn.Linear, nn.Embedding, nn.ModuleList)
+_OWN_PACKAGE = __name__.rpartition(".")[0]
+
+
+@dataclass(frozen=True)
+class DecodeStep:
+    backbone: Backbone
+    head: Any
+
+    def __call__(self, tokens: Tensor, positions: Tensor, table: CacheTable) -> Tensor:
+        hidden = self.backbone.step(tokens, positions, table)
+        if len(tokens) == 1 and is_bare(self.head, nn.Linear) and hidden.device == self.head.weight.device:
+            return triton_ops().project(hidden[0], [self.head.weight])[None]
+        return self.head(hidden)
+
+    def prepare(self, pool: GraphPool, prompt: Prompt) -> bool:
+        """Whether this step can run, which takes Triton and all layers on one device. If so, compile its kernels."""
+        probe = self.backbone.probe()
+        devices = {next(layer.parameters()).device for layer in self.backbone.decoder.layers}
+        if self.backbone.backends.ops_for(probe, False).name != "triton" or devices != {probe.device}:
+            return False
+        if (kind := (probe.device, probe.dtype, bool(prompt.placed))) not in pool.rehearsed:
+            self._rehearse(prompt, probe.device)
+            pool.rehearsed.add(kind)
+        return True
+
+    def _rehearse(self, prompt: Prompt, device: torch.device) -> None:
+        """Compile, side by side, the kernels of every prompt length and batch size. One by one they take 20 s."""
+        if self.signature() is None or any(map(is_observed, self.backbone.modules())):
+            return  # something other than a kernel would see the rubbish
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int64, device=device)
+
+        with triton_ops().rehearsal(device):
+            if prompt.placed:
+                self.backbone.encode_in_chunks([prompt.placed[0].visual])
+            for length in (1, FEW_TOKENS + 1):
+                self.backbone(zeros(1, length), use_cache=False, moe_mm_token_type_ids=zeros(1, length) + (length > 1))
+            self(zeros(1, 1), zeros(1), CacheTable(zeros(1, 1), zeros(1), zeros(1)))
+
+    def signature(self) -> Hashable:
+        """Every module and weight address that a graph bakes in; None if replaying would skip or break something."""
+        backends, decoder = self.backbone.backends, self.backbone.decoder
+        if not (decoder.norm.weight.is_cuda and backends.allows_triton_experts) or torch.is_autocast_enabled("cuda"):
+            return None
+        signature: list[object] = []
+        for module in (*decoder.modules(), *self.head.modules()):
+            if is_observed(module) or not (type(module) in _CAPTURABLE or module.__module__.startswith(_OWN_PACKAGE)):
+                return None
+            signature.append(type(module))
+            signature.extend((w.data_ptr(), w.dtype, w.shape) for w in module._parameters.values() if w is not None)
+        return tuple(signature)

@@ -1,0 +1,102 @@
+"""The published sizes, written out here as facts, must build the published parameter counts."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+
+
+def ernie(hidden, mlp, layers, heads, kv_heads, widths, top_k, **rest):
+    return {
+        "model_type": "ernie4_5_moe_vl",
+        "vocab_size": 103424,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "moe_num_experts": [64, 64],
+        "moe_intermediate_size": widths,
+        "moe_k": top_k,
+        "moe_layer_interval": 1,
+        "moe_use_aux_free": True,
+        "eos_token_id": 2,
+        "rope_theta": 500000,
+        "vision_config": {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16},
+    } | rest
+
+
+def qwen(model_type, tied, hidden, mlp, layers, heads, kv_heads, vision, **experts):
+    text = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "head_dim": 128}
+    text |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": 151936} | experts
+    vision = vision | {"out_hidden_size": hidden}
+    return {"model_type": model_type, "tie_word_embeddings": tied, "text_config": text, "vision_config": vision}
+
+
+ERNIE_28B = ernie(
+    2560, 12288, 28, 20, 4, [1536, 512], 6,
+    moe_num_shared_experts=2, moe_layer_start_index=[1, 1], moe_layer_end_index=[29, 28],
+)  # fmt: skip
+ERNIE_424B = ernie(
+    8192, 28672, 54, 64, 8, [3584, 1536], 8,
+    tie_word_embeddings=False, moe_layer_start_index=[3, 3], moe_layer_end_index=[53, 53],
+)  # fmt: skip
+SMALL_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
+QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+def config_of(values):
+    return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+
+
+@pytest.mark.parametrize(
+    ("values", "parameters"),
+    [
+        (ERNIE_28B, 29_399_294_336),
+        (ERNIE_424B, 423_526_285_184),
+        (qwen("qwen3_vl", True, 2048, 6144, 28, 16, 8, SMALL_TOWER), 2_127_532_032),
+        (qwen("qwen3_vl", False, 4096, 12288, 36, 32, 8, {}), 8_767_123_696),
+        (qwen("qwen3_vl_moe", False, 2048, 6144, 48, 32, 4, {}, **QWEN_EXPERTS), 31_070_754_032),
+        ({"model_type": "mistral3", "architectures": ["LightOnOCRForConditionalGeneration"]}, 1_005_647_872),
+    ],
+    ids=["ernie-28b", "ernie-424b", "qwen-2b", "qwen-8b", "qwen-30b", "lightonocr"],
+)
+def test_parameter_count(values, parameters):
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(config_of(values))
+    assert model.num_parameters() == parameters
+    assert model.generation_config.eos_token_id == values.get("eos_token_id")
+
+
+def test_ernies_layer_ranges_and_interval():
+    changes = {"num_hidden_layers": 9, "moe_layer_interval": 2}
+    changes |= {"moe_layer_start_index": [2, 5], "moe_layer_end_index": [5, 8]}
+    layers = config_of(ERNIE_28B | changes).describe_decoder().layers
+    widths = {index: [group.width for group in layer.groups] for index, layer in enumerate(layers) if layer}
+    assert widths == {3: [1536, None], 5: [1536, 512], 7: [None, 512]}
+
+
+def test_ernies_flat_fields_read_and_write_through():
+    config = config_of(ERNIE_28B)
+    config.use_cache, config.im_patch_id = False, 7
+    assert (config.hidden_size, config.text_config.use_cache, config.image_token_id) == (2560, False, 7)
+    assert config.to_diff_dict() == ERNIE_28B | {"use_cache": False, "im_patch_id": 7}
+    for again in (config_of(config.to_dict()), pickle.loads(pickle.dumps(config))):
+        assert again.describe_decoder() == config.describe_decoder()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"moe_gate_act": "sigmoid"}, "only moe_gate_act='softmax'"),
+        ({"hidden_act": "gelu"}, "only hidden_act='silu'"),
+        ({"moe_num_experts": [64, 32]}, "must be equal"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"rope_scaling": {"type": "default", "mrope_section": [16, 16, 16]}}, "whole head of 128"),
+    ],
+)
+def test_settings_that_are_not_implemented_are_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        config_of(ERNIE_28B | change).describe_decoder()

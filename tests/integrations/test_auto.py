@@ -1,0 +1,83 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+
+import keenvl
+from keenvl.integrations.pipeline import is_ours
+from tests.support.tiny import picture, turn, video
+
+
+@pytest.fixture
+def with_publishers_code(ernie, tmp_path):
+    """The published files, with code that fails if it is ever run."""
+    shutil.copytree(ernie.folder, tmp_path, dirs_exist_ok=True)
+    for name in ("configuration", "modeling", "processing"):
+        (tmp_path / f"{name}_ernie4_5_vl.py").write_text("raise SystemExit('the publisher\\'s code ran')")
+    return tmp_path
+
+
+def test_the_auto_classes_give_ours(tiny):
+    assert is_ours(AutoConfig.from_pretrained(tiny.folder))
+    assert is_ours(tiny.model)
+    assert type(transformers.AutoModelForMultimodalLM.from_pretrained(tiny.folder)) is type(tiny.model)
+    assert type(type(tiny.model).from_pretrained(tiny.folder).config) is type(tiny.model.config)
+
+
+@pytest.mark.parametrize("trust", [None, False, True])
+@pytest.mark.parametrize(
+    "auto", [AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor]
+)
+def test_the_publishers_code_never_runs(with_publishers_code, auto, trust):
+    assert is_ours(auto.from_pretrained(with_publishers_code, trust_remote_code=trust))
+
+
+def test_unregister_and_register(tiny_of):
+    smolvlm = tiny_of("smolvlm")
+    keenvl.unregister()
+    try:
+        keenvl.unregister()
+        assert type(smolvlm.load()) is transformers.Idefics3ForConditionalGeneration
+        assert type(transformers.pipeline("image-text-to-text", smolvlm.folder)) is transformers.ImageTextToTextPipeline
+        with pytest.raises(ValueError, match="custom code"):
+            AutoConfig.from_pretrained(tiny_of("ernie").folder, trust_remote_code=False)
+    finally:
+        keenvl.register()
+    assert is_ours(smolvlm.load())
+
+
+def test_a_real_mistral3_still_gets_transformers_class(tmp_path):
+    transformers.Mistral3Config(architectures=["Mistral3ForConditionalGeneration"]).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "mistral3"
+    config = AutoConfig.from_pretrained(tmp_path)
+    assert type(config) is transformers.Mistral3Config
+    with torch.device("meta"):
+        assert type(AutoModelForImageTextToText.from_config(config)) is transformers.Mistral3ForConditionalGeneration
+
+
+def test_the_script_on_ernies_model_card(ernie, with_publishers_code, tmp_path):
+    picture(90, 60)["image"].save(tmp_path / "a.png")
+    frames = video()["video"]
+    frames[0].save(tmp_path / "b.gif", save_all=True, append_images=frames[1:], duration=500)
+    content = [
+        {"type": "text", "text": "Describe"},
+        {"type": "image_url", "image_url": {"url": str(tmp_path / "a.png")}},
+        {"type": "video_url", "video_url": {"url": str(tmp_path / "b.gif")}},
+    ]
+    messages = [turn(*content)]
+
+    model = AutoModelForCausalLM.from_pretrained(with_publishers_code, trust_remote_code=True)
+    processor = AutoProcessor.from_pretrained(with_publishers_code, trust_remote_code=True)
+    processor.eval()
+    model.add_image_preprocess(processor)
+    text = processor.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    images, videos = processor.process_vision_info(messages)
+    inputs = processor(text=[text], images=images, videos=videos, padding=True, return_tensors="pt")
+    inputs = inputs.to(next(model.parameters()).device)
+    ids = model.generate(inputs=inputs["input_ids"], **inputs, max_new_tokens=4, use_cache=False)
+
+    expected = ernie.stock.generate(**ernie.for_stock(ernie.inputs(messages)), max_new_tokens=4)
+    assert processor.decode(ids[0, -4:]) == processor.decode(expected[0, -4:])

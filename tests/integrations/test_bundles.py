@@ -1,0 +1,84 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoModelForImageTextToText
+from typer.testing import CliRunner
+
+from keenvl.cli import app
+from tests.support.tiny import FAMILIES, picture, turn
+
+# Loads each bundle, saves it again, and answers from the copy. Prints one line of JSON.
+WITHOUT_KEENVL = """
+import json, sys
+sys.modules["keenvl"] = None  # makes importing it fail
+from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
+
+picture, *folders = sys.argv[1:]
+chat = [{"role": "user", "content": [{"type": "image", "image": picture}]}]
+results = []
+for folder in folders:
+    for auto in (AutoModelForImageTextToText, AutoProcessor):
+        auto.from_pretrained(folder, trust_remote_code=True).save_pretrained(folder + "-again")
+    pipe = pipeline("image-text-to-text", folder + "-again", trust_remote_code=True, device="cpu")
+    chats = [chat, [{"role": "user", "content": "Hello"}]]
+    out = pipe(text=chats, batch_size=2, max_new_tokens=4, return_tensors=True)
+    modules = [type(part).__module__ for part in (pipe, pipe.model, pipe.processor)]
+    results.append({"modules": modules, "tokens": out[0][0]["generated_token_ids"].tolist()})
+
+del sys.modules["keenvl"]
+bundled = pipe.model
+import keenvl
+installed = AutoModelForImageTextToText.from_pretrained(folders[-1], trust_remote_code=True)
+inputs = pipe.preprocess("Hello")["input_ids"]
+results.append({
+    "modules": [type(model).__module__ for model in (bundled, installed)],
+    "tokens": [model.generate(inputs, max_new_tokens=3).tolist() for model in (bundled, installed)],
+})
+print(json.dumps(results))
+"""
+
+
+def test_bundles_run_and_save_again_without_keenvl_and_then_beside_it(tiny_of, tmp_path):
+    item = picture(90, 60)
+    item["image"].save(tmp_path / "picture.png")
+    for family in FAMILIES:
+        tiny, folder = tiny_of(family), tmp_path / family
+        if family in ("smolvlm", "qwen3_vl"):
+            tiny.model.save_pretrained(folder, bundle_code=True)
+            tiny.processor.save_pretrained(folder)
+        else:
+            assert CliRunner().invoke(app, ["bundle", str(tiny.folder), str(folder)]).exit_code == 0
+
+    command = [sys.executable, "-c", WITHOUT_KEENVL, tmp_path / "picture.png", *(tmp_path / name for name in FAMILIES)]
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    run = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    assert run.returncode == 0, run.stderr
+    *results, together = json.loads(run.stdout.splitlines()[-1])
+    for family, result in zip(FAMILIES, results, strict=True):
+        tiny = tiny_of(family)
+        assert all(".keenvl__" in module for module in result["modules"])
+        assert result["tokens"] == tiny.stock.generate(**tiny.inputs([turn(item)]), max_new_tokens=4)[0].tolist()
+    assert [module.partition(".")[0] for module in together["modules"]] == ["transformers_modules", "keenvl"]
+    assert together["tokens"][0] == together["tokens"][1]
+
+
+def test_a_bundle_asks_for_no_optional_package_and_stays_a_plain_checkpoint(tiny_of, tmp_path):
+    from transformers.dynamic_module_utils import get_imports
+
+    tiny = tiny_of("qwen3_vl")
+    tiny.model.save_pretrained(tmp_path, bundle_code=True)
+    imported = {module for file in tmp_path.glob("*.py") for module in get_imports(file)} - sys.stdlib_module_names
+    assert imported <= {"torch", "transformers", "numpy", "safetensors", "PIL"}
+    assert type(AutoModelForImageTextToText.from_pretrained(tmp_path)) is type(tiny.model)
+    _, report = type(tiny.stock).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+
+
+def test_the_command_overwrites_nothing(ernie, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="not empty"):
+        CliRunner().invoke(app, ["bundle", str(ernie.folder), str(tmp_path)], catch_exceptions=False)
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]

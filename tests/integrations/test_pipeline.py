@@ -1,0 +1,69 @@
+import shutil
+
+import pytest
+import transformers
+from PIL import Image
+from transformers import pipeline
+
+from keenvl.integrations.pipeline import LoadError, is_ours
+from tests.support.tiny import picture, prompts, turn, video
+
+TASK = "image-text-to-text"
+
+
+def test_our_model_and_processor_answer_as_transformers_model_does(tiny):
+    pipe = pipeline(TASK, tiny.folder, device="cpu")
+    assert type(pipe.model) is type(tiny.model)
+    assert type(pipe.processor) is type(tiny.processor)
+    (messages,) = prompts(tiny.family)["pictures"]
+    (out,) = pipe(text=messages, max_new_tokens=5, return_tensors=True)
+    expected = tiny.stock.generate(**tiny.inputs(messages), max_new_tokens=5)[0]
+    assert out["generated_token_ids"].tolist() == expected.tolist()
+
+
+def test_a_batch_of_anything_gives_the_answers_of_single_rows(tiny):
+    pipe = pipeline(TASK, tiny.folder, device="cpu")
+    chats = [*prompts(tiny.family)["padded"], [turn(video(), "describe")], [turn(picture(30, 200), video(2))]]
+    third_token = pipe(text=chats[1], max_new_tokens=3, return_tensors=True)[0]["generated_token_ids"][-1]
+    options = {"generate_kwargs": {"max_new_tokens": 6, "eos_token_id": int(third_token)}}  # one row ends early
+
+    def ids(results):
+        return [result["generated_token_ids"].tolist() for (result,) in results]
+
+    alone = ids(pipe(text=chats, return_tensors=True, **options))
+    assert ids(pipe(text=chats, return_tensors=True, batch_size=3, **options)) == alone
+    assert pipe(text=chats, batch_size=4, **options) == pipe(text=chats, **options)
+
+
+def test_pictures_beside_plain_text_are_read_by_our_loader(tiny_of):
+    pipe = pipeline(TASK, tiny_of("smolvlm").folder, device="cpu")
+    clear, white = Image.new("RGBA", (64, 64)), Image.new("RGB", (64, 64), "white")
+    rows = [{"images": image, "text": "<image>read"} for image in (clear, white)]
+    first, second = pipe((row for row in rows), batch_size=2, max_new_tokens=5)
+    assert first == second == pipe(white, "<image>read", max_new_tokens=5)
+
+
+def test_a_given_processor_keeps_its_settings(tiny_of):
+    tiny = tiny_of("smolvlm")
+    theirs = transformers.Idefics3Processor.from_pretrained(tiny.folder, do_image_splitting=False)
+    pipe = pipeline(TASK, model=tiny.model, processor=theirs, device="cpu")
+    assert is_ours(pipe.processor)
+    assert pipe.processor.image_processor.do_image_splitting is False
+
+
+def test_a_failure_to_load_is_shown_and_not_papered_over(tiny_of, tmp_path):
+    shutil.copytree(tiny_of("smolvlm").folder, tmp_path, dirs_exist_ok=True)
+    shutil.copy(tiny_of("qwen3_vl").folder / "model.safetensors", tmp_path)
+    with pytest.raises(LoadError, match=r"missing: model\.vision_model"):
+        pipeline(TASK, tmp_path)
+
+
+def test_other_models_get_transformers_own_pipeline(tiny_of, tmp_path):
+    tiny = tiny_of("lightonocr")
+    parts = {name: getattr(tiny.stock.config, name).to_dict() for name in ("text_config", "vision_config")}
+    shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
+    transformers.Mistral3ForConditionalGeneration(transformers.Mistral3Config(**parts)).save_pretrained(tmp_path)
+    pipe = pipeline(TASK, tmp_path, device="cpu")
+    assert type(pipe) is transformers.ImageTextToTextPipeline
+    assert type(pipe.model) is transformers.Mistral3ForConditionalGeneration
+    assert type(pipe.processor) is transformers.PixtralProcessor

@@ -1,0 +1,181 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
+
+from tests.support.tiny import prompts
+
+EXPERT = "model.layers.2.mlp.experts.7.up_proj.weight"
+
+
+def tensors_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def assert_same_tensors(left, right):
+    torch.testing.assert_close(left, right, atol=0, rtol=0)
+
+
+def edited(tiny, folder, tensors=lambda tensors: None, **config):
+    """A copy of the checkpoint with its tensors or config changed."""
+    shutil.copytree(tiny.folder, folder, dirs_exist_ok=True)
+    stored = tensors_in(tiny.folder)
+    tensors(stored)
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | config))
+    return folder
+
+
+@pytest.mark.parametrize("max_shard_size", ["5GB", "200KB"])
+def test_saving_writes_what_was_read(tiny, tmp_path, max_shard_size):
+    tiny.model.save_pretrained(tmp_path, max_shard_size=max_shard_size)
+    assert_same_tensors(tensors_in(tmp_path), tensors_in(tiny.folder))
+    saved, published = config_in(tmp_path), config_in(tiny.folder)
+    published.pop("auto_map", None)  # its files are not there
+    if not {"dtype", "torch_dtype"} & published.keys():
+        assert saved.pop("dtype") == "float32"
+    assert saved == published
+    assert_same_tensors(AutoModelForImageTextToText.from_pretrained(tmp_path).state_dict(), tiny.model.state_dict())
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_what_transformers_saves_loads_and_goes_back(tiny, tmp_path, original_format):
+    tiny.stock.save_pretrained(tmp_path / "stock", save_original_format=original_format)
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path / "stock")
+    assert type(model) is type(tiny.model)
+    inputs = tiny.inputs(*prompts(tiny.family)["pictures"])
+    assert torch.equal(model(**inputs).logits, tiny.model(**inputs).logits)
+
+    model.save_pretrained(tmp_path / "ours")
+    assert_same_tensors(tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "stock"))
+    assert_same_tensors(type(tiny.stock).from_pretrained(tmp_path / "ours").state_dict(), tiny.stock.state_dict())
+
+
+def test_changes_to_the_model_reach_the_saved_config(tiny, tmp_path):
+    model = tiny.load(dtype=torch.bfloat16)
+    model.resize_token_embeddings(520, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    again = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert again(torch.tensor([[519]])).logits.shape[-1] == 520
+    assert transformers.AutoConfig.from_pretrained(tmp_path).dtype == torch.bfloat16
+
+
+def test_auto_map_is_kept_where_its_code_is(ernie, tmp_path):
+    (tmp_path / "configuration_ernie4_5_vl.py").write_text("")
+    ernie.model.save_pretrained(tmp_path)
+    assert list(config_in(tmp_path)["auto_map"]) == ["AutoConfig"]
+
+
+@pytest.mark.parametrize("stores_head", [False, True])
+def test_a_tied_head_is_saved_only_if_it_was_stored(ernie, tmp_path, stores_head):
+    def tie(tensors):
+        del tensors["lm_head.weight"]
+        if stores_head:
+            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+
+    model = AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path / "in", tie, tie_word_embeddings=True))
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    model.save_pretrained(tmp_path / "out")
+    assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop(EXPERT), f"1 missing: {EXPERT}"),
+        (lambda tensors: tensors.pop("lm_head.weight"), "1 missing: lm_head.weight"),
+        (lambda tensors: tensors.update({EXPERT: tensors[EXPERT][:1]}), rf"{EXPERT} \(\[1, 96\], not \[24, 96\]\)"),
+        (lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.float8_e4m3fn)}), f"quantised.*{EXPERT}"),
+        (lambda tensors: tensors.update({"model.layers.3.x": torch.ones(1)}), "no place.*model.layers.3.x"),
+    ],
+)
+def test_a_bad_tensor_is_named(ernie, tmp_path, change, message):
+    with pytest.raises(ValueError, match=message):
+        AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path, change))
+
+
+@pytest.mark.parametrize("damage", [lambda file: file.unlink(), lambda file: file.write_bytes(file.read_bytes()[:-9])])
+def test_a_bad_shard_is_named(ernie, tmp_path, damage):
+    ernie.model.save_pretrained(tmp_path, max_shard_size="500KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    damage(shard)
+    with pytest.raises(OSError, match=shard.name):
+        AutoModelForImageTextToText.from_pretrained(tmp_path)
+
+
+def test_random_weights_only_when_asked_for(ernie, tmp_path):
+    folder = edited(ernie, tmp_path, vocab_size=600)
+    with pytest.warns(UserWarning, match="start at random: model.embed_tokens.weight"):
+        model = AutoModelForImageTextToText.from_pretrained(folder, ignore_mismatched_sizes=True)
+    assert model.lm_head.weight.std().item() == pytest.approx(0.02, rel=0.1)
+
+
+def test_a_failed_save_leaves_the_old_checkpoint_and_a_good_one_replaces_it(ernie, tmp_path, monkeypatch):
+    ernie.model.save_pretrained(tmp_path, max_shard_size="500KB")
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+
+    def disk_full(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr("keenvl.modeling.checkpoint.writing.save_file", disk_full)
+        ernie.load(dtype=torch.bfloat16).save_pretrained(tmp_path)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+    ernie.model.save_pretrained(tmp_path)
+    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
+def test_load_state_dict_takes_saved_shards_as_trainer_passes_them(tiny, tmp_path):
+    tiny.model.save_pretrained(tmp_path, max_shard_size="100KB")
+    fresh = AutoModelForImageTextToText.from_config(tiny.model.config)
+    for shard in tmp_path.glob("*.safetensors"):
+        assert not fresh.load_state_dict(load_file(shard), strict=False).unexpected_keys
+    assert_same_tensors(fresh.state_dict(), tiny.model.state_dict())
+
+
+def test_offloading_to_disk_runs_and_saves(tiny, tmp_path):
+    decoder = f"model.{tiny.model.model.decoder_name}"
+    places = {f"model.{name}": "disk" for name, _ in tiny.model.model.named_children()} | {"lm_head": "cpu"}
+    del places[decoder]
+    places |= {f"{decoder}.embed_tokens": "cpu", f"{decoder}.layers": "disk", f"{decoder}.norm": "cpu"}
+    model = tiny.load(device_map=places, offload_folder=tmp_path / "offload")
+    inputs = tiny.inputs(*prompts(tiny.family)["padded"])
+    assert torch.equal(model.generate(**inputs, max_new_tokens=3), tiny.model.generate(**inputs, max_new_tokens=3))
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(tensors_in(tmp_path / "saved"), tensors_in(tiny.folder))
+
+
+def test_ernie_routers_stay_in_float32(ernie):
+    for model in (ernie.load(dtype=torch.bfloat16), ernie.load().half(), ernie.load().to(torch.bfloat16)):
+        kept = {name: weight for name, weight in model.state_dict().items() if weight.dtype == torch.float32}
+        assert_same_tensors(kept, {name: x for name, x in ernie.model.state_dict().items() if ".gate." in name})
+
+
+@pytest.mark.parametrize(("has_bf16", "expected"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_the_default_dtype_on_a_cpu(ernie, tmp_path, monkeypatch, has_bf16, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    folder = edited(ernie, tmp_path, torch_dtype="bfloat16")
+    assert AutoModelForImageTextToText.from_pretrained(folder, device_map="cpu").dtype == expected
+    assert AutoModelForImageTextToText.from_pretrained(folder, dtype="bfloat16").dtype == torch.bfloat16
+
+
+def test_a_modality_outside_its_layers_has_identity_experts(ernie, tmp_path):
+    def drop(tensors):
+        for name in [name for name in tensors if name.startswith("model.layers.1.mlp.experts.")]:
+            if int(name.split(".")[5]) >= 6:
+                del tensors[name]
+
+    model = AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path, drop, moe_layer_start_index=[1, 2]))
+    inputs = ernie.inputs(*prompts("ernie")["pictures"])
+    experts = ernie.stock.model.language_model.layers[1].mlp.vision_moe.experts
+    with experts.register_forward_hook(lambda module, arguments, output: arguments[0]):
+        torch.testing.assert_close(model(**inputs).logits, ernie.stock(**inputs).logits, atol=1e-4, rtol=0)

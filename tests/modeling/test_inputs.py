@@ -1,0 +1,109 @@
+"""Input that cannot give a right answer is refused with its cause."""
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from tests.support.tiny import VIDEO_FAMILIES, picture, prompts, turn
+
+
+@pytest.fixture
+def inputs(tiny):
+    return dict(tiny.inputs(*prompts(tiny.family)["pictures"]))
+
+
+def test_placeholders_without_pictures(tiny, inputs):
+    for run in (tiny.model, tiny.model.generate):
+        with pytest.raises(ValueError, match="image placeholders, but the 0 images"):
+            run(inputs["input_ids"])
+
+
+def test_pictures_without_enough_placeholders(tiny, inputs):
+    cut = int((inputs["input_ids"][0] == tiny.model.config.image_token_id).nonzero()[-1])
+    inputs |= {name: x[:, :cut] for name, x in inputs.items() if name.endswith("_ids") or name == "attention_mask"}
+    with pytest.raises(ValueError, match="do not truncate"):
+        tiny.model(**inputs)
+
+
+def test_a_prompt_longer_than_the_context(tiny):
+    for run in (tiny.model, tiny.model.generate):
+        with pytest.raises(ValueError, match="2049 tokens, and this model's context holds 2048"):
+            run(torch.full((1, 2049), 5))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"input_ids": torch.tensor([[5, 512]])}, ValueError, "512 is outside"),
+        ({"input_ids": torch.ones(1, 0).long()}, ValueError, "at least one token"),
+        ({"attention_mask": torch.ones(1, 3)}, ValueError, "attention_mask must cover"),
+        ({"position_ids": torch.zeros(1, 2, 3).long()}, ValueError, "position_ids must be"),
+        ({"mm_token_type_ids": torch.zeros(1, 3)}, ValueError, "mm_token_type_ids must have the shape"),
+        ({"image_sizes": torch.ones(1, 2)}, ValueError, "does not take image_sizes"),
+        ({"images": torch.ones(4, 588)}, TypeError, "does not take images"),
+        ({"pixel_values": torch.ones(4, 588)}, ValueError, "without image_grid_thw"),
+        ({"image_grid_thw": torch.tensor([[1, 2, 2]])}, ValueError, "without its pixel values"),
+        ({"output_attentions": True}, ValueError, "output_attentions is not supported"),
+    ],
+)
+def test_other_bad_arguments(ernie, change, error, message):
+    with pytest.raises(error, match=message):
+        ernie.model(**{"input_ids": torch.tensor([[5, 6]])} | change)
+
+
+def test_generate_refuses_what_it_would_get_wrong(ernie):
+    ids = torch.tensor([[5, 6]])
+    with pytest.raises(ValueError, match="Pad on the left"):
+        ernie.model.generate(ids, attention_mask=torch.tensor([[1, 0]]))
+    cache = DynamicCache()
+    ernie.stock(ids, cache=cache)
+    with pytest.raises(ValueError, match="filled by another model"):
+        ernie.model.generate(ids, cache=cache)
+
+
+def test_lightonocr_names_the_fix_for_pixtrals_row_breaks(tiny_of):
+    from transformers import PixtralProcessor
+
+    tiny = tiny_of("lightonocr")
+    inputs = PixtralProcessor.from_pretrained(tiny.folder)(
+        text="<|image_pad|>", images=picture(90, 90)["image"], return_tensors="pt"
+    )
+    with pytest.raises(ValueError, match=r"keenvl\.AutoProcessor"):
+        tiny.model(**inputs)
+
+
+def test_ernie_takes_transformers_video_token(ernie):
+    inputs = ernie.inputs(*prompts("ernie")["mixed"])
+    theirs = {name: x for name, x in ernie.for_stock(inputs).items() if "type" not in name}
+    model = ernie.load(video_token_id=ernie.stock.config.video_token_id)  # the default is the real vocabulary's
+    assert torch.equal(model(**theirs).logits, ernie.model(**inputs).logits)
+
+
+def test_the_tower_runs_in_chunks_under_its_budget(tiny):
+    inputs = tiny.inputs(*prompts(tiny.family)["mixed" if tiny.family in VIDEO_FAMILIES else "padded"])
+    model, patches = tiny.load(), []
+    tower = next(model.model.children())
+    tower.blocks[0].register_forward_pre_hook(lambda module, arguments: patches.append(arguments[0][..., 0].numel()))
+    model.model.patch_budget = 70
+    torch.testing.assert_close(model(**inputs).logits, tiny.model(**inputs).logits, atol=2e-5, rtol=0)
+    assert len(patches) > 1
+    assert max(patches) <= 70
+
+
+def test_streamer_and_stopping_criteria(tiny):
+    class Streamer(list):
+        put = list.append
+
+        def end(self):
+            self.append(None)
+
+    inputs, streamer = tiny.inputs([turn(picture(60, 60))]), Streamer()
+    length = inputs["input_ids"].shape[1]
+
+    def after_three(ids, scores):
+        return torch.tensor([ids.shape[1] == length + 3])
+
+    out = tiny.model.generate(**inputs, max_new_tokens=9, streamer=streamer, stopping_criteria=[after_three])
+    assert torch.equal(out, tiny.stock.generate(**inputs, max_new_tokens=3))
+    assert [int(token) for token in streamer[1:-1]] == out[0, length:].tolist()
+    assert streamer[-1] is None
