@@ -7,10 +7,21 @@ from importlib.metadata import PackageNotFoundError, version
 
 from keenvl.export import export_gguf
 from keenvl.integrations.auto import register, unregister
-from keenvl.processing import AutoProcessor, MediaError, MediaLimits, Video, load_image, load_pages, load_video
+from keenvl.integrations.lora import lora_config
+from keenvl.processing import (
+    AutoProcessor,
+    Collator,
+    MediaError,
+    MediaLimits,
+    Video,
+    load_image,
+    load_pages,
+    load_video,
+)
 
 __all__ = [
     "AutoProcessor",
+    "Collator",
     "MediaError",
     "MediaLimits",
     "Video",
@@ -18,6 +29,7 @@ __all__ = [
     "load_image",
     "load_pages",
     "load_video",
+    "lora_config",
     "register",
     "unregister",
 ]

@@ -17,6 +17,7 @@ from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
 from keenvl.configuration.smolvlm import Idefics3Config
 from keenvl.integrations.pipeline import install_pipeline, remove_pipeline
+from keenvl.integrations.trl import adapt_trl
 from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration
 from keenvl.modeling.families.lighton_ocr import LightOnOcrForConditionalGeneration
 from keenvl.modeling.families.qwen3_vl import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
@@ -64,6 +65,7 @@ def register() -> None:
     for mapping, key, value in _entries():
         mapping.register(key, value, exist_ok=True)
     install_pipeline()
+    adapt_trl()
 
 
 def unregister() -> None:

@@ -1,8 +1,6 @@
 """A tower and the decoder, without the head: what transformers calls the base model. Families subclass it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from math import prod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,10 +14,18 @@ from keenvl.generation.cache import CONTENT, NEXT_POSITION, UNKNOWN, KVLayer, ad
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import CacheTable, upload
 from keenvl.kernels.reference import ReferenceOps
+from keenvl.modeling.arguments import (
+    check_context,
+    read_expert_types,
+    read_ids,
+    read_token_types,
+    refuse_unread,
+    require_packing_positions,
+)
 from keenvl.modeling.decoder import Decoder
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.rope import rotation_for
-from keenvl.modeling.masks import document_starts, plan_attention, real_columns
+from keenvl.modeling.masks import plan_attention, real_columns
 from keenvl.modeling.prompt import (
     FEATURE,
     IMAGE,
@@ -30,21 +36,19 @@ from keenvl.modeling.prompt import (
     Prompt,
     Visual,
     fingerprints,
+    in_chunks,
     override_positions,
+    pixels_of,
     place,
     tabulate,
 )
+from keenvl.modeling.ranks import device_of, is_sharded, shares_gradients
 
 # Every argument that describes a prompt's pictures and videos, in any family.
 MEDIA_ARGUMENTS = (
     "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "image_sizes", "pixel_attention_mask",
     "mm_token_type_ids", "moe_mm_token_type_ids",
 )  # fmt: skip
-# What transformers and its trainers pass to every model, and what changes nothing here.
-_INERT_ARGUMENTS = {
-    "return_dict", "num_items_in_batch", "shift_labels", "cache_position",
-    "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
-}  # fmt: skip
 
 
 class Backbone(nn.Module):
@@ -74,6 +78,10 @@ class Backbone(nn.Module):
         """[levels, tokens, H]. Level 0 replaces the placeholders' embeddings; level i is added after layer i - 1."""
         raise NotImplementedError
 
+    def blank_visual(self) -> Visual:
+        """The smallest picture that `encode` takes."""
+        raise NotImplementedError
+
     def token_kinds(self, ids: np.ndarray) -> np.ndarray:
         """TEXT, IMAGE or VIDEO for each token."""
         return np.where(ids == self.config.image_token_id, IMAGE, TEXT)
@@ -88,6 +96,11 @@ class Backbone(nn.Module):
         return getattr(self, self.decoder_name)
 
     @property
+    def towers(self) -> list[nn.Module]:
+        """The tower, then its projector if that is a module of its own."""
+        return [module for module in self.children() if module is not self.decoder]
+
+    @property
     def vocabulary(self) -> int:
         return self.config.text_config.vocab_size  # which follows `resize_token_embeddings`
 
@@ -96,15 +109,18 @@ class Backbone(nn.Module):
 
     def embed(self, ids: Tensor) -> Tensor:
         weight = self.decoder.embed_tokens.weight
-        return self.decoder.embed_tokens(ids if weight.is_meta else ids.to(weight.device))
+        return self.decoder.embed_tokens(ids if weight.is_meta else ids.to(device_of(weight)))
 
     def probe(self) -> Tensor:
         """An empty tensor with the device and dtype that the model computes in, offloaded or not."""
         weight = self.decoder.embed_tokens.weight
-        return self.embed(torch.zeros(0, dtype=torch.int64)) if weight.is_meta else weight.new_empty(0)
+        if weight.is_meta:
+            return self.embed(torch.zeros(0, dtype=torch.int64))
+        return torch.empty(0, dtype=weight.dtype, device=device_of(weight))
 
-    def _recover_ids(self, embeddings: Tensor) -> np.ndarray:
+    def _recover_ids(self, embeddings: Tensor | None) -> np.ndarray:
         """The special tokens that `embeddings` were looked up from. Other tokens are UNKNOWN."""
+        assert embeddings is not None
         fields = [name for name in vars(self.config) if name.startswith(("image_", "video_")) and name.endswith("_id")]
         ids = torch.full(embeddings.shape[:2], UNKNOWN, device=embeddings.device)
         for token in (getattr(self.config, name) for name in fields):
@@ -112,28 +128,6 @@ class Backbone(nn.Module):
                 embedding = self.embed(torch.tensor([token])).to(embeddings)
                 ids = ids.masked_fill((embeddings == embedding).all(-1), token)
         return ids.cpu().numpy()
-
-    def _read_ids(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> np.ndarray:
-        if input_ids is None:
-            assert inputs_embeds is not None
-            return self._recover_ids(inputs_embeds)
-        ids, vocabulary = input_ids.cpu().numpy().astype(np.int64), self.vocabulary
-        if ids.ndim != 2 or not ids.size:
-            raise ValueError(f"input_ids must be [rows, tokens] with at least one token, not {list(ids.shape)}.")
-        if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
-            raise ValueError(f"Token id {outside[0]} is outside this model's vocabulary of {vocabulary}.")
-        return ids
-
-    def _check_context(self, real: np.ndarray, position_ids: Tensor | None) -> None:
-        starts = document_starts(position_ids) if real.all() else None
-        longest = real.sum(axis=1).max()
-        if starts and position_ids is not None and position_ids.shape[-1] == real.shape[1]:
-            longest = max(np.diff([*row, real.shape[1]]).max() for row in starts)
-        if longest > self.decoder.spec.context:
-            raise ValueError(
-                f"The prompt has {longest} tokens, and this model's context holds {self.decoder.spec.context}. "
-                "Shorten the text, or pass fewer or smaller pictures."
-            )
 
     def read_prompt(
         self,
@@ -145,7 +139,7 @@ class Backbone(nn.Module):
         after: Cache | None = None,
     ) -> Prompt:
         """Check a prompt and lay it out, without running anything. It follows the tokens that `after` holds."""
-        ids = self._read_ids(input_ids, inputs_embeds)
+        ids = self._recover_ids(inputs_embeds) if input_ids is None else read_ids(input_ids, self.vocabulary)
         (rows, new), past = ids.shape, 0 if after is None else after.get_seq_length()
         first_positions = np.zeros(rows, dtype=np.int64)
         if after is not None and past:
@@ -153,18 +147,13 @@ class Backbone(nn.Module):
             if len(first_positions) != rows:
                 raise ValueError(f"The cache holds {len(first_positions)} rows, and the input has {rows}.")
         real = real_columns(attention_mask, rows, past + new)
-        self._check_context(real, position_ids)
+        check_context(real, position_ids, self.decoder.spec.context)
         real = real[:, past:]
-
-        def given_types(name: str) -> np.ndarray | None:
-            types = media.pop(name, None)
-            if types is not None and tuple(types.shape) not in ((rows, new), (rows, past + new)):
-                raise ValueError(f"{name} must have the shape of input_ids, {[rows, new]}, not {list(types.shape)}.")
-            return None if types is None else types[:, -new:].cpu().numpy()
 
         spatial = self.decoder.spec.rope.is_spatial
         media = {name: value for name, value in media.items() if value is not None}
-        kinds, is_visual = given_types("mm_token_type_ids"), given_types("moe_mm_token_type_ids")
+        kinds = read_token_types("mm_token_type_ids", media.pop("mm_token_type_ids", None), rows, past, new)
+        expert_types = media.pop("moe_mm_token_type_ids", None)
         if unread := sorted(media.keys() - set(self.pixel_arguments)):
             raise ValueError(f"This model does not take {', '.join(unread)}. Is the input from its own processor?")
         visuals = self.find_visuals(**media) if media else []
@@ -177,12 +166,13 @@ class Backbone(nn.Module):
             kinds = np.zeros_like(ids)
         elif kinds is None or not spatial:  # other families' processors mark more than the placeholders
             kinds = self.token_kinds(ids)
-        if is_visual is None or not self.decoder.spec.has_vision_experts:
-            is_visual = np.zeros_like(real) if is_plain else self.takes_vision_experts(ids, kinds)
+        is_visual = np.zeros_like(real) if is_plain else self.takes_vision_experts(ids, kinds)
+        if self.decoder.spec.has_vision_experts:
+            is_visual = read_expert_types(expert_types, is_visual, past)
 
         placed = place(visuals, np.where(real, kinds, TEXT), self.placeholder_advice)
         known = ids if input_ids is not None else np.full_like(ids, UNKNOWN)
-        table = tabulate(known, real, (is_visual != 0) & real, placed if spatial else (), first_positions)
+        table = tabulate(known, real, is_visual & real, placed if spatial else (), first_positions)
         if position_ids is not None:
             override_positions(table, position_ids)
         return Prompt(table, [item for item in placed if item.visual.pixels is not None], past)
@@ -203,36 +193,21 @@ class Backbone(nn.Module):
             offset += len(item.columns)
         if needed:
             prompt.features = self.encode_in_chunks([item.visual for item in needed])
+        elif is_sharded(self.towers) or (shares_gradients(self) and self._trains_towers()):
+            # Another rank may have pictures. No token takes these features, so their gradients are zero.
+            prompt.features = self.encode_in_chunks([self.blank_visual()])
 
-    def _pieces(self, visual: Visual) -> Iterator[Visual]:
-        frames, rows, columns = visual.grid
-        step = max(1, self.patch_budget // (rows * columns * self.frames_per_token)) * self.frames_per_token
-        if frames <= step:
-            yield visual
-            return
-        assert visual.pixels is not None
-        for pixels in visual.pixels.split(step * rows * columns):
-            yield replace(visual, pixels=pixels, grid=(len(pixels) // (rows * columns), rows, columns))
+    def _trains_towers(self) -> bool:
+        return any(weight.requires_grad for tower in self.towers for weight in tower.parameters())
 
     def encode_in_chunks(self, visuals: Sequence[Visual]) -> Tensor:
         probe = self.probe()
-        towers = [module for module in self.children() if module is not self.decoder]
-        gradients = torch.is_grad_enabled() and any(
-            tensor is not None and tensor.requires_grad
-            for tensor in (*(visual.pixels for visual in visuals), *(p for tower in towers for p in tower.parameters()))
-        )
-        ops = self.backends.ops_for(probe, gradients)
-        weight = next(towers[0].parameters())
-        device = probe.device if weight.is_meta else weight.device
-
-        chunks: list[list[Visual]] = []
-        room = 0
-        for piece in (piece for visual in visuals for piece in self._pieces(visual)):
-            if prod(piece.grid) > room:
-                chunks.append([])
-                room = self.patch_budget
-            chunks[-1].append(piece)
-            room -= prod(piece.grid)
+        differentiable = self._trains_towers() or any(pixels.requires_grad for pixels in pixels_of(visuals))
+        ops = self.backends.ops_for(probe, torch.is_grad_enabled() and differentiable)
+        weight = next(self.towers[0].parameters())
+        device = probe.device if weight.is_meta else device_of(weight)
+        # Every rank must call a sharded tower equally often, so it runs once, whatever the pictures' size.
+        chunks = [visuals] if is_sharded(self.towers) else in_chunks(visuals, self.patch_budget, self.frames_per_token)
         return torch.cat([self.encode([visual.on(device) for visual in chunk], ops) for chunk in chunks], dim=1)
 
     def step(self, tokens: Tensor, positions: Tensor, table: CacheTable) -> Tensor:
@@ -258,7 +233,8 @@ class Backbone(nn.Module):
         """`prompt` comes from `generate`, which lays the prompt out and encodes its pictures once for all steps."""
         media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
-        _refuse_unread(kwargs)
+        refuse_unread(kwargs)
+        require_packing_positions(kwargs, position_ids)
         tokens = input_ids if inputs_embeds is None else inputs_embeds
         if tokens is None or (input_ids is not None and inputs_embeds is not None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
@@ -277,13 +253,15 @@ class Backbone(nn.Module):
         hidden = self.embed(tokens) if inputs_embeds is None else inputs_embeds
         on_device = upload(table, hidden.device).flatten(0, 1)
         deepstack: list[Tensor] = []
-        if prompt.features is not None and (table[..., FEATURE] >= 0).any():
+        if prompt.features is not None and (prompt.features.requires_grad or (table[..., FEATURE] >= 0).any()):
             feature = on_device[:, FEATURE].view(rows, new)
             embedded, *levels = prompt.features.to(hidden)[:, feature.clamp(min=0)]
             hidden = torch.where(feature[..., None] >= 0, embedded, hidden)
             deepstack = [torch.where(feature[..., None] >= 0, level, 0) for level in levels]
 
         gradients = torch.is_grad_enabled()
+        # The vision experts run on no tokens if another rank may be waiting for their gradients.
+        is_awaited = self.decoder.spec.has_vision_experts and shares_gradients(self)
         context = Context(
             backends=self.backends,
             ops=self.backends.ops_for(hidden, gradients),
@@ -291,7 +269,7 @@ class Backbone(nn.Module):
             rotation=rotation_for(self.decoder.spec.rope, on_device[:, POSITIONS]),
             attention=plan,
             cache=layers,
-            is_visual=on_device[:, IS_VISUAL].bool() if table[..., IS_VISUAL].any() else None,
+            is_visual=on_device[:, IS_VISUAL].bool() if is_awaited or table[..., IS_VISUAL].any() else None,
         )
         if cache is not None:
             cache.layers[0].record(torch.from_numpy(table[..., LEDGER].copy()), past)
@@ -300,7 +278,7 @@ class Backbone(nn.Module):
         if output_router_logits is None:
             output_router_logits = getattr(self.config.text_config, "output_router_logits", False)
         out = self.decoder(hidden, context, deepstack, bool(output_hidden_states), bool(output_router_logits))
-        return MoeModelOutputWithPast(cache=cache, **out._asdict())
+        return type(out)(cache=cache, **out)
 
     def _open_cache(self, cache: Cache | None, use_cache: bool | None) -> tuple[Cache | None, list[KVLayer] | None]:
         if self.training and torch.is_grad_enabled() and any(lay.gradient_checkpointing for lay in self.decoder.layers):
@@ -312,10 +290,3 @@ class Backbone(nn.Module):
         if cache is None and use_cache:
             cache = DynamicCache()
         return cache, None if cache is None else adopt(cache, len(self.decoder.layers))
-
-
-def _refuse_unread(arguments: dict[str, Any]) -> None:
-    if arguments.pop("output_attentions", None):
-        raise ValueError("output_attentions is not supported: the attention kernels never hold the weights.")
-    if unread := sorted(name for name in arguments.keys() - _INERT_ARGUMENTS if arguments[name] is not None):
-        raise TypeError(f"The model does not take {', '.join(unread)}.")

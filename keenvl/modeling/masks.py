@@ -21,33 +21,40 @@ def real_columns(attention_mask: Tensor | None, rows: int, length: int) -> np.nd
     return attention_mask.bool().cpu().numpy()
 
 
-def document_starts(position_ids: Tensor | None) -> list[list[int]] | None:
-    """Where each row's packed documents begin, which is where its text positions start again."""
-    if position_ids is None or (position_ids.ndim == 3 and len(position_ids) != 4):
-        return None
-    positions = (position_ids[0] if position_ids.ndim == 3 else position_ids).cpu().numpy()
-    return [[0, *(np.flatnonzero(np.diff(row) != 1) + 1).tolist()] for row in positions]
+def document_spans(real: np.ndarray, position_ids: Tensor | None) -> list[Span]:
+    """Each row without the padding at its ends, cut into packed documents where its text positions start again."""
+    rows, length = real.shape
+    begins = np.zeros_like(real)
+    if position_ids is not None and (position_ids.ndim == 2 or len(position_ids) == 4):
+        positions = (position_ids[0] if position_ids.ndim == 3 else position_ids).cpu().numpy()
+        if positions.shape in ((1, length), (rows, length)):
+            # Padding may have any positions, so next to it only a 0 tells that a document begins.
+            jumps = np.diff(positions) != 1
+            begins[:, 1:] = real[:, 1:] & np.where(real[:, :-1], jumps, positions[:, 1:] == 0)
+    spans = []
+    for row in range(rows):
+        first = int(real[row].argmax())
+        stop = length - int(real[row, ::-1].argmax()) if real[row].any() else first
+        starts = sorted({first, *np.flatnonzero(begins[row]).tolist()})
+        spans += [Span(row, *edges) for edges in pairwise([*starts, stop])]
+    return spans
 
 
 def plan_attention(
     attention_mask: Tensor | None, position_ids: Tensor | None, rows: int, past: int, new: int
 ) -> AttentionPlan:
-    length = past + new
-    if attention_mask is None:
-        starts = (None if past else document_starts(position_ids)) or [[0]]
-        edges = [pairwise([*starts[row % len(starts)], length]) for row in range(rows)]
-        return AttentionPlan([Span(row, *edge) for row in range(rows) for edge in edges[row]], causal=True)
-    if attention_mask.ndim == 4:
+    if attention_mask is not None and attention_mask.ndim == 4:
         return AttentionPlan([], causal=True, mask=attention_mask)
-
-    real = real_columns(attention_mask, rows, length)
-    firsts, counts = real.argmax(axis=1).tolist(), real.sum(axis=1).tolist()
-    spans = [Span(row, first, first + count) for row, (first, count) in enumerate(zip(firsts, counts, strict=True))]
-    if all(real[row, start:stop].all() for row, start, stop in spans):
+    real = real_columns(attention_mask, rows, past + new)
+    spans = document_spans(real, None if past else position_ids)
+    if attention_mask is None or all(real[row, start:stop].all() for row, start, stop in spans):
         return AttentionPlan(spans, causal=True)
 
     # Padding inside a row. A padded query attends to itself, since attending to nothing gives NaN.
-    keys = torch.arange(length, device=attention_mask.device)
+    firsts = torch.zeros(rows, 1, past + new, 1, dtype=torch.int64, device="cpu")
+    for row, start, stop in spans:
+        firsts[row, :, start:stop] = start
+    keys = torch.arange(past + new, device=attention_mask.device)
     queries = keys[past:, None]
-    mask = (attention_mask.bool()[:, None, None] & (keys <= queries)) | (keys == queries)
-    return AttentionPlan([], causal=True, mask=mask)
+    in_reach = (keys <= queries) & (keys >= firsts[:, :, past:].to(keys.device))
+    return AttentionPlan([], causal=True, mask=(attention_mask.bool()[:, None, None] & in_reach) | (keys == queries))

@@ -3,7 +3,7 @@
 All of this is worked out once, on the host, so that no layer has to ask the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 
@@ -31,6 +31,11 @@ class Visual:
     grid: Grid  # of patches
     blocks: tuple[Grid, ...]  # of tokens; each block is one unbroken run of placeholders
 
+    @classmethod
+    def blank(cls, merge: int, *shape: int) -> "Visual":
+        """A picture of one token, whose pixel values have `shape`."""
+        return cls(IMAGE, torch.zeros(shape), (1, merge, merge), ((1, 1, 1),))
+
     @property
     def tokens(self) -> int:
         return sum(map(prod, self.blocks))
@@ -41,6 +46,30 @@ class Visual:
 
 def pixels_of(visuals: Sequence[Visual]) -> list[Tensor]:
     return [visual.pixels for visual in visuals if visual.pixels is not None]
+
+
+def in_chunks(visuals: Sequence[Visual], budget: int, frames_per_token: int) -> list[list[Visual]]:
+    """Groups of at most `budget` patches, or of one picture that has more. A long video is cut between its tokens."""
+    chunks: list[list[Visual]] = []
+    room = 0
+    for piece in (piece for visual in visuals for piece in _pieces(visual, budget, frames_per_token)):
+        if prod(piece.grid) > room:
+            chunks.append([])
+            room = budget
+        chunks[-1].append(piece)
+        room -= prod(piece.grid)
+    return chunks
+
+
+def _pieces(visual: Visual, budget: int, frames_per_token: int) -> Iterator[Visual]:
+    frames, rows, columns = visual.grid
+    step = max(1, budget // (rows * columns * frames_per_token)) * frames_per_token
+    if frames <= step:
+        yield visual
+        return
+    assert visual.pixels is not None
+    for pixels in visual.pixels.split(step * rows * columns):
+        yield replace(visual, pixels=pixels, grid=(len(pixels) // (rows * columns), rows, columns))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Media reading, and one processor a family."""
 
 from keenvl.processing.auto import AutoProcessor
+from keenvl.processing.collator import Collator
 from keenvl.processing.ernie import Ernie4_5_VLProcessor
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 from keenvl.processing.media.document import load_image, load_pages
@@ -11,6 +12,7 @@ from keenvl.processing.smolvlm import Idefics3Processor
 
 __all__ = [
     "AutoProcessor",
+    "Collator",
     "Ernie4_5_VLProcessor",
     "Idefics3Processor",
     "LightOnOCRProcessor",

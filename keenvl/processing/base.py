@@ -15,6 +15,7 @@ from PIL import Image
 from transformers import BatchFeature, ProcessorMixin, TokenizersBackend
 
 from keenvl.bundling import bundle_after_saving
+from keenvl.processing.answers import Span
 from keenvl.processing.chat import Kind, MediaItem
 from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
 from keenvl.processing.layout import as_list, fill_in, flatten, pair_up, with_metadata
@@ -24,7 +25,7 @@ from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_
 from keenvl.processing.media.video import check_sampling, open_clip
 from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, Options, check_known, given, route, take
 from keenvl.processing.rows import Row, Visual, text_inputs
-from keenvl.processing.template import Template
+from keenvl.processing.template import RenderedChat, Template
 from keenvl.processing.text import encode
 
 TOKENIZER_OPTIONS = ("model_max_length", "padding_side", "truncation_side")
@@ -177,7 +178,7 @@ class Processor(ProcessorMixin):
             **kwargs: `add_generation_prompt`, `continue_final_message`, `tools`, the template's own variables (such as
                 `enable_thinking`), and the options of `__call__`, which may also come in `processor_kwargs`.
         """
-        template = Template(self._resolve_chat_template(chat_template), self.tokenizer)
+        template = self._template(chat_template, escapes=sanitize_control_tokens is not False)
         if kwargs.pop("load_audio_from_video", False):  # `transformers serve` asks for this with every video.
             warnings.warn("This model takes no audio, so a video's sound is not read.", stacklevel=2)
         variables, call_kwargs = template.split_arguments(given(kwargs))
@@ -187,27 +188,30 @@ class Processor(ProcessorMixin):
         images, videos = call_kwargs.pop("images", None), call_kwargs.pop("videos", None)
         options = self._route(call_kwargs)
 
-        stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
-        protected = None if sanitize_control_tokens is False else self._markers
-        chats, is_batched = template.render(
-            conversation, variables, protected, stand_in, find_answers=tokenize and return_assistant_tokens_mask
-        )
-        prompts = [chat.prompt for chat in chats]
+        chats, is_batched = template.render(conversation, variables, tokenize and return_assistant_tokens_mask)
         if not tokenize:
-            return prompts if is_batched else prompts[0]
+            return [chat.prompt for chat in chats] if is_batched else chats[0].prompt
 
+        rows = self._read_chats(chats, images, videos, options)
+        inputs = self._as_inputs(
+            rows, options, [chat.answers for chat in chats] if return_assistant_tokens_mask else None
+        )
+        return inputs if return_dict else inputs["input_ids"]
+
+    def _template(self, name: str | None = None, escapes: bool = True) -> Template:
+        stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
+        return Template(self._resolve_chat_template(name), self.tokenizer, self._markers if escapes else None, stand_in)
+
+    def _read_chats(self, chats: list[RenderedChat], images: Any, videos: Any, options: Options) -> list[Row]:
         for chat in chats:
             if (written := self._marker_kinds(chat.prompt)) != (kinds := [item.kind for item in chat.media]):
                 raise ValueError(
                     f"The conversation holds {kinds}, but the chat template wrote markers for {written}. "
                     "Most templates take pictures and videos only in user messages."
                 )
+        prompts = [chat.prompt for chat in chats]
         options.text.setdefault("add_special_tokens", not prompts[0].startswith(self.tokenizer.bos_token or "\0"))
-        rows = self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options)
-        inputs = self._as_inputs(
-            rows, options, [chat.answers for chat in chats] if return_assistant_tokens_mask else None
-        )
-        return inputs if return_dict else inputs["input_ids"]
+        return self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options)
 
     def _route(self, kwargs: Mapping[str, Any]) -> Options:
         options = route(kwargs, self._image_options, self._video_options)
@@ -273,13 +277,15 @@ class Processor(ProcessorMixin):
     def _count_tokens(self, text: str) -> int:
         return len(encode(self.tokenizer, text).ids)
 
-    def _as_inputs(
-        self, rows: list[Row], options: Options, answers: list[list[tuple[int, int]]] | None = None
-    ) -> BatchFeature:
-        placeholders = {self.image_token_id, getattr(self, "video_token_id", self.image_token_id)}
-        data: dict[str, Any] = text_inputs(
-            self.tokenizer, rows, placeholders, options.text, self._extra_text_inputs, answers
-        )
+    @property
+    def _placeholder_ids(self) -> set[int]:
+        return {self.image_token_id, getattr(self, "video_token_id", self.image_token_id)}
+
+    def _text_inputs(self, rows: list[Row], options: Options, answers: list[list[Span]] | None) -> dict[str, Any]:
+        return text_inputs(self.tokenizer, rows, self._placeholder_ids, options.text, self._extra_text_inputs, answers)
+
+    def _as_inputs(self, rows: list[Row], options: Options, answers: list[list[Span]] | None = None) -> BatchFeature:
+        data = self._text_inputs(rows, options, answers)
         if any(row.visuals for row in rows):
             data |= self._collate([row.visuals for row in rows])
         return BatchFeature(data, tensor_type=options.text.get("return_tensors"))

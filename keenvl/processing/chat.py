@@ -81,13 +81,20 @@ def _read_item(given: Any) -> MediaItem | dict[str, str]:
     keys = [key for key in SOURCE_KEYS if key in item]
     if len(keys) > 1:
         raise ValueError(f"An item holds one picture or video, but this one has {keys}.")
-    source = item.pop(keys[0]) if keys else None
+    source = from_dataset(item.pop(keys[0])) if keys else None
     if isinstance(source, Mapping):  # {"url": ..., "detail": ...}
         item |= _as_dict(source)
         source = item.pop("url", None)
     if item.get("detail") in ("auto", "high"):  # What happens anyway.
         del item["detail"]
     return MediaItem(ITEM_KINDS[item_type], source, item)
+
+
+def from_dataset(source: Any) -> Any:
+    """A `datasets` column that is not decoded holds each file as its bytes, its path, or both."""
+    if isinstance(source, Mapping) and source.keys() == {"bytes", "path"}:
+        return source["bytes"] or source["path"]
+    return source
 
 
 def escape_messages(messages: list[Message], control_tokens: frozenset[str]) -> list[Message]:

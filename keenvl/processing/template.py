@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TokenizersBackend
 from transformers.utils.chat_template_utils import _get_template_variables, render_jinja_template
 
+from keenvl.processing.answers import Span, Transcript
 from keenvl.processing.chat import MediaItem, Message, as_batch, escape_messages, split_media
 from keenvl.processing.text import Escaper
 
@@ -18,13 +19,15 @@ RENDERER_ARGUMENTS = frozenset({"add_generation_prompt", "continue_final_message
 class RenderedChat:
     prompt: str
     media: list[MediaItem]
-    answers: list[tuple[int, int]]  # The spans of the prompt that the template marks as the assistant's.
+    answers: list[Span]  # The spans of the prompt that are the assistant's.
 
 
 @dataclass(frozen=True)
 class Template:
     source: str
     tokenizer: TokenizersBackend
+    protected: Collection[str] | None  # Strings to escape in messages, besides control tokens. None escapes nothing.
+    stand_in: tuple[str, str] | None  # For a template that knows no video: its image marker, and a video's, as long.
 
     def split_arguments(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments that rendering reads, and the rest."""
@@ -38,40 +41,57 @@ class Template:
         return variables, {key: kwargs[key] for key in kwargs.keys() - read}
 
     def render(
-        self,
-        conversation: Any,
-        variables: dict[str, Any],
-        protected: Collection[str] | None,
-        stand_in: tuple[str, str] | None,
-        find_answers: bool,
+        self, conversation: Any, variables: dict[str, Any], find_answers: bool
     ) -> tuple[list[RenderedChat], bool]:
-        """Render one conversation or a batch, and say which it was.
-
-        Args:
-            protected: Strings to escape in messages, besides the tokenizer's control tokens. None escapes nothing.
-            stand_in: For a template that knows no video, its image marker and a video marker of the same length.
-            find_answers: Whether to find the assistant's spans.
-        """
-        if find_answers and not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source):
-            raise ValueError("`return_assistant_tokens_mask` needs a chat template with `{% generation %}` blocks.")
-        control_tokens = None if protected is None else self._control_tokens().union(protected)
-        if control_tokens:
-            variables = Escaper(control_tokens).escape(variables)
+        """Render one conversation or a batch, and say which it was."""
         conversations, is_batched = as_batch(conversation)
         chats = []
         for messages, media in map(split_media, conversations):
-            if control_tokens:
-                messages = escape_messages(messages, control_tokens)
-            if stand_in:
-                messages = [_videos_as_pictures(message) for message in messages]
-            self._check_roles(messages, variables)
-            prompt, answers = self._render(messages, variables, find_answers)
-            chats.append(RenderedChat(_mark_videos(prompt, media, *stand_in) if stand_in else prompt, media, answers))
+            transcript, spans = self._transcribe(messages, variables, find_answers)
+            if find_answers and not self._marks_answers:
+                spans = transcript.answers()
+            chats.append(self._with_media(transcript.text, media, spans))
         return chats, is_batched
+
+    def render_example(
+        self, messages: list[Message], media: list[MediaItem], variables: dict[str, Any], first: int
+    ) -> RenderedChat:
+        """Render a conversation to train on, with the answers from message `first` on."""
+        for index, message in enumerate(messages[first:], start=first):
+            for key in ("tool_calls", "reasoning_content"):
+                if message.get(key) and key not in self.source:
+                    raise ValueError(f"This model's chat template would drop the `{key}` of message {index}.")
+        transcript, marked = self._transcribe(messages, variables, find_answers=True)
+        spans = transcript.answers(first)
+        if self._marks_answers:
+            spans = [(start, end) for start, end in marked if end > spans[0][0]]
+        text, spans = transcript.as_generated(first, spans)
+        return self._with_media(text, media, spans)
+
+    @property
+    def _marks_answers(self) -> bool:
+        return re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source) is not None
+
+    def _transcribe(
+        self, messages: list[Message], variables: dict[str, Any], find_answers: bool
+    ) -> tuple[Transcript, list[Span]]:
+        """The rendered conversation and, if asked, the spans that the template marks as the assistant's."""
+        if self.protected is not None:
+            control_tokens = self._control_tokens().union(self.protected)
+            variables = Escaper(control_tokens).escape(variables)
+            messages = escape_messages(messages, control_tokens)
+        if self.stand_in:
+            messages = [_videos_as_pictures(message) for message in messages]
+        self._check_roles(messages, variables)
+        text, marked = self._render(messages, variables, find_answers and self._marks_answers)
+        return Transcript(messages, text, lambda turns, more: self._render(turns, variables | more)[0]), marked
+
+    def _with_media(self, text: str, media: list[MediaItem], answers: list[Span]) -> RenderedChat:
+        return RenderedChat(_mark_videos(text, media, *self.stand_in) if self.stand_in else text, media, answers)
 
     def _render(
         self, messages: list[Message], variables: dict[str, Any], find_answers: bool = False
-    ) -> tuple[str, list[tuple[int, int]]]:
+    ) -> tuple[str, list[Span]]:
         prompts, answers = render_jinja_template(
             conversations=[messages],
             chat_template=self.source,

@@ -191,7 +191,7 @@ def test_nothing_given_is_ignored(processor):
         (user({"type": "image"}), {}, "1 image markers, but 0"),
         (user("Hello"), {"enable_thinkng": False}, "enable_thinkng: not an option"),
         (user("Hello"), {"tools": [{"name": "add"}]}, "no place for `tools`"),
-        (user("Hello"), {"return_assistant_tokens_mask": True}, "generation"),
+        ([{"role": "assistant", "content": "Hi"}], {"return_assistant_tokens_mask": True}, "begins with an answer"),
         (user(image(SMALL)), {"chat_template": "{{ messages | length }}"}, "wrote markers for"),
         ([{"role": "tool", "content": "3"}], {"chat_template": "{{ messages | length }}"}, "drop message 0"),
     ]:

@@ -49,6 +49,10 @@ class ErnieBackbone(Backbone):
                 visuals.append(Visual(kind, pixels, grid, ((max(1, frames // 2), rows // merge, columns // merge),)))
         return visuals
 
+    def blank_visual(self) -> Visual:
+        vision, merge = self.config.vision_config, self.vision_tower.merge
+        return Visual.blank(merge, merge**2, vision.in_channels * vision.patch_size**2)
+
     def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
         grids = [visual.grid for visual in visuals]
         return self.resampler_model(self.vision_tower(torch.cat(pixels_of(visuals)), grids, ops), grids, ops)[None]

@@ -55,6 +55,10 @@ class LightOnOcrBackbone(Backbone):
             visuals.append(Visual(IMAGE, picture[:, :height, :width], (1, rows, columns), blocks))
         return visuals
 
+    def blank_visual(self) -> Visual:
+        vision, merge = self.config.vision_config, self.config.spatial_merge_size
+        return Visual.blank(merge, vision.num_channels, merge * vision.patch_size, merge * vision.patch_size)
+
     def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
         grids = [visual.grid for visual in visuals]
         return self.vision_projection(self.vision_encoder(pixels_of(visuals), grids, ops), grids, ops)[None]

@@ -34,6 +34,10 @@ class QwenBackbone(Backbone):
             for pixels, grid in split_by_grid(given.get(pixels_name), given.get(grid_name), grid_name, merge)
         ]
 
+    def blank_visual(self) -> Visual:
+        vision, merge = self.config.vision_config, self.visual.merge
+        return Visual.blank(merge, merge**2, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
+
     def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
         return self.visual(torch.cat(pixels_of(visuals)), [visual.grid for visual in visuals], ops)
 

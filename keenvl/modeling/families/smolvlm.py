@@ -52,6 +52,10 @@ class SmolVLMBackbone(Backbone):
         described = zip(tiles, filled, tiles.flatten(1).any(1).tolist(), strict=True)
         return [Visual(IMAGE, tile, (1, *sides), blocks) for tile, sides, is_real in described if is_real]
 
+    def blank_visual(self) -> Visual:
+        vision, merge = self.config.vision_config, self.config.scale_factor
+        return Visual.blank(merge, vision.num_channels, merge * vision.patch_size, merge * vision.patch_size)
+
     def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
         tiles = self.vision_model(torch.stack(pixels_of(visuals)), [visual.grid for visual in visuals], ops)
         return self.connector(tiles)[None]

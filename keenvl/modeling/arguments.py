@@ -1,0 +1,67 @@
+"""Reading and checking the arguments of a forward pass."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from keenvl.modeling.masks import document_spans
+
+# What transformers and its trainers pass to every model, and what changes nothing here.
+_INERT_ARGUMENTS = {
+    "return_dict", "num_items_in_batch", "shift_labels", "cache_position",
+    "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
+}  # fmt: skip
+
+
+def refuse_unread(arguments: dict[str, Any]) -> None:
+    if arguments.pop("output_attentions", None):
+        raise ValueError("output_attentions is not supported: the attention kernels never hold the weights.")
+    if unread := sorted(name for name in arguments.keys() - _INERT_ARGUMENTS if arguments[name] is not None):
+        raise TypeError(f"The model does not take {', '.join(unread)}.")
+
+
+def require_packing_positions(arguments: dict[str, Any], position_ids: Tensor | None) -> None:
+    """Collators describe packed documents twice, and `position_ids` is the description that is read."""
+    if position_ids is None and any(arguments.get(name) is not None for name in ("cu_seq_lens_q", "seq_idx")):
+        raise ValueError("Packed documents need position_ids that start again at each. cu_seq_lens is not enough.")
+
+
+def read_ids(input_ids: Tensor, vocabulary: int) -> np.ndarray:
+    ids = input_ids.cpu().numpy().astype(np.int64)
+    if ids.ndim != 2 or not ids.size:
+        raise ValueError(f"input_ids must be [rows, tokens] with at least one token, not {list(ids.shape)}.")
+    if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+        raise ValueError(f"Token id {outside[0]} is outside this model's vocabulary of {vocabulary}.")
+    return ids
+
+
+def check_context(real: np.ndarray, position_ids: Tensor | None, context: int) -> None:
+    longest = real.sum(axis=1).max()
+    if longest > context:  # which packed documents may be, together
+        longest = max(real[row, start:stop].sum() for row, start, stop in document_spans(real, position_ids))
+    if longest > context:
+        raise ValueError(
+            f"The prompt has {longest} tokens, and this model's context holds {context}. "
+            "Shorten the text, or pass fewer or smaller pictures."
+        )
+
+
+def read_token_types(name: str, types: Tensor | None, rows: int, past: int, new: int) -> np.ndarray | None:
+    if types is not None and tuple(types.shape) not in ((rows, new), (rows, past + new)):
+        raise ValueError(f"{name} must have the shape of input_ids, {[rows, new]}, not {list(types.shape)}.")
+    return None if types is None else types[:, -new:].cpu().numpy()
+
+
+def read_expert_types(types: Tensor | None, expected: np.ndarray, past: int) -> np.ndarray:
+    """Which tokens take the vision experts: `moe_mm_token_type_ids`, unless it is out of date.
+
+    TRL appends completions to the prompts, moves the padding and truncates, and leaves this one input as it was for
+    the prompts. It then has another width, or by chance the same width and its marks in other columns.
+    """
+    rows, new = expected.shape
+    if types is None or (types.ndim == 2 and len(types) == rows and types.shape[1] not in (new, past + new)):
+        return expected
+    marked = read_token_types("moe_mm_token_type_ids", types, rows, past, new) != 0
+    is_shifted = (marked != expected).any(axis=1) & (marked.sum(axis=1) == expected.sum(axis=1))
+    return np.where(is_shifted[:, None], expected, marked)

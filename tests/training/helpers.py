@@ -1,0 +1,70 @@
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import Trainer, TrainingArguments
+
+import keenvl
+from tests.support.tiny import picture, turn
+
+ANSWERS = ["81.50.", "The quick brown fox jumps over the lazy dog in 3.5 seconds.", "Hello world!", "The total is 5."]
+# Plain SGD, since Adam and clipping would both hide a gradient that is wrongly scaled.
+SETTINGS = {
+    "optim": "sgd",
+    "learning_rate": 0.05,
+    "max_grad_norm": 0.0,
+    "lr_scheduler_type": "constant",
+    "train_sampling_strategy": "sequential",
+    "per_device_train_batch_size": 4,
+    "max_steps": 2,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "use_cpu": True,
+    "bf16": False,
+}
+
+
+def answer(text):
+    return {"role": "assistant", "content": text}
+
+
+def rows(form="messages", pictures=(1, 0, 0, 2)):
+    """Rows with uneven answers, whose pictures are in a column as TRL has them."""
+    made = []
+    for index, (text, count) in enumerate(zip(ANSWERS, pictures or [0] * 4, strict=True)):
+        prompt, completion = [{"role": "user", "content": f"What is the total {index}?"}], [answer(text)]
+        row = {"messages": prompt + completion} if form == "messages" else {"prompt": prompt, "completion": completion}
+        images = [picture(60 + 40 * index, 60, seed)["image"] for seed in range(count)]
+        made.append(row | {"images": images} if pictures else row)
+    return made
+
+
+def exchange(*question, reply="The total is 81.50."):
+    return {"messages": [turn(*question), answer(reply)]}
+
+
+def attention_lora(**options):
+    return LoraConfig(r=4, target_modules=r".*self_attn\.[qkvo]_proj", **options)
+
+
+def adapted(model, config):
+    torch.manual_seed(1)
+    return get_peft_model(model, config)
+
+
+def trainer_for(model, processor, folder, data=None, **settings):
+    return Trainer(
+        model,
+        TrainingArguments(str(folder), remove_unused_columns=False, **SETTINGS | settings),
+        data_collator=keenvl.Collator(processor),
+        train_dataset=data or rows(),
+        processing_class=processor,
+    )
+
+
+def losses(trainer, **options):
+    trainer.train(**options)
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def assert_same_weights(model, other):
+    torch.testing.assert_close(dict(model.named_parameters()), dict(other.named_parameters()), atol=1e-5, rtol=0)

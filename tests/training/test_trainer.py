@@ -1,0 +1,52 @@
+import pytest
+import torch
+from transformers import Trainer, TrainingArguments
+
+import keenvl
+from tests.training.helpers import SETTINGS, adapted, assert_same_weights, attention_lora, losses, rows, trainer_for
+
+both_ways = pytest.mark.parametrize("with_lora", [False, True], ids=["full", "lora"])
+
+
+def load(tiny, with_lora, **options):
+    return adapted(tiny.load(), attention_lora(**options)) if with_lora else tiny.load()
+
+
+@both_ways
+def test_accumulating_uneven_answers_equals_one_batch(tiny, with_lora, tmp_path):
+    whole = trainer_for(load(tiny, with_lora), tiny.processor, tmp_path)
+    in_parts = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "activation_checkpointing": True}
+    parts = trainer_for(load(tiny, with_lora), tiny.processor, tmp_path, rows("completion"), **in_parts)
+    expected = losses(whole)
+    assert losses(parts) == pytest.approx(expected, abs=1e-5)
+    assert_same_weights(parts.model, whole.model)
+    assert expected[0] == pytest.approx(tiny.stock(**whole.data_collator(rows())).loss.item(), abs=1e-5)
+    assert expected[1] < expected[0]
+
+
+@both_ways
+def test_resuming_continues_the_loss_curve(tiny, with_lora, tmp_path):
+    settings = {"optim": "adamw_torch", "learning_rate": 1e-3, "lr_scheduler_type": "linear", "max_steps": 4}
+    settings |= {"per_device_train_batch_size": 1, "train_sampling_strategy": "random"}
+    unbroken, resumed = (
+        trainer_for(load(tiny, with_lora, lora_dropout=0.2), tiny.processor, tmp_path, **settings | saving)
+        for saving in ({"save_strategy": "steps", "save_steps": 2}, {})
+    )
+    expected = losses(unbroken)
+    assert losses(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-2")) == pytest.approx(expected, abs=1e-6)
+    assert_same_weights(resumed.model, unbroken.model)
+
+
+def test_evaluation_gets_the_loss_and_the_logits(ernie, tmp_path):
+    trainer = trainer_for(ernie.load(), ernie.processor, tmp_path, per_device_eval_batch_size=4)
+    batch, result = trainer.data_collator(rows()), trainer.predict(rows())
+    expected, real = ernie.stock(**batch), batch["attention_mask"].bool()
+    assert result.metrics["test_loss"] == pytest.approx(expected.loss.item(), abs=1e-5)
+    torch.testing.assert_close(torch.from_numpy(result.predictions)[real], expected.logits[real], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["messages", "completion"])
+def test_columns_that_trainer_removed_are_explained(ernie, form, tmp_path):
+    settings, collator = TrainingArguments(str(tmp_path), **SETTINGS), keenvl.Collator(ernie.processor)
+    with pytest.raises(ValueError, match="remove_unused_columns=False"):
+        Trainer(ernie.load(), settings, data_collator=collator, train_dataset=rows(form)).train()
