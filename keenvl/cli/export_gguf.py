@@ -1,5 +1,6 @@
 """`keenvl export-gguf`."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,12 @@ def export_gguf(
     verify: Annotated[bool, typer.Option("--verify", help="Compare llama.cpp's results with transformers'.")] = False,
 ) -> None:
     """Export a model to GGUF for llama.cpp, with its towers, tokenizer and chat template."""
-    result = export.export_gguf(model, out, type=type, adapter=adapter, text_only=text_only, verify=verify)
+    # `kill` and job schedulers then act as Ctrl-C does, after which the partial files are removed.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        result = export.export_gguf(model, out, type=type, adapter=adapter, text_only=text_only, verify=verify)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     for path in filter(None, (result.model, result.mmproj)):
         typer.echo(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
     for note in result.notes:

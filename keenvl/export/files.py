@@ -1,6 +1,7 @@
 """Reading the files of a checkpoint or an adapter, from a folder or from the Hub."""
 
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from .lazy import LazyTensor
 
-_FLOATS = {"F64", "F32", "F16", "BF16"}
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -85,20 +86,45 @@ class Repository:
             raise OSError(f"{self._hub_name} is not a folder, and the Hub did not supply it: {reason}") from error
 
 
+def number(setting: str, value: Any) -> float:
+    """A value from a JSON file. llama.cpp would misread it, or stop, if its stored type followed its spelling."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise ValueError(f"{setting} must be a number, not {value!r}.")
+    return float(value)
+
+
+def whole_number(setting: str, value: Any) -> int:
+    if not number(setting, value).is_integer() or value < 0:
+        raise ValueError(f"{setting} must be a whole number, not {value!r}.")
+    return int(value)
+
+
 def _open_tensors(path: Path) -> dict[str, LazyTensor]:
+    # safetensors checks the file, but does not read it here. It would either map all of it, which fails on a file
+    # larger than memory, or read a whole tensor to return a few rows.
     try:
-        with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {name: _stored(path, name, part.get_shape(), part.get_dtype()) for name, part in slices.items()}
+        safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or incomplete: {error}") from error
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+    return {name: _stored(path, data_start, **described) for name, described in header.items()}
 
 
-def _stored(path: Path, name: str, shape: list[int], dtype: str) -> LazyTensor:
+def _stored(path: Path, data_start: int, dtype: str, shape: list[int], data_offsets: list[int]) -> LazyTensor:
+    rows, *row_shape = shape or [1]
+    begin, end = data_offsets
+    row_bytes = (end - begin) // max(rows, 1)
+
     def read(start: int, stop: int) -> torch.Tensor:
-        # Opened for each read: the pages of a mapping that stayed open would count as this process's memory.
-        with safe_open(path, "pt") as file:
-            rows = file.get_slice(name)[start:stop] if shape else file.get_tensor(name).reshape(1)
-        return rows.float() if dtype in _FLOATS else rows
+        data = torch.empty((stop - start) * row_bytes, dtype=torch.uint8)
+        with path.open("rb") as file:
+            file.seek(data_start + begin + start * row_bytes)
+            if file.readinto(data.numpy().data) != len(data):
+                raise OSError(f"{path} was cut short during the export.")
+        values = data.view(_FLOATS[dtype]).float() if dtype in _FLOATS else data
+        return values.reshape(stop - start, *row_shape)
 
-    return LazyTensor(tuple(shape) or (1,), read, "F32" if dtype in _FLOATS else dtype)
+    return LazyTensor((rows, *row_shape), read, "F32" if dtype in _FLOATS else dtype)

@@ -20,7 +20,7 @@ class LazyTensor:
     shape: tuple[int, ...]
     read: Callable[[int, int], torch.Tensor]
     dtype: str = "F32"
-    """The safetensors name of what `read` returns. Every unquantised float is read as F32."""
+    """F32 for any unquantised float, which `read` converts. Otherwise safetensors' name, and `read` gives bytes."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "LazyTensor":
@@ -39,11 +39,11 @@ class LazyTensor:
 
     def map(self, transform: Transform) -> "LazyTensor":
         """Apply a transform that needs all the rows. It runs once per chunk, so keep it for small tensors."""
-        return LazyTensor(self._shape_after(transform), lambda start, stop: transform(self.whole())[start:stop])
+        return self._mapped(transform, lambda start, stop: transform(self.whole())[start:stop])
 
     def map_rows(self, transform: Transform) -> "LazyTensor":
         """Apply a transform that treats each row by itself."""
-        return LazyTensor(self._shape_after(transform), lambda start, stop: transform(self.read(start, stop)))
+        return self._mapped(transform, lambda start, stop: transform(self.read(start, stop)))
 
     def first(self, rows: int) -> "LazyTensor":
         return LazyTensor((min(rows, len(self)), *self.shape[1:]), self.read, self.dtype)
@@ -51,8 +51,8 @@ class LazyTensor:
     def equals(self, other: "LazyTensor") -> bool:
         return self is other or (self.shape == other.shape and all(map(torch.equal, self.chunks(), other.chunks())))
 
-    def _shape_after(self, transform: Transform) -> tuple[int, ...]:
-        return tuple(transform(torch.empty(self.shape, device="meta")).shape)
+    def _mapped(self, transform: Transform, read: Callable[[int, int], torch.Tensor]) -> "LazyTensor":
+        return LazyTensor(tuple(transform(torch.empty(self.shape, device="meta")).shape), read, self.dtype)
 
 
 def concatenate(parts: Sequence[LazyTensor]) -> LazyTensor:

@@ -80,7 +80,7 @@ def _blocks(codes: LazyTensor, scales: LazyTensor) -> LazyTensor:
         pairs = codes.read(start, stop)
         groups = torch.stack([pairs & 0xF, pairs >> 4], dim=-1).reshape(len(pairs), -1, 4, 2, 8)
         repacked = groups[..., 0, :] | groups[..., 1, :] << 4
-        scale_bytes = scales.read(start, stop).view(torch.uint8).unflatten(1, (-1, 4))
+        scale_bytes = scales.read(start, stop).unflatten(1, (-1, 4))
         return torch.cat([scale_bytes, repacked.flatten(2)], dim=-1).flatten(1)
 
     return LazyTensor((len(codes), codes.shape[1] * 2 // _VALUES_PER_BLOCK * _BYTES_PER_BLOCK), read, "U8")

@@ -61,7 +61,7 @@ def compare_with_transformers(
     # llama.cpp takes the logarithm of a float32 probability, which is zero far down the tail.
     floor = torch.finfo(torch.float32).tiny
     actual, expected = (values.double().exp().clamp(min=floor).log() for values in (actual, expected))
-    divergence = (expected.exp() * (expected - actual)).sum(-1).mean().clamp(min=0).item()
+    divergence = (expected.exp() * (expected - actual.log_softmax(-1))).sum(-1).mean().clamp(min=0).item()
     return Verification((actual - expected).abs().max().item(), divergence, same_tokens, mmproj_loads)
 
 

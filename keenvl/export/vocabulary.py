@@ -9,17 +9,17 @@ from gguf import TokenType
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, listed
 from .declaration import Metadata, require
-from .files import Repository
+from .files import Repository, number, whole_number
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_SAMPLING = {"temperature": ("temp", float), "top_k": ("top_k", int), "top_p": ("top_p", float)}
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
+_SAMPLING = {"temperature": ("temp", number), "top_k": ("top_k", whole_number), "top_p": ("top_p", number)}
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Vocabulary:
         return next((index for index, text in self.tokens.items() if text == token), None)
 
     def add(self, index: int, token: str, special: bool) -> None:
+        index = whole_number(f"The id of {token}", index)
         if index in self.scores and not special and _SPACE in token:
             # A run of spaces. Merges reach it, and llama.cpp would print an added token's ▁ as it is.
             return
@@ -97,7 +98,7 @@ def tokenizer_metadata(
         "token_type": types,
         "scores": [vocabulary.scores.get(index, lowest) for index in range(rows)] if model == "llama" else None,
         "merges": None if model == "llama" else vocabulary.merges,
-        "suppress_tokens": generation.get("suppress_tokens") or None,
+        "suppress_tokens": _token_ids("suppress_tokens", generation.get("suppress_tokens")) or None,
         **vocabulary.settings,
         **_stop_tokens(checkpoint, generation, vocabulary.settings["eos_token_id"]),
     }
@@ -105,7 +106,7 @@ def tokenizer_metadata(
         {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
         | {"tokenizer.chat_template": _chat_template(checkpoint)}
         | {
-            f"general.sampling.{key}": convert(generation[setting])
+            f"general.sampling.{key}": convert(setting, generation[setting])
             for setting, (key, convert) in _SAMPLING.items()
             if generation.get("do_sample") and generation.get(setting) is not None
         }
@@ -116,10 +117,12 @@ def _from_tokenizer_json(content: dict[str, Any]) -> Vocabulary:
     model = content["model"]
     require("the tokenizer's model", model["type"], "BPE")
     require("the tokenizer's ignore_merges", bool(model.get("ignore_merges")), False)
-    tokens = {index: token for token, index in model["vocab"].items()}
+    tokens = {whole_number("A token's id", index): token for token, index in model["vocab"].items()}
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     # llama.cpp's SentencePiece joins whichever pair gives the best-scoring token, so a merge's rank is a score.
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(pairs)))}
+    if stray := ranks.keys() - model["vocab"].keys():
+        raise ValueError(f"The tokenizer has merges for tokens that it lacks: {listed(stray)}.")
     has_bytes = bool(model.get("byte_fallback"))
     vocabulary = Vocabulary(
         tokens,
@@ -205,14 +208,17 @@ def _spelling(token: str | dict[str, Any] | None) -> str | None:
     return token["content"] if isinstance(token, dict) else token
 
 
+def _token_ids(setting: str, value: Any) -> list[int]:
+    ids = value if isinstance(value, list) else [value]
+    return [whole_number(setting, index) for index in ids if index is not None]
+
+
 def _stop_tokens(checkpoint: Checkpoint, generation: dict[str, Any], eos: int | None) -> Metadata:
     """llama.cpp stops at three tokens that a file can name, and at a few more that it knows by their spelling."""
     configs = (checkpoint.config, checkpoint.text_config)
     candidates = (generation.get("eos_token_id"), *(getattr(config, "eos_token_id", None) for config in configs))
-    listed: int | list[int] = next((ids for ids in candidates if ids is not None), [])
-    stops = [
-        index for index in dict.fromkeys([eos, *([listed] if isinstance(listed, int) else listed)]) if index is not None
-    ]
+    configured = _token_ids("eos_token_id", next((ids for ids in candidates if ids is not None), None))
+    stops = list(dict.fromkeys(configured if eos is None else [eos, *configured]))
     if len(stops) > 3:
         raise ValueError(f"llama.cpp would silently ignore eos_token_id={stops[3:]}. It takes three stop tokens.")
     # llama.cpp also writes `eot` into conversations, so a lone extra stop token becomes `eom`.
@@ -223,7 +229,9 @@ def _stop_tokens(checkpoint: Checkpoint, generation: dict[str, Any], eos: int | 
 def _chat_template(checkpoint: Checkpoint) -> str | None:
     for files in filter(None, (checkpoint.adapter, checkpoint.source)):
         if files.has("chat_template.jinja"):
-            return files.text("chat_template.jinja")
+            if not (text := files.text("chat_template.jinja")).strip():
+                raise ValueError(f"{files.folder / 'chat_template.jinja'} is empty.")
+            return text
         # The processor's template comes before the tokenizer's, since it is the one that places pictures.
         for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
             template = files.json(name).get("chat_template")

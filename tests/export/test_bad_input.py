@@ -74,6 +74,10 @@ def test_a_model_setting_that_llama_cpp_would_ignore(copy_of, refused, variant, 
         ("smolvlm", "config.json", "text_config/rope_parameters", {"rope_type": "dynamic", "factor": 2.0}, "'dynamic'"),
         ("smolvlm", "preprocessor_config.json", "do_image_splitting", False, "do_image_splitting=False"),
         ("smolvlm", "preprocessor_config.json", "image_mean", None, "lacks image_mean"),
+        ("smolvlm", "preprocessor_config.json", "image_std", [1, None, 1], "image_std must be a number, not None"),
+        ("smolvlm", "preprocessor_config.json", "size/longest_edge", "32", "size.longest_edge must be a number"),
+        ("smolvlm", "generation_config.json", "eos_token_id", 1.5, "eos_token_id must be a whole number"),
+        ("smolvlm", "tokenizer.json", "model/merges", [["no", "such"]], "merges for tokens that it lacks: nosuch"),
         ("gemma3", "preprocessor_config.json", "do_pan_and_scan", True, "do_pan_and_scan=True"),
         ("gemma3", "preprocessor_config.json", "rescale_factor", 1, "rescale_factor=1"),
         ("gemma3", "tokenizer.json", "normalizer", {"type": "Lowercase"}, "Lowercase"),
@@ -128,6 +132,11 @@ def test_a_missing_or_truncated_file(copy_of, refused, file):
     refused(path.parent, f"{file} is (not valid JSON|damaged or incomplete)")
     path.unlink()
     refused(path.parent, f"(no|neither) {file}", FileNotFoundError)
+
+
+def test_an_empty_chat_template(copy_of, refused):
+    ((folder := copy_of("gemma3")) / "chat_template.jinja").write_text("")
+    refused(folder, "chat_template.jinja is empty")
 
 
 def test_a_missing_shard(copy_of, refused):

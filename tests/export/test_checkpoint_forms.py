@@ -3,12 +3,14 @@
 import copy
 import itertools
 import json
+import os
 
 import pytest
 import torch
 from gguf import TokenType
 
 from keenvl.export import export_gguf, lazy
+from keenvl.export.files import Repository
 
 from .comparison import read_metadata, read_tensors, read_types
 from .tiny_models import VOCAB_SIZE, edit_json, edit_tensors
@@ -17,7 +19,10 @@ from .tiny_tokenizers import CHAT_TEMPLATE
 
 def content(result):
     paths = filter(None, (result.model, result.mmproj))
-    return [(read_metadata(path), {k: v.numpy().tobytes() for k, v in read_tensors(path).items()}) for path in paths]
+    # By repr, so that 32 and 32.0 differ.
+    return [
+        (repr(read_metadata(path)), {k: v.numpy().tobytes() for k, v in read_tensors(path).items()}) for path in paths
+    ]
 
 
 @pytest.fixture
@@ -53,6 +58,19 @@ def test_chunk_size_changes_nothing(tiny, exported, assert_exports_as, monkeypat
     assert_exports_as(tiny(variant).folder, variant)
 
 
+def test_a_file_larger_than_memory_is_read_by_rows(tmp_path):
+    rows, row_bytes = 2**28, 1024
+    header = json.dumps({"table": {"dtype": "BF16", "shape": [rows, 512], "data_offsets": [0, rows * row_bytes]}})
+    with (path := tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        # Seeking leaves a hole of 256 GiB that takes no room on the disk.
+        file.seek((rows - 1) * row_bytes, os.SEEK_CUR)
+        file.write(torch.full((512,), 1.5).bfloat16().view(torch.uint8).numpy().data)
+    last_rows = Repository(tmp_path).tensors()["table"].read(rows - 2, rows)
+    path.unlink()
+    assert last_rows.tolist() == [[0.0] * 512, [1.5] * 512]
+
+
 def test_every_range_of_a_concatenation():
     whole = torch.arange(14.0).reshape(7, 2)
     joined = lazy.concatenate([lazy.LazyTensor.of(part) for part in whole.split([3, 0, 1, 3])])
@@ -83,6 +101,14 @@ def test_image_settings_nested_in_the_processors_config(copy_of, assert_exports_
     (folder / "preprocessor_config.json").unlink()
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     assert_exports_as(folder, "lighton_ocr")
+
+
+@pytest.mark.parametrize("variant", ["gemma4", "qwen3_vl", "smolvlm"])
+def test_whole_numbers_written_with_a_point(copy_of, assert_exports_as, variant):
+    folder = copy_of(variant)
+    for name in ("preprocessor_config.json", "generation_config.json", "tokenizer.json"):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text(), parse_int=float)))
+    assert_exports_as(folder, variant)
 
 
 def test_merges_written_as_strings(copy_of, assert_exports_as):

@@ -2,13 +2,14 @@
 
 import re
 import shlex
+import signal
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from keenvl.cli.export_gguf import export_gguf as command
-from keenvl.export import export_gguf
+from keenvl.export import export_gguf, writer
 from keenvl.export.architectures import gemma
 from keenvl.export.llama_server import serve
 
@@ -35,6 +36,12 @@ def test_text_only_writes_one_file(tiny, tmp_path):
     printed = run(tiny("ernie").folder, "--out", tmp_path, "--text-only").stdout
     assert [path.name for path in tmp_path.iterdir()] == ["ernie-f16.gguf"]
     assert "Note: This is ERNIE-4.5-VL's text path only" in printed
+
+
+def test_being_terminated_leaves_nothing(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer.gguf, "quantize", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert run(tiny("gemma").folder, "--out", tmp_path).exit_code == 130
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_terminal_shows_progress(tiny, tmp_path, monkeypatch):

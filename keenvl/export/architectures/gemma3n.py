@@ -12,7 +12,7 @@ from ..declaration import Architecture, Entry, Names, Plan, Precision, To, requi
 from ..lazy import LazyTensor, concatenate, stack
 from .decoder import FULL, SLIDING, layers, text_model
 from .gemma import SANDWICH, final_soft_cap, two_ropes
-from .tower import GELU, encoder_metadata, image_setting, picture_metadata
+from .tower import GELU, encoder_metadata, image_size, picture_metadata
 
 # Built into llama.cpp.
 _FIRST_SHARED_LAYER = 20
@@ -202,7 +202,7 @@ def _embed_media_tokens(checkpoint: Checkpoint) -> None:
 
 
 def _vision(checkpoint: Checkpoint) -> Plan:
-    config, size = checkpoint.config.vision_config, image_setting(checkpoint, "size", "height")
+    config, size = checkpoint.config.vision_config, image_size(checkpoint, "size", "height")
     require_settings(config, architecture="mobilenetv5_300m_enc")
     if config.hidden_size != checkpoint.text_config.hidden_size:
         raise ValueError("llama.cpp needs Gemma 3n's decoder and vision tower to have the same hidden_size.")

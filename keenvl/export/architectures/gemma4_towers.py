@@ -7,6 +7,7 @@ from torch.nn.functional import softplus
 
 from ..checkpoint import Checkpoint
 from ..declaration import Entry, Metadata, Names, Plan, Precision, To, require, require_settings, take, within
+from ..files import whole_number
 from .gemma3n import CONFORMER_CONVOLUTION, conformer_feed_forward
 from .tower import GELU, encoder_metadata, image_settings, picture_metadata, vit_metadata
 
@@ -107,10 +108,10 @@ def _picture(checkpoint: Checkpoint) -> Metadata:
 
 def _token_budget(checkpoint: Checkpoint) -> tuple[str, ...]:
     """transformers scales every picture, up or down, to fill this budget."""
-    budget = str(image_settings(checkpoint).get("max_soft_tokens", 280))
+    budget = whole_number("max_soft_tokens", image_settings(checkpoint).get("max_soft_tokens", 280))
     # A picture's tokens attend to one another, so they must fit in one batch, even rounded up.
-    batch = ("--ubatch-size", "2048") if int(budget) > 280 else ()
-    return ("--image-min-tokens", budget, "--image-max-tokens", budget, *batch)
+    batch = ("--ubatch-size", "2048") if budget > 280 else ()
+    return ("--image-min-tokens", str(budget), "--image-max-tokens", str(budget), *batch)
 
 
 def _vision(checkpoint: Checkpoint) -> Plan:

@@ -5,7 +5,7 @@ from typing import Any
 from ..checkpoint import Checkpoint
 from ..declaration import Architecture, Names, Plan, Precision, To, require, require_settings, take, within
 from .decoder import DECODER, FULL, adjacent_rope_pairs, rope_metadata, text_model
-from .tower import image_setting, picture_metadata, vit_metadata
+from .tower import image_size, picture_metadata, vit_metadata
 
 _PROJECTOR: Names = {
     "norm": "mm.input_norm",
@@ -43,7 +43,7 @@ def _vision(checkpoint: Checkpoint) -> list[Plan]:
         "ln_pre": "v.pre_ln",
         **within("transformer.layers.{}.", "v.blk.{}.", block),
     }
-    picture = picture_metadata(checkpoint, image_setting(checkpoint, "size", "longest_edge"), config.patch_size)
+    picture = picture_metadata(checkpoint, image_size(checkpoint, "size", "longest_edge"), config.patch_size)
     extra = picture | {"spatial_merge_size": checkpoint.config.spatial_merge_size}
     tensors = take(checkpoint, "model.vision_encoder.", tower) | take(
         checkpoint, "model.vision_projection.", _PROJECTOR

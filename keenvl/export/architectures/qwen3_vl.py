@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..checkpoint import Checkpoint
 from ..declaration import Architecture, Metadata, Names, Plan, Precision, To, require, require_settings, take, within
+from ..files import whole_number
 from .decoder import DECODER, layers, rope_metadata, split_experts, text_model
 from .tower import GELU, image_settings, picture_metadata, vit_metadata
 
@@ -68,7 +69,7 @@ def _transpose_experts(checkpoint: Checkpoint) -> None:
     ]
     if any(weights[name].shape != expected[name] for name in stacks):
         for name in stacks:
-            weights[name] = replace(weights[name].map_rows(lambda experts: experts.mT), dtype=weights[name].dtype)
+            weights[name] = weights[name].map_rows(lambda experts: experts.mT)
 
 
 def _vision(checkpoint: Checkpoint) -> list[Plan]:
@@ -79,12 +80,15 @@ def _vision(checkpoint: Checkpoint) -> list[Plan]:
     taps = list(config.deepstack_visual_indexes)
     size = math.isqrt(config.num_position_embeddings) * config.patch_size
     # Despite their names, the edges are areas.
-    areas = settings.get("size") or {}
+    edges = settings.get("size") or {}
+    areas = {
+        "min_pixels": settings.get("min_pixels") or edges.get("shortest_edge"),
+        "max_pixels": settings.get("max_pixels") or edges.get("longest_edge"),
+    }
     extra = picture_metadata(checkpoint, size, config.patch_size) | {
         "spatial_merge_size": config.spatial_merge_size,
         "is_deepstack_layers": [layer in taps for layer in range(config.depth)],
-        "image_min_pixels": settings.get("min_pixels") or areas.get("shortest_edge"),
-        "image_max_pixels": settings.get("max_pixels") or areas.get("longest_edge"),
+        **{f"image_{bound}": whole_number(bound, area) for bound, area in areas.items() if area},
     }
     tensors = take(checkpoint, "model.visual.", _VISION)
     for index, layer in enumerate(taps):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..checkpoint import Checkpoint
 from ..declaration import Architecture, Plan, To, require, require_settings, take
 from .decoder import DECODER, adjacent_rope_pairs, layers, rope_metadata, text_model
-from .tower import SIGLIP, image_setting, image_settings, siglip_metadata
+from .tower import SIGLIP, image_settings, image_size, siglip_metadata
 
 
 def _text(checkpoint: Checkpoint) -> Plan:
@@ -19,11 +19,11 @@ def _text(checkpoint: Checkpoint) -> Plan:
 def _vision(checkpoint: Checkpoint) -> list[Plan]:
     config = checkpoint.config
     require("do_image_splitting", image_settings(checkpoint).get("do_image_splitting", True), True)
-    tile = image_setting(checkpoint, "max_image_size", "longest_edge")
+    tile = image_size(checkpoint, "max_image_size", "longest_edge")
     require("max_image_size", tile, config.vision_config.image_size)
     extra = {
         "projector.scale_factor": config.scale_factor,
-        "preproc_image_size": image_setting(checkpoint, "size", "longest_edge"),
+        "preproc_image_size": image_size(checkpoint, "size", "longest_edge"),
     }
     tensors = take(checkpoint, "model.vision_model.", SIGLIP)
     tensors |= take(checkpoint, "model.connector.", {"modality_projection.proj": "mm.model.fc"})

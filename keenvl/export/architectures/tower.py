@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from ..checkpoint import Checkpoint
 from ..declaration import Metadata, Names, Precision, To, require, within
+from ..files import number, whole_number
 
 # llama.cpp's GELU is the tanh form. The exact one is within 5e-4 of it.
 GELU = ("gelu_pytorch_tanh", "gelu")
@@ -50,6 +51,10 @@ def image_setting(checkpoint: Checkpoint, *path: str) -> Any:
     return value
 
 
+def image_size(checkpoint: Checkpoint, *path: str) -> int:
+    return whole_number(f"The image processor's {'.'.join(path)}", image_setting(checkpoint, *path))
+
+
 def encoder_metadata(
     checkpoint: Checkpoint,
     modality: Literal["vision", "audio"],
@@ -78,13 +83,15 @@ def picture_metadata(checkpoint: Checkpoint, size: int, patch_size: int, *, norm
     """How pixels are prepared. `normalizes` is what the family's processor does unless its config says otherwise."""
     settings = image_settings(checkpoint)
     require("do_rescale", settings.get("do_rescale", True), True)
-    if not math.isclose(factor := settings.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-4):
+    if not math.isclose(
+        factor := number("rescale_factor", settings.get("rescale_factor", 1 / 255)), 1 / 255, rel_tol=1e-4
+    ):
         require("rescale_factor", factor, 1 / 255)
 
     def per_channel(key: str, neutral: float) -> list[float]:
         value = image_setting(checkpoint, key) if settings.get("do_normalize", normalizes) else neutral
         # Stored as integers, these would load without complaint and blank every picture.
-        return [float(channel) for channel in (value if isinstance(value, list) else [value] * 3)]
+        return [number(key, channel) for channel in (value if isinstance(value, list) else [value] * 3)]
 
     mean, deviation = per_channel("image_mean", 0), per_channel("image_std", 1)
     return {"image_size": size, "patch_size": patch_size, "image_mean": mean, "image_std": deviation}
