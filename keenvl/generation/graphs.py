@@ -74,6 +74,11 @@ class _Graph:
             stream.wait_stream(self.stream)
             self.stream = stream
 
+    def replay(self, tokens: Tensor) -> Tensor:
+        self.tokens.copy_(tokens)
+        self.graph.replay()
+        return self.logits.clone()
+
 
 class GraphPool:
     """A model's graphs, by batch size."""
@@ -86,17 +91,29 @@ class GraphPool:
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphPool, ()  # a copy of a model has other weights, so it captures its own
 
-    def find(self, signature: Hashable, rows: int) -> _Graph | None:
+    def obtain(self, step: Step, signature: Hashable, tokens: Tensor, state: Callable[[], Tensor]) -> _Graph | None:
+        """The graph for this many tokens, captured now if it is missing and may be. The caller holds `_lock`."""
+        rows = len(tokens)
         if signature != self.signature:
             self.signature, self.graphs = signature, OrderedDict()
         if rows in self.graphs:
             self.graphs.move_to_end(rows)
+        elif len(set(_running_threads)) <= 1:
+            self.graphs[rows] = _Graph(step, tokens, state())
+            if len(self.graphs) > MAX_GRAPHS:
+                self.graphs.popitem(last=False)
         return self.graphs.get(rows)
 
-    def add(self, rows: int, graph: _Graph) -> None:
-        self.graphs[rows] = graph
-        if len(self.graphs) > MAX_GRAPHS:
-            self.graphs.popitem(last=False)
+    def run(self, step: Step, signature: Hashable, tokens: Tensor, state: Tensor) -> tuple[Tensor, bool]:
+        """The logits of one step from a `state` of the caller's making, and whether a graph was replayed."""
+        if signature is not None:
+            with _lock, torch.cuda.device(tokens.device):
+                if (graph := self.obtain(step, signature, tokens, lambda: state)) is not None:
+                    graph.follow_current_stream()
+                    graph.ready_for = None
+                    graph.state.copy_(state)
+                    return graph.replay(tokens), True
+        return _run(step, tokens, state), False
 
 
 class DecodeSession:
@@ -144,10 +161,7 @@ class DecodeSession:
         signature = self._signature()
         if signature is not None:
             with _lock, torch.cuda.device(tokens.device):
-                graph = self._pool.find(signature, len(tokens))
-                if graph is None and len(set(_running_threads)) <= 1:
-                    graph = _Graph(self._step, tokens, self._state(buffers, column))
-                    self._pool.add(len(tokens), graph)
+                graph = self._pool.obtain(self._step, signature, tokens, lambda: self._state(buffers, column))
                 if graph is not None:
                     return self._replay(graph, tokens, buffers, column)
         return _run(self._step, tokens, self._state(buffers, column))
@@ -157,8 +171,7 @@ class DecodeSession:
         placement = self._identity, buffers[0].shape[1], [buffer.data_ptr() for buffer in buffers]
         if graph.ready_for != (placement, column):  # another request ran in between, or the cache has moved
             graph.state.copy_(self._state(buffers, column))
-        graph.tokens.copy_(tokens)
-        graph.graph.replay()
+        logits = graph.replay(tokens)
         graph.ready_for = placement, column + 1
         self.replayed = True
-        return graph.logits.clone()
+        return logits

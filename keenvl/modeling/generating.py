@@ -4,23 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from torch import Tensor
+from transformers import GenerationConfig
 
 from keenvl.generation.cache import CONTENT, NEXT_POSITION, adopt
-from keenvl.generation.graphs import DecodeSession, GraphPool, generating
+from keenvl.generation.graphs import DecodeSession, generating
 from keenvl.generation.reuse import keep_common_prefix
-from keenvl.modeling.backbone import MEDIA_ARGUMENTS, Backbone
+from keenvl.modeling.backbone import MEDIA_ARGUMENTS
+from keenvl.modeling.batched import Batched
 from keenvl.modeling.masks import real_columns
 from keenvl.modeling.prompt import Prompt
 from keenvl.modeling.step import DecodeStep
 
 
-class Generating(PreTrainedModel, GenerationMixin):
-    model: Backbone
-    lm_head: nn.Module
-    _graphs: GraphPool
-
+class Generating(Batched):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """See `transformers.GenerationMixin.generate`."""
         if kwargs.get("assistant_model") is not None:

@@ -1,0 +1,61 @@
+"""Running an iterator on a thread of its own."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class ReadAhead(Generic[Item]):
+    """Keeps up to `depth` items ready. If the iterator raises, the items before that are still handed out."""
+
+    def __init__(self, items: Iterable[Item], depth: int) -> None:
+        self.ready: deque[Item] = deque()  # the reader may look at these, and put one back on the left
+        self._error: BaseException | None = None
+        self._depth, self._changed = depth, threading.Condition()
+        self._has_ended = self._is_closed = False
+        self._thread = threading.Thread(target=self._fill, args=(items,), name="keenvl-read-ahead", daemon=True)
+        self._thread.start()
+
+    def _fill(self, items: Iterable[Item]) -> None:
+        try:
+            for item in items:
+                with self._changed:
+                    self.ready.append(item)
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: self._is_closed or len(self.ready) < self._depth)
+                    if self._is_closed:
+                        return
+        except BaseException as error:
+            self._error = error
+        finally:
+            with self._changed:
+                self._has_ended = True
+                self._changed.notify_all()
+
+    def wait(self) -> bool:
+        """Block until an item is ready. False means that none will be."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.ready or self._has_ended)
+        if not self.ready and self._error is not None:
+            raise self._error
+        return bool(self.ready)
+
+    def __iter__(self) -> Iterator[Item]:
+        while self.wait():
+            yield self.take()
+
+    def take(self) -> Item:
+        with self._changed:
+            self._changed.notify_all()
+            return self.ready.popleft()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        # Python can crash if it exits while a thread is in native code. But the iterator may be blocked for good.
+        if self._thread is not threading.current_thread():
+            self._thread.join(timeout=2)

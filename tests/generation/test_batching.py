@@ -1,0 +1,237 @@
+"""Continuous batching gives each request the tokens that `generate` gives it alone."""
+
+import itertools
+import threading
+
+import pytest
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+from keenvl.generation import scheduler
+from keenvl.generation.rows import PaddedRows
+from keenvl.generation.scheduler import READ_AHEAD
+from keenvl.modeling import batch_runner
+from keenvl.modeling.batch_runner import BatchRunner
+from tests.generation.test_fast_path import DEVICE, ON_GPU, load_fast
+from tests.support.tiny import picture, prompts, turn
+
+TEXTS = [[5, 6, 7], [9], [8, 4, 11, 12, 13, 20], [30, 31]]
+
+
+def requests_for(tiny):
+    conversations = [messages for batch in prompts(tiny.family).values() for messages in batch][2:]
+    limits = itertools.cycle([9, 1, 14, 4, 6])
+    return [{**tiny.inputs(messages), "max_new_tokens": next(limits)} for messages in conversations] + [
+        {"input_ids": torch.tensor([ids]), "max_new_tokens": next(limits)} for ids in TEXTS[:2]
+    ]
+
+
+def alone(model, request, **options):
+    request = request if isinstance(request, dict) else {"input_ids": torch.tensor([request])}
+    return model.generate(**request, **options)[0, request["input_ids"].shape[1] :].tolist()
+
+
+def tokens(results):
+    assert [output.error for output in results.values()] == [None] * len(results)
+    return [output.generated_tokens for output in results.values()]
+
+
+def rows(count, **options):
+    return {"continuous_batching_config": ContinuousBatchingConfig(max_requests_per_batch=count, **options)}
+
+
+@pytest.fixture
+def batch_sizes(monkeypatch):
+    sizes, decode = [], BatchRunner.decode
+    monkeypatch.setattr(BatchRunner, "decode", lambda *args: sizes.append(len(args[1])) or decode(*args))
+    return sizes
+
+
+def generate_together(model, requests, monkeypatch, **options):
+    """The model starts only once all requests have been read, so that the batches do not depend on timing."""
+    read, open_rows = threading.Event(), BatchRunner.open_rows
+    monkeypatch.setattr(BatchRunner, "open_rows", lambda *arguments: read.wait() and open_rows(*arguments))
+
+    def feed():
+        yield from requests
+        read.set()
+
+    return model.generate_batch(feed(), **options)
+
+
+def test_same_tokens_as_one_at_a_time(tiny, monkeypatch):
+    requests = requests_for(tiny)
+    results = generate_together(tiny.model, requests, monkeypatch, **rows(3))
+    assert tokens(results) == [alone(tiny.model, request) for request in requests]
+    assert list(results) == [f"req_{index}" for index in range(len(requests))]
+    for output, request in zip(results.values(), requests, strict=True):
+        assert (type(output), output.status) == (GenerationOutput, RequestStatus.FINISHED)
+        assert output.prompt_ids == request["input_ids"][0].tolist()
+
+
+def test_on_the_triton_kernels(tiny_of, monkeypatch):
+    """Short, for the interpreter's sake. `test_on_a_gpu` goes further."""
+    tiny = tiny_of("smolvlm")
+    fast, requests = load_fast(tiny), [{"input_ids": torch.tensor([ids]), "max_new_tokens": 2} for ids in TEXTS[2:]]
+    monkeypatch.setattr(PaddedRows, "step", None)
+    results = generate_together(fast, requests, monkeypatch)
+    assert tokens(results) == [alone(tiny.model, request) for request in requests]
+    assert fast.backends_used()["decoding"] == ["cuda_graph" if ON_GPU else "eager"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "sdpa"])
+def test_on_a_gpu(tiny, backend):
+    model, requests = tiny.load(attn_implementation=backend, device_map=DEVICE), requests_for(tiny)
+    options = {"repetition_penalty": 1.1, "eos_token_id": alone(tiny.model, requests[0])[1]}
+    expected = [alone(tiny.model, request, **options) for request in requests]
+    stream = model.stream_batch(requests * 3, **options, **rows(7))
+    results = {}
+    for output in stream:
+        results[output.request_id] = output.generated_tokens
+        # `generate` shares the graphs, and may run between two results.
+        assert alone(model, {"input_ids": torch.tensor([[9]], device=DEVICE)}, max_new_tokens=3) == alone(
+            tiny.model, [9], max_new_tokens=3
+        )
+    assert [results[f"req_{index}"] for index in range(len(results))] == expected * 3
+    assert ("cuda_graph" in model.backends_used()["decoding"]) == (backend == "triton")
+
+
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+def test_token_lists_padding_and_default_lengths(ernie):
+    padded = {"input_ids": [0, 0, 5, 6, 7], "attention_mask": [0, 0, 1, 1, 1]}
+    expected = [alone(ernie.model, ids) for ids in TEXTS[:2]]
+    assert tokens(ernie.model.generate_batch([*TEXTS[:2], padded])) == [*expected, expected[0]]
+    by_total_length = ernie.model.generate_batch(TEXTS[:2], GenerationConfig(max_length=5), record_timestamps=True)
+    assert tokens(by_total_length) == [expected[0][:2], expected[1][:4]]
+    assert [len(output.timestamps) for output in by_total_length.values()] == [2, 4]
+    assert ernie.model.generate_batch([]) == {}
+
+
+@pytest.mark.parametrize("device_keeps_up", [True, False])
+def test_end_tokens_and_processors_that_read_the_history(ernie, device_keeps_up, monkeypatch):
+    monkeypatch.setattr(scheduler._Sampled, "has_arrived", device_keeps_up)
+    ends = [alone(ernie.model, ids, max_new_tokens=4)[at] for ids, at in zip(TEXTS, (3, 0), strict=False)]
+    lengths = []
+    for options in (
+        {"eos_token_id": ends},
+        {"eos_token_id": ends, "min_new_tokens": 5, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+        {"forced_eos_token_id": 7, "begin_suppress_tokens": ends, "do_sample": True, "top_k": 1},
+    ):
+        found = tokens(ernie.model.generate_batch(TEXTS, max_new_tokens=8, **options))
+        assert found == [alone(ernie.model, ids, max_new_tokens=8, **options) for ids in TEXTS]
+        lengths.append([len(answer) for answer in found[:2]])
+    assert lengths[0] == [4, 1]
+
+
+def test_an_answer_ends_with_the_context(ernie):
+    results = ernie.model.generate_batch([[5] * 2045, [5] * 2048], max_new_tokens=9)
+    assert len(results["req_0"].generated_tokens) == 3
+    assert "no room within this model's context of 2048" in results["req_1"].error
+
+
+def test_a_freed_place_is_refilled(ernie, batch_sizes, monkeypatch):
+    requests = [{"input_ids": [5, 6], "max_new_tokens": limit} for limit in (20, 4, 4, 4, 4)]
+    generate_together(ernie.model, requests, monkeypatch, **rows(2))
+    assert len(batch_sizes) == 19  # the long request's steps, which the short ones all shared
+    assert max(batch_sizes) == 2
+
+
+def test_the_batch_is_sized_from_free_memory(ernie, batch_sizes, monkeypatch):
+    column_bytes, columns_a_row = 3 * 2 * 2 * 16 * 4, 8 * 5 // 4 + 256
+    monkeypatch.setattr(batch_runner, "_free_bytes", lambda device: 2 * 3 * columns_a_row * column_bytes)
+    generate_together(ernie.model, [[5, 6]] * 7, monkeypatch, max_new_tokens=6, **rows(8, max_memory_percent=0.5))
+    assert max(batch_sizes) == 3
+
+
+def test_running_out_of_memory_delays_a_request(ernie, batch_sizes, monkeypatch):
+    held, add, remove = set(), PaddedRows.add, PaddedRows.remove
+
+    def add_within_two(self, request, layers):
+        if len(held) == 2 or request.prompt_length == 6:
+            raise torch.OutOfMemoryError("out of memory")
+        held.add(request)
+        add(self, request, layers)
+
+    monkeypatch.setattr(PaddedRows, "add", add_within_two)
+    monkeypatch.setattr(PaddedRows, "remove", lambda self, request: held.discard(request) or remove(self, request))
+    results = generate_together(ernie.model, TEXTS, monkeypatch, max_new_tokens=4)
+    assert results.pop("req_2").error == "out of memory"  # even with the whole memory to itself
+    assert tokens(results) == [alone(ernie.model, ids, max_new_tokens=4) for ids in (*TEXTS[:2], TEXTS[3])]
+
+
+def test_a_bad_request_fails_alone(tiny_of, monkeypatch):
+    tiny = tiny_of("lightonocr")
+    good = dict(tiny.inputs([turn(picture(60, 90))]))
+    bad = {
+        "placeholders": {"input_ids": good["input_ids"]},
+        "outside this model's vocabulary": [5, 9999],
+        "one or more token ids": [],
+        "one row": tiny.inputs([turn("a")], [turn("b")]),
+        "must hold numbers": "Hello",
+        "does not take labels": good | {"labels": good["input_ids"]},
+        "max_new_tokens must be": good | {"max_new_tokens": 0},
+        "not finite": good | {"pixel_values": good["pixel_values"] * torch.nan},
+        "shape": good | {"pixel_values": good["pixel_values"][:, :2]},  # found only when the tower runs
+    }
+    *failed, last = generate_together(tiny.model, [*bad.values(), good], monkeypatch, max_new_tokens=4).values()
+    for cause, output in zip(bad, failed, strict=True):
+        assert output.status == RequestStatus.FAILED
+        assert cause in output.error
+    assert last.generated_tokens == alone(tiny.model, good, max_new_tokens=4)
+
+
+def test_settings_that_would_be_ignored_are_refused(ernie):
+    for options, cause in [
+        ({"num_beams": 2}, "num_beams"),
+        ({"stop_strings": ["."]}, "stop_strings"),
+        ({"pixel_values": torch.zeros(1)}, "pixel_values"),
+        (rows(0), "max_requests_per_batch"),
+        (rows(2, max_memory_percent=80), "max_memory_percent"),
+        (rows(2, return_logprobs=True), "return_logprobs"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=cause):
+            ernie.model.stream_batch(TEXTS, **options)
+    with pytest.raises(TypeError, match="one request for each conversation"):
+        ernie.model.generate_batch(ernie.inputs([turn("a")]))
+
+
+def test_a_sample_depends_on_its_own_seed_alone(ernie):
+    def sample(requests, count, seed):
+        torch.manual_seed(seed)
+        return tokens(ernie.model.generate_batch(requests, do_sample=True, max_new_tokens=6, **rows(count)))
+
+    first = sample([[5, 6]] * 3, 3, seed=0)
+    assert first == sample([[5, 6]] * 3, 1, seed=0) != sample([[5, 6]] * 3, 3, seed=1)
+    assert len(set(map(tuple, first))) == 3
+    seeded = {"input_ids": [5, 6], "seed": 7}
+    assert sample([[9], seeded], 2, seed=0)[1:] == sample([seeded], 2, seed=1)
+
+
+def test_a_stream_reads_a_little_ahead_on_another_thread(ernie):
+    readers = []
+
+    def endless():
+        while True:
+            readers.append(threading.current_thread())
+            yield [5, 6]
+
+    stream = ernie.model.stream_batch(endless(), max_new_tokens=2, **rows(2))
+    assert next(stream).request_id == "req_0"
+    assert torch.is_grad_enabled()
+    stream.close()
+    readers[0].join(timeout=10)
+    assert not readers[0].is_alive()
+    assert len(readers) <= READ_AHEAD + 3
+
+
+def test_an_iterator_that_raises_loses_no_earlier_request(ernie):
+    def breaking():
+        yield from TEXTS
+        raise OSError("the disk went away")
+
+    ended = []
+    with pytest.raises(OSError, match="the disk went away"):
+        ended.extend(ernie.model.stream_batch(breaking(), max_new_tokens=3))
+    assert [len(output.generated_tokens) for output in ended] == [3] * len(TEXTS)
