@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import keenvl
-from benchmarks.workloads import SHAPES, build, make_inputs
+from benchmarks.workloads import SHAPES, build, distinct_experts, make_inputs, spread_routing
 
 ON_GPU = torch.cuda.is_available()
 
@@ -37,12 +37,16 @@ def seconds(work: Callable[[], Any], runs: int) -> float:
     return statistics.median(times)
 
 
+def peak_gib() -> dict[str, float]:
+    """What PyTorch has allocated on the GPU at most."""
+    return {"peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1)} if ON_GPU else {}
+
+
 def time_generate(model: Any, rows: int, new_tokens: int, **options: Any) -> dict[str, float]:
     inputs = make_inputs(model, rows)
 
     def generate(count: int) -> None:
-        lengths = {"max_new_tokens": count, "min_new_tokens": count}
-        out = model.generate(**inputs, **lengths, do_sample=False, pad_token_id=0, **options)
+        out = model.generate(**inputs, max_new_tokens=count, min_new_tokens=count, pad_token_id=0, **options)
         assert out.shape[1] == inputs["input_ids"].shape[1] + count
 
     first_call = seconds(lambda: generate(new_tokens), 1)
@@ -60,7 +64,9 @@ def time_generate(model: Any, rows: int, new_tokens: int, **options: Any) -> dic
 def run(shape: str, contender: str, arguments: argparse.Namespace) -> None:
     (keenvl.register if contender == "keenvl" else keenvl.unregister)()
     model = build(shape, "cuda", arguments.layers) if ON_GPU else build(shape, "cpu", arguments.layers, torch.float32)
-    options = {"cache_implementation": "static"} if contender == "stock-compiled" else {}
+    options = spread_routing(model) if arguments.even_routing else {}
+    if contender == "stock-compiled":
+        options["cache_implementation"] = "static"
     for rows in arguments.rows:
         line: dict[str, Any] = {"shape": shape, "classes": contender, "rows": rows}
         if ON_GPU:
@@ -70,13 +76,11 @@ def run(shape: str, contender: str, arguments: argparse.Namespace) -> None:
             line |= time_generate(model, rows, arguments.new_tokens, **options)
         except torch.OutOfMemoryError:
             line["error"] = "out of memory"
-        if ON_GPU:
-            line |= {
-                "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
-                "gpu": torch.cuda.get_device_name(),
-            }
+        line |= peak_gib()
         if contender == "keenvl":
             line["backends"] = model.backends_used()
+            if rows > 1:
+                line["distinct_experts"] = distinct_experts(model, rows, **options)
         print(json.dumps(line), flush=True)
 
 
@@ -87,7 +91,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1], help="batch sizes")
     parser.add_argument("--new-tokens", type=int, default=65)
     parser.add_argument("--layers", type=int, help="cut the decoder and the tower to this depth")
+    parser.add_argument("--even-routing", action="store_true", help="make every step pick its experts afresh")
     arguments = parser.parse_args()
+    print(json.dumps({"device": torch.cuda.get_device_name() if ON_GPU else "cpu", "torch": torch.__version__}))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TRITON_CACHE_DIR"] = cache
         for shape in arguments.shapes:

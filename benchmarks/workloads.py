@@ -83,3 +83,26 @@ def make_inputs(model: Any, rows: int, text_tokens: int = 32, scale: float = 1.0
     if config.model_type.startswith("ernie"):
         inputs["moe_mm_token_type_ids"] = torch.isin(ids, torch.tensor(picture)).int()
     return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+
+
+def spread_routing(model: Any) -> dict[str, Any]:
+    """Make routing about even, and return the options that `generate` then needs.
+
+    A random model repeats one token, and so keeps picking the same few experts, which flatters batches and caches.
+    With embeddings that dominate the hidden state and tokens drawn at random, every step routes afresh.
+    """
+    with torch.no_grad():
+        model.get_input_embeddings().weight.mul_(1024)
+    return {"do_sample": True, "temperature": 1e9, "top_k": 0}
+
+
+def distinct_experts(model: Any, rows: int, **options: Any) -> float | None:
+    """How many of a layer's experts the rows pick between them in a decode step, averaged over the layers."""
+    top_k = getattr(model.config.text_config, "num_experts_per_tok", None)
+    if top_k is None:
+        return None
+    lengths = {"max_new_tokens": 32, "min_new_tokens": 32}
+    out = model.generate(**make_inputs(model, rows), **lengths, pad_token_id=0, return_dict_in_generate=True, **options)
+    with torch.no_grad():
+        layers = model(out.sequences[:, -1:], cache=out.cache, output_router_logits=True).router_logits
+    return round(sum(len(logits.topk(top_k).indices.unique()) for logits in layers) / len(layers), 1)

@@ -1,11 +1,11 @@
 """Choosing and loading the model that a command runs."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import typer
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from keenvl.integrations.auto import FAMILIES
 
@@ -20,6 +20,15 @@ ModelOption = Annotated[
         show_default=False,
     ),
 ]
+Quantize = Annotated[Literal["int8", "nf4", "fp4"] | None, typer.Option(help="Quantise the decoder while loading.")]
+GpuMemory = Annotated[float | None, typer.Option(min=0, metavar="GIB", help="The most memory to use on each GPU.")]
+QUANTIZATIONS = {
+    "int8": BitsAndBytesConfig(load_in_8bit=True),
+    **{
+        kind: BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=True)
+        for kind in ("nf4", "fp4")
+    },
+}
 
 
 def default_model() -> str:
@@ -41,7 +50,14 @@ def load_config(name: str) -> Any:
     return config
 
 
-def load_model(name: str, config: Any) -> Any:
-    return AutoModelForImageTextToText.from_pretrained(
-        name, config=config, device_map="auto" if torch.cuda.is_available() else None
-    )
+def load_model(name: str, config: Any, quantize: str | None = None, gpu_memory: float | None = None) -> Any:
+    options: dict[str, Any] = {}
+    if quantize is not None:
+        options["quantization_config"] = QUANTIZATIONS[quantize]
+    if torch.cuda.is_available():
+        options["device_map"] = "auto"
+        if gpu_memory is not None:
+            options["max_memory"] = dict.fromkeys(range(torch.cuda.device_count()), int(gpu_memory * 2**30))
+    elif gpu_memory is not None:
+        raise ValueError("--gpu-memory was given, and there is no GPU.")
+    return AutoModelForImageTextToText.from_pretrained(name, config=config, **options)

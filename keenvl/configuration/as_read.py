@@ -69,7 +69,7 @@ class SavedAsRead(PreTrainedConfig):
             return "--" in reference or Path(save_directory, reference.split(".")[0] + ".py").is_file()
 
         saved = copy.copy(self)
-        auto_map = {name: code for name, code in vars(saved).pop("auto_map", {}).items() if resolves(code)}
+        auto_map = {name: code for name, code in saved.__dict__.pop("auto_map", {}).items() if resolves(code)}
         if auto_map:
             saved.auto_map = auto_map
         super(SavedAsRead, saved).save_pretrained(save_directory, **kwargs)

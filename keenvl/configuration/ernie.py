@@ -23,7 +23,8 @@ _TEXT_FIELDS = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "initializer_range", "rms_norm_eps",
     "use_cache", "use_bias", "moe_intermediate_size", "moe_k", "moe_num_shared_experts", "output_router_logits",
-    "router_aux_loss_coef", "pad_token_id", "bos_token_id", "eos_token_id",
+    "router_aux_loss_coef", "router_z_loss_coef", "router_orthogonality_loss_coef",
+    "pad_token_id", "bos_token_id", "eos_token_id",
 )  # fmt: skip
 _REQUIRED_FIELDS = ("hidden_size", "num_hidden_layers", "moe_num_experts", "moe_intermediate_size", "moe_k")
 

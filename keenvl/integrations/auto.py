@@ -16,6 +16,7 @@ from keenvl.configuration.ernie import Ernie4_5_VLMoeConfig, FlatErnieConfig
 from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
 from keenvl.configuration.smolvlm import Idefics3Config
+from keenvl.integrations.lora import DECODER_LINEARS, default_targets
 from keenvl.integrations.pipeline import install_pipeline, remove_pipeline
 from keenvl.integrations.trl import adapt_trl
 from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration
@@ -37,6 +38,7 @@ FAMILIES: dict[Any, tuple[Any, Any]] = {
     LightOnOcrConfig: (LightOnOcrForConditionalGeneration, LightOnOCRProcessor),
 }
 CONFIGS = {config.model_type: config for config in (*FAMILIES, Mistral3Config)}
+_WITHOUT_LORA_DEFAULTS = [config.model_type for config in FAMILIES if config.model_type not in default_targets()]
 
 
 def _model_entries() -> Iterator[tuple[Any, Any, Any]]:
@@ -64,6 +66,8 @@ def register() -> None:
     """Make transformers' Auto classes and pipeline give keenvl's classes. `import keenvl` does this."""
     for mapping, key, value in _entries():
         mapping.register(key, value, exist_ok=True)
+    for model_type in _WITHOUT_LORA_DEFAULTS:
+        default_targets()[model_type] = DECODER_LINEARS
     install_pipeline()
     adapt_trl()
 
@@ -73,4 +77,6 @@ def unregister() -> None:
     for mapping, key, value in _entries():
         if mapping._extra_content.get(key) is value:  # transformers has no public way to undo a registration
             del mapping._extra_content[key]
+    for model_type in _WITHOUT_LORA_DEFAULTS:
+        default_targets().pop(model_type, None)
     remove_pipeline()

@@ -31,33 +31,39 @@ def triton_ops() -> "TritonOps":
 
 
 @functools.cache
-def _triton_runs_on(device: torch.device) -> bool:
+def _differentiable_ops() -> ReferenceOps:
+    from keenvl.kernels.fused.training import DifferentiableOps
+
+    return DifferentiableOps()
+
+
+@functools.cache
+def triton_runs_on(device: torch.device) -> bool:
     if importlib.util.find_spec("triton") is None or device.type != "cuda" or torch.version.hip:
         return False
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _triton_obstacle(x: Tensor, gradients: bool, named: bool) -> str | None:
+def _triton_obstacle(x: Tensor, named: bool) -> str | None:
     """Why Triton cannot take `x`, if it cannot."""
     interpreted = named and os.environ.get("TRITON_INTERPRET") == "1"
-    if not (interpreted or _triton_runs_on(x.device)):
+    if not (interpreted or triton_runs_on(x.device)):
         return f"it needs the triton package and an NVIDIA GPU from Ampere on, and the model is on {x.device}"
-    if gradients:
-        return "its kernels have no backward pass: call the model under torch.no_grad()"
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"its kernels do not take {x.dtype}"
-    if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype:
-        return "its kernels do not follow autocast"
     return None
 
 
 def _choose(backend: str, x: Tensor, gradients: bool) -> ReferenceOps:
     if backend == "torch":
         return REFERENCE
-    obstacle = _triton_obstacle(x, gradients, named=backend == "triton")
+    obstacle = _triton_obstacle(x, named=backend == "triton")
     if obstacle and backend == "triton":
         raise RuntimeError(f"The Triton back end was asked for, but {obstacle}.")
-    return REFERENCE if obstacle else triton_ops()
+    if obstacle:
+        return REFERENCE
+    casts = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype
+    return _differentiable_ops() if gradients or casts else triton_ops()
 
 
 @dataclass

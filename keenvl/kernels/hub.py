@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from keenvl.kernels.operands import ExpertWeights, Routing
+from keenvl.kernels.packing import stored
 
 REPOSITORY, VERSION = "kernels-community/sonic-moe", 4
 # It is built for large batches. Below this the experts' weights are the cost, and Triton streams them as fast.
@@ -57,13 +58,21 @@ def is_available(device: torch.device) -> bool:
         return False
 
 
+def _is_plain(weights: ExpertWeights) -> bool:
+    return isinstance(weights.down, Tensor) and isinstance(weights.gate_up, Tensor) and not any(weights[2:])
+
+
 def suits(x: Tensor, weights: ExpertWeights) -> bool:
     aligned = all(width % 64 == 0 for width in weights.down.shape[1:])
-    return len(x) >= MIN_TOKENS and x.dtype == weights.down.dtype == torch.bfloat16 and aligned
+    return len(x) >= MIN_TOKENS and x.dtype == weights.down.dtype == torch.bfloat16 and aligned and _is_plain(weights)
 
 
 def experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
-    kernel = load()
+    if not _is_plain(weights):
+        raise ValueError(
+            "experts_implementation='sonicmoe' takes neither quantised experts nor LoRA on them: use 'auto'."
+        )
+    kernel, gate_up, down = load(), stored(weights.gate_up), stored(weights.down)
     tokens = torch.arange(len(x), dtype=torch.int32, device=x.device).repeat_interleave(routing.ids.shape[1])
     # It takes flat (token, expert, weight) triples, drops ids of E and above, and wants the expert axis last.
     out, _ = kernel.moe_general_routing_inputs(
@@ -71,11 +80,11 @@ def experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
         routing.weights.flatten().to(x.dtype),
         tokens,
         routing.ids.flatten().int(),
-        weights.gate_up.permute(1, 2, 0),
+        gate_up.permute(1, 2, 0),
         None,
-        weights.down.permute(1, 2, 0),
+        down.permute(1, 2, 0),
         None,
-        E=len(weights.down),
+        E=len(down),
         activation_type=kernel.enums.ActivationType.SWIGLU,
         is_inference_mode_enabled=not torch.is_grad_enabled(),
         concat_layout=True,

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from keenvl.kernels.packing import Weight
+
 
 def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy host data to `device` without waiting for the work queued there."""
@@ -40,15 +42,25 @@ class Routing(NamedTuple):
     weights: Tensor
 
 
+class LowRank(NamedTuple):
+    """LoRA: a matrix plus `scale * up @ down`. For a stack of experts, both have a leading axis E."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: float
+
+
 class DenseWeights(NamedTuple):
-    gate: Tensor  # [W, H]
-    up: Tensor  # [W, H]
-    down: Tensor  # [H, W]
+    gate: Weight  # [W, H]
+    up: Weight  # [W, H]
+    down: Weight  # [H, W]
 
 
 class ExpertWeights(NamedTuple):
-    gate_up: Tensor  # [E, 2W, H]
-    down: Tensor  # [E, H, W]
+    gate_up: Weight  # [E, 2W, H]
+    down: Weight  # [E, H, W]
+    gate_up_lora: LowRank | None = None
+    down_lora: LowRank | None = None
 
 
 class Span(NamedTuple):

@@ -1,12 +1,14 @@
 """Every operation in plain PyTorch: the definition of a right result, the CPU path, and the path with gradients."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing, Span
+from keenvl.kernels.operands import AttentionPlan, ExpertWeights, LowRank, Norm, Rotation, Routing, Span
+from keenvl.kernels.packing import Packed, Weight, stored, unpack, with_data
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -20,6 +22,7 @@ class ReferenceOps:
     """The operations that layers call. A faster back end subclasses this and overrides what it has kernels for."""
 
     name = "torch"
+    fuses = False  # has the kernels for decoding, which have no backward pass
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
@@ -66,19 +69,53 @@ class ReferenceOps:
             ids, weights = ids.where(members[:, None], logits.shape[-1]), weights * members[:, None]
         return Routing(ids, weights)
 
+    def unpack(self, weight: Weight) -> Tensor:
+        return unpack(weight)
+
+    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+        """`x @ weight.T`. The unpacked weight is not kept for the backward pass."""
+        return _PackedLinear.apply(x, weight, self)
+
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
         """The weighted sum of each token's experts, [N, H]."""
-        picks = routing.ids.flatten()
-        counts = torch.bincount(picks, minlength=len(weights.down)).tolist()
+        picks, count = routing.ids.flatten(), weights.down.shape[0]
+        counts = torch.bincount(picks, minlength=count).tolist()
+        gate_up = self._by_expert(weights.gate_up, weights.gate_up_lora)
+        down = self._by_expert(weights.down, weights.down_lora)
         out = torch.zeros_like(x, dtype=torch.float32)
-        # One unbind has one backward; indexing each expert would make a full-size gradient for each.
-        experts = zip(weights.gate_up.unbind(), weights.down.unbind(), picks.argsort().split(counts), strict=False)
-        for gate_up, down, slots in experts:
-            if len(slots):
+        for expert, slots in enumerate(picks.argsort().split(counts)[:count]):
+            # The first expert always runs, so that the weights get a gradient even if no token picks them.
+            if len(slots) or expert == 0:
                 tokens = slots // routing.ids.shape[1]
-                gate, up = F.linear(x[tokens], gate_up).chunk(2, dim=-1)
-                out.index_add_(0, tokens, F.linear(F.silu(gate) * up, down) * routing.weights.flatten()[slots, None])
+                gate, up = gate_up(expert, x[tokens]).chunk(2, dim=-1)
+                out.index_add_(0, tokens, down(expert, F.silu(gate) * up) * routing.weights.flatten()[slots, None])
         return out.to(x.dtype)
+
+    def _by_expert(self, weight: Weight, lora: LowRank | None) -> Callable[[int, Tensor], Tensor]:
+        # One unbind has one backward; indexing each expert would make a full-size gradient for each.
+        matrices = stored(weight).unbind()
+        downs, ups = (lora.down.unbind(), (lora.up * lora.scale).unbind()) if lora else ((), ())
+
+        def multiply(expert: int, x: Tensor) -> Tensor:
+            matrix = with_data(weight, matrices[expert])
+            out = F.linear(x, matrix) if isinstance(matrix, Tensor) else self.linear(x, matrix)
+            if lora:
+                out = out + F.linear(F.linear(x.to(lora.down.dtype), downs[expert]), ups[expert]).to(out.dtype)
+            return out
+
+        return multiply
+
+
+class _PackedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Packed, ops: ReferenceOps) -> Tensor:
+        ctx.weight, ctx.ops = weight, ops
+        out = F.linear(x.to(weight.dtype), ops.unpack(weight))
+        return out if torch.is_autocast_enabled(x.device.type) else out.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+        return d_out.to(ctx.weight.dtype) @ ctx.ops.unpack(ctx.weight), None, None
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool = False, mask: Tensor | None = None) -> Tensor:

@@ -1,10 +1,12 @@
 """The one decoder that every family uses."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from keenvl.configuration.description import DecoderSpec
 from keenvl.modeling.layers.attention import Attention
@@ -13,11 +15,14 @@ from keenvl.modeling.layers.experts import SparseMLP
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.layers.norm import RMSNorm
 
+_FUSING = Attention, MLP, SparseMLP
 
-def _fuses(block: Any, norm: RMSNorm, context: Context) -> bool:
-    if not (context.takes_matvec() and type(block) in (Attention, MLP, SparseMLP)):
-        return False
-    return is_bare(norm, RMSNorm) and block.can_fuse(context)
+
+def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
+    """`hidden + block(norm(hidden))` in a few kernels, where there are few tokens and no module has to be called."""
+    if context.takes_matvec() and is_bare(norm, RMSNorm) and any(is_bare(block, kind) for kind in _FUSING):
+        return block.fused(hidden, norm, context)
+    return None
 
 
 class DecoderLayer(GradientCheckpointingLayer):
@@ -32,23 +37,22 @@ class DecoderLayer(GradientCheckpointingLayer):
     def forward(self, hidden: Tensor, *, context: Context, with_logits: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """With `with_logits`, a sparse layer returns its router logits too."""
         hidden, context = hidden.contiguous(), context.on(hidden.device)
-        if _fuses(self.self_attn, self.input_layernorm, context):
-            hidden = self.self_attn.fused(hidden, self.input_layernorm, context)
+        if (fused := _fused(self.self_attn, hidden, self.input_layernorm, context)) is not None:
+            hidden = fused
         else:
             hidden = hidden + self.self_attn(self.input_layernorm(hidden, context.ops), context)
 
-        if not with_logits and _fuses(self.mlp, self.post_attention_layernorm, context):
-            return self.mlp.fused(hidden, self.post_attention_layernorm, context)
+        if not with_logits and (fused := _fused(self.mlp, hidden, self.post_attention_layernorm, context)) is not None:
+            return fused
         out = self.mlp(self.post_attention_layernorm(hidden, context.ops), context)
         if isinstance(out, Tensor):
             return hidden + out
         return (hidden + out[0], out[1]) if with_logits else hidden + out[0]
 
 
-class DecoderOutput(NamedTuple):
-    last_hidden_state: Tensor
-    hidden_states: tuple[Tensor, ...] | None
-    router_logits: tuple[Tensor, ...] | None
+@dataclass
+class DecoderOutput(MoeModelOutputWithPast):
+    visual_tokens: Tensor | None = None  # [N], with `router_logits`: the tokens whose logits are the vision router's
 
 
 class Decoder(nn.Module):
@@ -79,4 +83,9 @@ class Decoder(nn.Module):
             if index < len(deepstack):
                 hidden = hidden + deepstack[index].to(hidden.device)
         hidden = self.norm(hidden, context.ops)
-        return DecoderOutput(hidden, (*states[:-1], hidden) if states else None, tuple(router_logits) or None)
+        return DecoderOutput(
+            last_hidden_state=hidden,
+            hidden_states=(*states[:-1], hidden) if states else None,
+            router_logits=tuple(router_logits) or None,
+            visual_tokens=context.is_visual if router_logits else None,
+        )

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
@@ -13,12 +14,14 @@ from transformers.utils import can_return_tuple
 
 from keenvl.generation.graphs import GraphPool
 from keenvl.kernels.backends import ATTENTION_NAMES, EXPERTS_NAMES
+from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_out
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
+from keenvl.modeling.decoder import DecoderOutput
 from keenvl.modeling.generating import Generating
-from keenvl.modeling.layers.experts import Experts
+from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.router import CorrectionBias, Router
-from keenvl.modeling.losses import balance_loss
+from keenvl.modeling.losses import next_token_loss, router_losses
 from keenvl.modeling.prompt import Prompt
 from keenvl.modeling.vision.blocks import TowerLinear
 from keenvl.modeling.vision.qwen3_vl import InterpolatedPositions
@@ -48,11 +51,15 @@ class VisionLanguageModel(Generating, StoredAsPublished):
         self._tied_weights_keys = {"lm_head.weight": f"model.{self.model.decoder_name}.embed_tokens.weight"}
         self._graphs = GraphPool()
         self.loss_type = "ForCausalLM"
+        self._adapter_checked = False
+        self.register_load_state_dict_pre_hook(check_adapter_fits)
         self.set_attn_implementation(config._attn_implementation)
         self.set_experts_implementation(config._experts_implementation)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
+        if hasattr(module, "packings"):  # quantised weights only ever come from a checkpoint
+            return
         if isinstance(module, (TowerLinear, InterpolatedPositions, Router, Experts)):
             for name, weight in module.named_parameters(recurse=False):
                 init.normal_(weight, std=0.0 if name == "bias" else self.config.text_config.initializer_range)
@@ -84,7 +91,7 @@ class VisionLanguageModel(Generating, StoredAsPublished):
         """Whether experts may run on a hub kernel. The hub is not asked until one is needed, so loading never waits."""
         if kernel_config is not None:
             raise ValueError("kernel_config is not supported: choose with experts_implementation.")
-        self.model.backends.use_hub = use_kernels
+        self.model.backends.use_hub &= use_kernels
 
     def backends_used(self) -> dict[str, list[str]]:
         """The back ends that have run so far, for "attention", "experts" and "decoding"."""
@@ -170,12 +177,14 @@ class VisionLanguageModel(Generating, StoredAsPublished):
 
         loss = aux_loss = None
         if labels is not None or kwargs.get("shift_labels") is not None:
-            loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
+            loss, share = next_token_loss(logits, labels, kwargs.get("shift_labels"), kwargs.get("num_items_in_batch"))
+            if self.training and not self._adapter_checked:
+                self._adapter_checked = True
+                warn_if_experts_left_out(self.model.decoder)
         if out.router_logits is not None:
-            text = self.config.text_config
-            aux_loss = balance_loss(out.router_logits, text.num_experts_per_tok, attention_mask)
+            aux_loss, weighted = self._router_losses(out, attention_mask)
             if loss is not None:
-                loss = loss + text.router_aux_loss_coef * aux_loss.to(loss.device)
+                loss = loss + share * weighted.to(loss.device)
         return MultimodalMoeCausalLMOutputWithPast(
             loss=loss,
             aux_loss=aux_loss,
@@ -184,3 +193,17 @@ class VisionLanguageModel(Generating, StoredAsPublished):
             hidden_states=out.hidden_states,
             router_logits=out.router_logits,
         )
+
+    def _router_losses(self, out: DecoderOutput, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The balance loss, and the weighted sum of all three."""
+        text, device = self.config.text_config, out.router_logits[0].device
+        weights = [getattr(text, f"router_{name}_loss_coef", 0.0) for name in ("aux", "z", "orthogonality")]
+        real = torch.ones(out.last_hidden_state.shape[:2], dtype=torch.bool, device=device)
+        if attention_mask is not None and attention_mask.ndim == 2:
+            real = attention_mask[:, -real.shape[1] :].to(real)
+        visual = torch.zeros_like(real) if out.visual_tokens is None else out.visual_tokens.view_as(real).to(device)
+        sparse = [layer.mlp for layer in self.model.decoder.layers if isinstance(layer.mlp, SparseMLP)]
+        routers = [[group.gate.weight for group in mlp.groups] for mlp in sparse] if weights[2] else []
+        members = [(real & ~visual).flatten(), (real & visual).flatten()]
+        losses = router_losses(out.router_logits, members, text.num_experts_per_tok, routers)
+        return losses.balance, sum(weight * loss for weight, loss in zip(weights, losses, strict=True))

@@ -12,9 +12,10 @@ from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import CacheTable
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.layers.context import FEW_TOKENS, is_bare, is_observed
+from keenvl.modeling.layers.weights import is_plain_lora
 from keenvl.modeling.prompt import Prompt
 
-_CAPTURABLE = (nn.Linear, nn.Embedding, nn.ModuleList)
+_CAPTURABLE = (nn.Linear, nn.Embedding, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity)
 _OWN_PACKAGE = __name__.rpartition(".")[0]
 
 
@@ -33,7 +34,7 @@ class DecodeStep:
         """Whether this step can run, which takes Triton and all layers on one device. If so, compile its kernels."""
         probe = self.backbone.probe()
         devices = {next(layer.parameters()).device for layer in self.backbone.decoder.layers}
-        if self.backbone.backends.ops_for(probe, False).name != "triton" or devices != {probe.device}:
+        if not self.backbone.backends.ops_for(probe, False).fuses or devices != {probe.device}:
             return False
         if (kind := (probe.device, probe.dtype, bool(prompt.placed))) not in pool.rehearsed:
             self._rehearse(prompt, probe.device)
@@ -62,8 +63,19 @@ class DecodeStep:
             return None
         signature: list[object] = []
         for module in (*decoder.modules(), *self.head.modules()):
-            if is_observed(module) or not (type(module) in _CAPTURABLE or module.__module__.startswith(_OWN_PACKAGE)):
+            if is_observed(module) or (state := _state_of(module)) is None:
                 return None
-            signature.append(type(module))
+            signature.append(state)
             signature.extend((w.data_ptr(), w.dtype, w.shape) for w in module._parameters.values() if w is not None)
         return tuple(signature)
+
+
+def _state_of(module: Any) -> object:
+    """What, besides its weights, decides the kernels that `module` launches. None for a module that we do not know."""
+    if type(module) in _CAPTURABLE or type(module).__module__.startswith(_OWN_PACKAGE):
+        return type(module)
+    if type(module) is nn.Dropout:
+        return None if module.training else nn.Dropout
+    if is_plain_lora(module):
+        return module.disable_adapters, module.merged, tuple(module.active_adapters), tuple(module.scaling.items())
+    return None

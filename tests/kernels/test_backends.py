@@ -84,7 +84,7 @@ def test_a_silent_hub_is_not_waited_for(ernie, kernel_folder, monkeypatch):
 
 def test_which_shapes_suit_the_hub_kernel():
     def suits(tokens, width, dtype=torch.bfloat16):
-        weights = hub.ExpertWeights(None, torch.empty(2, 128, width, dtype=dtype))
+        weights = hub.ExpertWeights(torch.empty(2, 2 * width, 128), torch.empty(2, 128, width, dtype=dtype))
         return hub.suits(torch.empty(tokens, 128, dtype=dtype), weights)
 
     assert suits(512, 64)
@@ -93,10 +93,7 @@ def test_which_shapes_suit_the_hub_kernel():
 
 def test_triton_is_not_swapped_silently(ernie, monkeypatch):
     model = ernie.load(attn_implementation="triton")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        model(torch.tensor([[5]]))
-    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(RuntimeError, match="the model is on cpu"):
         model.generate(torch.tensor([[5]]), max_new_tokens=1)
 

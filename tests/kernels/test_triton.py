@@ -4,8 +4,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from keenvl.kernels.backends import triton_ops
-from keenvl.kernels.operands import AttentionPlan, CacheTable, DenseWeights, ExpertWeights, Norm, Rotation, Span
+from keenvl.kernels.backends import _choose, triton_ops
+from keenvl.kernels.operands import (
+    AttentionPlan,
+    CacheTable,
+    DenseWeights,
+    ExpertWeights,
+    LowRank,
+    Norm,
+    Rotation,
+    Span,
+)
+from keenvl.kernels.packing import Packed, Packing, pack, unpack
 from keenvl.kernels.reference import REFERENCE
 
 pytest.importorskip("triton")
@@ -20,6 +30,8 @@ def draw(request):
 def widen(value):
     if isinstance(value, torch.Tensor):
         return value.float() if value.is_floating_point() else value
+    if isinstance(value, Packed):
+        return unpack(value._replace(packing=value.packing._replace(dtype=torch.float32)))
     if hasattr(value, "_fields"):
         return type(value)(*map(widen, value))
     return value
@@ -131,26 +143,122 @@ def test_grouped_experts_skip_tokens_of_another_group(draw, tokens):
     check_operation("experts", draw(tokens, 72), draw_routing(tokens, 6, 3, members), draw_experts(draw, 6, 72, 40))
 
 
-def test_projection_fuses_the_norm_three_matrices_and_the_residual(draw):
-    x, residual, norm = draw(2, 600), draw(2, 22), draw_norm(draw, 600)
-    weights = [draw(height, 600, std=600**-0.5) for height in (12, 6, 4)]
+FORMATS = [None, ("nf4", True), ("fp4", False), ("int8", False)]
+
+
+def in_format(weight, format):
+    if format is None or weight is None:
+        return weight
+    if hasattr(weight, "_fields"):
+        return type(weight)(*(in_format(part, format) for part in weight))
+    packing = Packing(*format, weight.shape[-1], weight.dtype)
+    return Packed(pack(weight, packing), packing)
+
+
+@pytest.mark.parametrize("format", FORMATS[1:], ids=str)
+def test_unpacking(draw, format):
+    weight = in_format(draw(2, 11, 600), format)
+    torch.testing.assert_close(triton_ops().unpack(weight), unpack(weight))
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_projection_fuses_the_norm_three_matrices_and_the_residual(draw, format):
+    x, residual, norm = draw(2, 600), draw(2, 10), draw_norm(draw, 600)
+    weights = [in_format(draw(height, 600, std=600**-0.5), format) for height in (4, 4, 2)]
 
     def reference(x, norm, residual, *weights):
-        return residual + F.linear(REFERENCE.rms_norm(x, norm), torch.cat(weights))
+        return residual + F.linear(REFERENCE.rms_norm(x, norm), torch.cat([unpack(weight) for weight in weights]))
 
     check(triton_ops().project(x, weights, norm, residual), reference, x, norm, residual, *weights)
 
 
-@pytest.mark.parametrize(("with_dense", "with_experts"), [(True, True), (True, False), (False, True)])
-def test_matrix_vector_feed_forward(draw, with_dense, with_experts):
+def test_projection_with_lora_on_some_matrices(draw):
+    x, norm, weights = draw(2, 40), draw_norm(draw, 40), list(draw(3, 16, 40, std=0.15))
+    first, last = (LowRank(draw(rank, 40, std=0.15), draw(16, rank), 0.5 / rank) for rank in (3, 8))
+
+    def reference(x, norm, first, last, *weights):
+        x = REFERENCE.rms_norm(x, norm)
+        extras = [0 if lora is None else x @ lora.down.T @ lora.up.T * lora.scale for lora in (first, None, last)]
+        return torch.cat([F.linear(x, weight) + extra for weight, extra in zip(weights, extras, strict=True)], dim=1)
+
+    check(
+        triton_ops().project(x, weights, norm, adapters=[first, None, last]), reference, x, norm, first, last, *weights
+    )
+
+
+def gradients(ops, name, seed, *arguments):
+    """The result and the gradient of every float tensor among `arguments`, as one list."""
+    leaves = []
+
+    def leaf(value):
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            leaves.append(value.clone().requires_grad_())
+            return leaves[-1]
+        is_container = hasattr(value, "_fields") and not isinstance(value, (Packed, Rotation))
+        return type(value)(*map(leaf, value)) if is_container else value
+
+    out = getattr(ops, name)(*map(leaf, arguments))
+    return [out.detach(), *torch.autograd.grad(out, leaves, seed.to(out.dtype))]
+
+
+def check_backward(name, seed, *arguments):
+    ours = gradients(_choose("triton", seed, gradients=True), name, seed, *arguments)
+    allowed, exact = (gradients(REFERENCE, name, seed, *given) for given in (arguments, map(widen, arguments)))
+    # The float32 reference also has gradients for the weights that it unpacked.
+    exact = [tensor for tensor in exact if tensor.shape in {own.shape for own in ours}]
+    for own, rounded, wanted in zip(ours, allowed, exact, strict=True):
+        if seed.dtype == torch.float32:
+            torch.testing.assert_close(own, wanted, atol=1e-5 * float(wanted.abs().max()), rtol=1e-5)
+        else:
+            assert (own.float() - wanted).norm() <= 1.5 * (rounded.float() - wanted).norm()
+
+
+@pytest.mark.parametrize("tokens", [20, pytest.param(3000, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("format", "rank"), [(None, 0), (None, 8), (("nf4", True), 3)], ids=str)
+def test_experts_backward(draw, tokens, format, rank):
+    routing = draw_routing(tokens, 5, 2, torch.arange(tokens, device=DEVICE) % 4 > 0)
+    weights = in_format(draw_experts(draw, 5, 72, 40), format)
+    if rank:
+        loras = [LowRank(draw(5, rank, wide, std=0.1), draw(5, tall, rank), 0.5) for tall, wide in ((80, 72), (72, 40))]
+        weights = ExpertWeights(*weights[:2], *loras)
+    check_backward("experts", draw(tokens, 72), draw(tokens, 72), routing, weights)
+
+
+@pytest.mark.parametrize("adjacent", [True, False])
+def test_rotation_backward(draw, adjacent):
+    angles = torch.randn(7, 12, device=DEVICE)
+    pair = torch.stack([-angles, angles], dim=-1 if adjacent else -2).flatten(1)
+    check_backward("rotate", draw(7, 3, 24), draw(7, 3, 24), Rotation(pair.cos(), pair.sin(), adjacent))
+
+
+def test_slots_go_to_the_picked_experts_and_the_least_recently_used_is_evicted():
+    holders, (last_used, tally) = torch.full((3,), -1, device=DEVICE), torch.zeros(5, device=DEVICE).long().split(3)
+    host = torch.randn(9, 4, 6, pin_memory=DEVICE == "cuda")
+    cache = torch.zeros(3, 4, 6, device=DEVICE)
+    for picks, fetched in (([4, 7, 4], [4, 7, -1]), ([1], [1]), ([8, 4], [8, -1]), ([7, 8], [7, -1]), ([4], [-1])):
+        slots, missed = triton_ops().assign_slots(torch.tensor([picks], device=DEVICE), holders, last_used, tally)
+        triton_ops().copy_experts(cache, host, slots, missed)
+        assert missed.tolist() == fetched
+        assert torch.equal(cache[slots[0]].cpu(), host[picks])
+    assert tally.tolist() == [9, 5]
+
+
+@pytest.mark.parametrize(
+    ("with_dense", "with_experts", "format"),
+    [(True, False, None), (False, True, None), *((True, True, format) for format in FORMATS)],
+    ids=str,
+)
+def test_matrix_vector_feed_forward(draw, with_dense, with_experts, format):
     x, norm, routing = draw(2, 40), draw_norm(draw, 40), draw_routing(2, 5, 2)
     dense = DenseWeights(*draw(2, 18, 40, std=0.16), draw(40, 18, std=0.2)) if with_dense else None
     experts = draw_experts(draw, 5, 40, 12) if with_experts else None
+    dense, experts = in_format(dense, format), in_format(experts, format)
 
     def reference(x, norm, dense, experts):
         normed = REFERENCE.rms_norm(x, norm)
         if dense:
-            x = x + F.linear(F.silu(F.linear(normed, dense.gate)) * F.linear(normed, dense.up), dense.down)
+            gate, up, down = map(unpack, dense)
+            x = x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
         return x + REFERENCE.experts(normed, routing, experts) if experts else x
 
     out = triton_ops().feed_forward(x, norm, dense, experts and (experts, routing))

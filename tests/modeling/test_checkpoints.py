@@ -93,7 +93,10 @@ def test_a_tied_head_is_saved_only_if_it_was_stored(ernie, tmp_path, stores_head
         (lambda tensors: tensors.pop(EXPERT), f"1 missing: {EXPERT}"),
         (lambda tensors: tensors.pop("lm_head.weight"), "1 missing: lm_head.weight"),
         (lambda tensors: tensors.update({EXPERT: tensors[EXPERT][:1]}), rf"{EXPERT} \(\[1, 96\], not \[24, 96\]\)"),
-        (lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.float8_e4m3fn)}), f"quantised.*{EXPERT}"),
+        (
+            lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.float8_e4m3fn)}),
+            f"quantised otherwise.*{EXPERT}",
+        ),
         (lambda tensors: tensors.update({"model.layers.3.x": torch.ones(1)}), "no place.*model.layers.3.x"),
     ],
 )

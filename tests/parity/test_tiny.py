@@ -67,11 +67,10 @@ def test_gradients(tiny):
 
 
 @pytest.mark.parametrize("family", ["ernie", "qwen3_vl_moe"])
-def test_router_logits_and_balance_loss(tiny_of, family):
+def test_router_logits(tiny_of, family):
     tiny = tiny_of(family)
     inputs = tiny.inputs(*prompts(family)["padded"])
     ours, stock = (model(**inputs, output_router_logits=True) for model in (tiny.model, tiny.stock))
-    assert_same(ours.aux_loss, stock.aux_loss)
     for own, expected in zip(ours.router_logits, stock.router_logits, strict=True):
         assert_same(own, expected, inputs["attention_mask"].flatten())
 

@@ -1,4 +1,8 @@
-"""Experts for many tokens: two grouped matrix products, with the gather and the SiLU gate fused in."""
+"""Grouped matrix products: each pick (a token and one of its experts) times that expert's matrix.
+
+Tensors of picks are [N * K, width], in the order of the routing's ids. Rows of another group's picks are never
+written or read.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,15 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import blocks_of, is_rehearsal, launch, power_of_two, stages_that_fit
-from keenvl.kernels.fused.routing import sort_picks
-from keenvl.kernels.operands import ExpertWeights, Routing
+from keenvl.kernels.fused.launch import blocks_of, dot_width, is_rehearsal, launch, power_of_two, stages_that_fit
+from keenvl.kernels.fused.routing import Picks
 
 
 @triton.jit
-def _grouped_kernel(
+def _product_kernel(
     x, weights, out, order, counts,
-    E: tl.constexpr, K: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr, GATED: tl.constexpr,
+    E: tl.constexpr, REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     # The host launches as many tiles as any routing could need. Each finds its expert from the counts.
@@ -34,35 +38,24 @@ def _grouped_kernel(
 
     columns = tl.program_id(0) % tl.cdiv(OUT, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
     lanes = tl.arange(0, BLOCK_K)
-    inputs = x + (picks // K if GATED else picks)[:, None] * IN + lanes[None, :]
+    inputs = x + (picks // REPEATS)[:, None] * IN + lanes[None, :]
     weights += expert.to(tl.int64) * ((2 if GATED else 1) * OUT * IN)
-    weights += (columns % OUT)[None, :] * IN + lanes[:, None]
+    weights += columns[None, :] * OUT_STRIDE + lanes[:, None] * IN_STRIDE
     result = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, IN, BLOCK_K):
         inside = lanes < (BLOCK_K if IN % BLOCK_K == 0 else IN - start)
         tokens = tl.load(inputs + start, mask=live[:, None] & inside[None, :], other=0)
-        result = tl.dot(tokens, tl.load(weights + start, mask=inside[:, None], other=0), result, input_precision="ieee")
+        tile_weights, present = weights + start * IN_STRIDE, inside[:, None] & (columns[None, :] < OUT)
+        result = tl.dot(tokens, tl.load(tile_weights, mask=present, other=0), result, input_precision="ieee")
         if GATED:
-            up_weights = tl.load(weights + OUT * IN + start, mask=inside[:, None], other=0)
-            up = tl.dot(tokens, up_weights, up, input_precision="ieee")
+            up = tl.dot(tokens, tl.load(tile_weights + OUT * IN, mask=present, other=0), up, input_precision="ieee")
     if GATED:
         result *= tl.sigmoid(result) * up
-    tl.store(out + picks[:, None] * OUT + columns[None, :], result, mask=live[:, None] & (columns[None, :] < OUT))
-
-
-@triton.jit
-def _sum_picks_kernel(
-    results, ids, weights, out, E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr
-):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for slot in tl.static_range(K):
-        pick = token * K + slot
-        values = tl.load(results + pick * H + columns, mask=(columns < H) & (tl.load(ids + pick) < E), other=0)
-        total += values.to(tl.float32) * tl.load(weights + pick).to(tl.float32)
-    tl.store(out + token * H + columns, total, mask=columns < H)
+    targets, written = out + picks[:, None] * OUT + columns[None, :], live[:, None] & (columns[None, :] < OUT)
+    if ADD:
+        result += tl.load(targets, mask=written, other=0).to(tl.float32)
+    tl.store(targets, result, mask=written)
 
 
 class _Tile(NamedTuple):
@@ -77,28 +70,88 @@ _TILES = (_Tile(8, 16, 64, 128, 4), _Tile(256, 64, 128, 64, 4), _Tile(math.inf, 
 _FLOAT32_TILES = (_Tile(math.inf, 16, 64, 32, 4),)  # no tensor cores
 
 
-def _grouped_product(x: Tensor, weights: Tensor, order: Tensor, counts: Tensor, top_k: int, gated: bool) -> Tensor:
-    """One output row for each pick. Rows of other groups' picks are left unwritten."""
-    picks, experts, width = order.numel(), counts.numel(), weights.shape[1] // (2 if gated else 1)
-    out = x.new_empty((picks, width))
+def grouped_product(
+    x: Tensor, weights: Tensor, picks: Picks, gated: bool = False, add_to: Tensor | None = None
+) -> Tensor:
+    """`x @ weights[expert].T` for each pick. `x` has a row for each token or each pick; `weights` may be transposed.
+
+    `gated` gives `silu(first half) * second half`.
+    """
+    count, experts = picks.order.numel(), picks.counts.numel()
+    height, depth = weights.shape[1] // (2 if gated else 1), x.shape[1]
+    out = x.new_empty((count, height)) if add_to is None else add_to
     tiles = _FLOAT32_TILES if x.dtype == torch.float32 else _TILES
     # A rehearsal compiles every tile, so that no later prompt has to.
-    for tile in tiles if is_rehearsal() else [next(tile for tile in tiles if picks <= tile.most_picks * experts)]:
-        columns = tile.columns // 2 if gated else tile.columns
-        stages = stages_that_fit(x.device, (tile.rows + tile.columns) * tile.depth * x.element_size(), most=4)
-        programs = (picks // tile.rows + min(experts, picks)) * blocks_of(width, columns)
+    for tile in tiles if is_rehearsal() else [next(tile for tile in tiles if count <= tile.most_picks * experts)]:
+        columns, step = min(tile.columns // (2 if gated else 1), dot_width(height)), min(tile.depth, dot_width(depth))
+        stages = stages_that_fit(x.device, (tile.rows + tile.columns) * step * x.element_size(), most=4)
         launch(
-            _grouped_kernel, (programs,), x, weights, out, order, counts, experts, top_k, width, x.shape[1], gated,
-            power_of_two(experts), tile.rows, columns, tile.depth, num_warps=tile.warps, num_stages=stages,
+            _product_kernel, ((count // tile.rows + min(experts, count)) * blocks_of(height, columns),),
+            x, weights, out, *picks, experts, count // x.shape[0], height, depth, *weights.stride()[1:],
+            gated, add_to is not None, power_of_two(experts), tile.rows, columns, step,
+            num_warps=tile.warps, num_stages=stages,
         )  # fmt: skip
     return out
 
 
-def experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
-    count, top_k, width = len(weights.down), routing.ids.shape[1], x.shape[1]
-    order, counts = sort_picks(routing.ids, count)
-    inner = _grouped_product(x.to(weights.down.dtype), weights.gate_up, order, counts, top_k, gated=True)
-    results = _grouped_product(inner, weights.down, order, counts, top_k, gated=False)
-    out = torch.empty_like(x)
-    launch(_sum_picks_kernel, (len(x), blocks_of(width, 1024)), results, *routing, out, count, top_k, width, 1024)
+@triton.jit
+def _outer_kernel(
+    left, right, out, order, counts,
+    E: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, LEFT_REPEATS: tl.constexpr, RIGHT_REPEATS: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_P: tl.constexpr,
+):  # fmt: skip
+    expert = tl.program_id(2)
+    experts = tl.arange(0, BLOCK_E)
+    order += tl.sum(tl.load(counts + experts, mask=experts < expert, other=0))
+    count = tl.load(counts + expert)
+    rows = tl.program_id(1) * BLOCK_L + tl.arange(0, BLOCK_L)
+    columns = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)
+    total = tl.zeros((BLOCK_L, BLOCK_R), tl.float32)
+    for start in range(0, count, BLOCK_P):
+        places = start + tl.arange(0, BLOCK_P)
+        picks, live = (
+            tl.load(order + places, mask=places < count, other=0).to(tl.int64)[:, None],
+            places[:, None] < count,
+        )
+        lefts = tl.load(left + picks // LEFT_REPEATS * LEFT + rows[None, :], live & (rows[None, :] < LEFT), other=0)
+        rights = tl.load(
+            right + picks // RIGHT_REPEATS * RIGHT + columns[None, :], live & (columns[None, :] < RIGHT), 0
+        )
+        total = tl.dot(lefts.T, rights, total, input_precision="ieee")
+    targets = out + (expert.to(tl.int64) * LEFT + rows[:, None]) * RIGHT + columns[None, :]
+    tl.store(targets, total, mask=(rows[:, None] < LEFT) & (columns[None, :] < RIGHT))
+
+
+def grouped_outer(left: Tensor, right: Tensor, picks: Picks) -> Tensor:
+    """[E, left width, right width]: for each expert, the sum over its picks of their outer products."""
+    count, experts, widths = picks.order.numel(), picks.counts.numel(), (left.shape[1], right.shape[1])
+    out = left.new_empty((experts, *widths))
+    blocks = [min(256 // left.element_size(), dot_width(width)) for width in widths]
+    launch(
+        _outer_kernel, (blocks_of(widths[1], blocks[1]), blocks_of(widths[0], blocks[0]), experts),
+        left, right, out, *picks, experts, *widths, count // left.shape[0], count // right.shape[0],
+        power_of_two(experts), *blocks, 32, num_warps=8 if min(blocks) > 64 else 4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _sum_picks_kernel(
+    results, ids, shares, out, E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for slot in tl.static_range(K):
+        pick = token * K + slot
+        values = tl.load(results + pick * H + columns, mask=(columns < H) & (tl.load(ids + pick) < E), other=0)
+        total += values.to(tl.float32) * (1.0 if shares is None else tl.load(shares + pick).to(tl.float32))
+    tl.store(out + token * H + columns, total, mask=columns < H)
+
+
+def sum_picks(results: Tensor, ids: Tensor, shares: Tensor | None, experts: int) -> Tensor:
+    """Each token's sum over its picks, weighted by `shares`."""
+    (tokens, top_k), width = ids.shape, results.shape[1]
+    out = results.new_empty((tokens, width))
+    launch(_sum_picks_kernel, (tokens, blocks_of(width, 1024)), results, ids, shares, out, experts, top_k, width, 1024)
     return out

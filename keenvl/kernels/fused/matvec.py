@@ -1,10 +1,12 @@
 """Projections and MLPs for a few tokens, where the whole cost is reading the weights once.
 
-The norm before a projection and the residual after it are fused in. A program handles a few weight rows for one
-token; neighbouring programs take the same rows for the other tokens, and so find them in the L2 cache.
+The norm before a projection and the residual after it are fused in, and quantised weights are read as they are. A
+program handles a few weight rows for one token; neighbouring programs take the same rows for the other tokens, and so
+find them in the L2 cache. The matrices of one call must all be in one format.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -12,126 +14,152 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
-from keenvl.kernels.operands import DenseWeights, ExpertWeights, Norm, Routing
+from keenvl.kernels.fused.packed import load_weights, reader_of
+from keenvl.kernels.operands import DenseWeights, ExpertWeights, LowRank, Norm, Routing
+from keenvl.kernels.packing import Weight, stored
 
 
 @triton.jit
-def _accumulate(total, rows, x, norm, factor, IN: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _accumulate(total, rows, levels, x, norm, factor, IN: tl.constexpr, FORMAT: tl.constexpr, OVERLAP: tl.constexpr):
     """Add `rows * x * norm * factor` to `total` [rows, BLOCK]. The first weights are fetched before `x` is ready."""
+    BLOCK: tl.constexpr = total.shape[1]
     for start in tl.static_range(0, IN, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        weights = tl.load(rows + columns, mask=columns < IN, other=0)
+        weights = load_weights(rows, start, levels, IN, BLOCK, FORMAT)
         if start == 0:
             await_previous(OVERLAP)
+        columns = start + tl.arange(0, BLOCK)[None, :]
         values = tl.load(x + columns, mask=columns < IN, other=0).to(tl.float32) * factor
         if norm is not None:
             values *= tl.load(norm + columns, mask=columns < IN, other=0).to(tl.float32)
-        total += weights.to(tl.float32) * values
+        total += weights * values
     return total
 
 
 @triton.jit
-def _products(rows, x, norm, eps, IN: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _products(
+    rows, levels, x, norm, eps, IN: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr, OVERLAP: tl.constexpr
+):  # fmt: skip
     """The dot product of each of `rows` (pointers, [rows, 1]) with `x`, normalised if there is a `norm`."""
-    total = _accumulate(tl.zeros((rows.shape[0], BLOCK), tl.float32), rows, x, norm, 1.0, IN, BLOCK, OVERLAP)
+    total = _accumulate(tl.zeros((rows.shape[0], BLOCK), tl.float32), rows, levels, x, norm, 1.0, IN, FORMAT, OVERLAP)
+    products = tl.sum(total, axis=1)
     if norm is not None:
         squares = tl.zeros((1, BLOCK), tl.float32)
         for start in tl.static_range(0, IN, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
             values = tl.load(x + columns, mask=columns < IN, other=0).to(tl.float32)
             squares += values * values
-        total *= tl.rsqrt(tl.sum(squares) / IN + eps)
-    return tl.sum(total, axis=1)
+        products *= tl.rsqrt(tl.sum(squares) / IN + eps)
+    return products
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project_kernel(
-    x, norm, first, second, third, residual, out, tokens, eps,
-    IN: tl.constexpr, FIRST_END: tl.constexpr, SECOND_END: tl.constexpr, OUT: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    x, norm, first, second, third, levels, residual, out, tokens, eps, scale,
+    IN: tl.constexpr, X_STRIDE: tl.constexpr, STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, FORMAT: tl.constexpr,
+    FIRST_END: tl.constexpr, SECOND_END: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     token, row = tl.program_id(0) % tokens, (tl.program_id(0) // tokens * ROWS).to(tl.int64)
     if row < FIRST_END:
-        weights = first + row * IN
+        weights = first + row * STRIDE
     elif row < SECOND_END:
-        weights = second + (row - FIRST_END) * IN
+        weights = second + (row - FIRST_END) * STRIDE
     else:
-        weights = third + (row - SECOND_END) * IN
+        weights = third + (row - SECOND_END) * STRIDE
     lanes = tl.arange(0, ROWS)
-    result = _products(weights + lanes[:, None] * IN, x + token * IN, norm, eps, IN, BLOCK, OVERLAP)
+    rows = weights + lanes[:, None] * STRIDE
+    result = scale * _products(rows, levels, x + token * X_STRIDE, norm, eps, IN, BLOCK, FORMAT, OVERLAP)
     if residual is not None:
-        result += tl.load(residual + token * OUT + row + lanes).to(tl.float32)
-    tl.store(out + token * OUT + row + lanes, result)
+        result += tl.load(residual + token * OUT_STRIDE + row + lanes).to(tl.float32)
+    tl.store(out + token * OUT_STRIDE + row + lanes, result)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_up_kernel(
-    x, norm, dense_gate, dense_up, experts, ids, out, tokens, eps,
-    H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    x, norm, dense_gate, dense_up, experts, levels, ids, out, tokens, eps,
+    H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr, FORMAT: tl.constexpr,
+    STRIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # A token's output is the dense MLP's inner vector, then each picked expert's.
     release_next(OVERLAP)
     token, row = tl.program_id(0) % tokens, tl.program_id(0) // tokens * ROWS
     if row < DENSE:
-        gate, up = dense_gate + row * H, dense_up + row * H
+        gate, up = dense_gate + row * STRIDE, dense_up + row * STRIDE
     else:
         await_previous(OVERLAP)
         expert = tl.load(ids + token * K + (row - DENSE) // W).to(tl.int64)
-        gate = experts + (expert * 2 * W + (row - DENSE) % W) * H
-        up = gate + W * H
+        gate = experts + (expert * 2 * W + (row - DENSE) % W) * STRIDE
+        up = gate + W * STRIDE
     lanes = tl.arange(0, 2 * ROWS)[:, None]
-    rows = tl.where(lanes % 2 == 0, gate, up) + lanes // 2 * H
-    gates, ups = _products(rows, x + token * H, norm, eps, H, BLOCK, OVERLAP).reshape(ROWS, 2).split()
+    rows = tl.where(lanes % 2 == 0, gate, up) + lanes // 2 * STRIDE
+    gates, ups = _products(rows, levels, x + token * H, norm, eps, H, BLOCK, FORMAT, OVERLAP).reshape(ROWS, 2).split()
     tl.store(out + token * (DENSE + K * W) + row + tl.arange(0, ROWS), gates * tl.sigmoid(gates) * ups)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _down_kernel(
-    inner, dense, experts, ids, shares, residual, out, tokens,
-    H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    inner, dense, experts, levels, ids, shares, residual, out, tokens,
+    H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr, FORMAT: tl.constexpr,
+    DENSE_STRIDE: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     token = tl.program_id(0) % tokens
     rows = tl.program_id(0) // tokens * ROWS + tl.arange(0, ROWS)
     inner += token * (DENSE + K * W)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
-    total = _accumulate(total, dense + rows[:, None] * DENSE, inner, None, 1.0, DENSE, BLOCK, OVERLAP)
+    total = _accumulate(total, dense + rows[:, None] * DENSE_STRIDE, levels, inner, None, 1.0, DENSE, FORMAT, OVERLAP)
     await_previous(OVERLAP)
     for slot in tl.static_range(K):
-        weights = experts + (tl.load(ids + token * K + slot).to(tl.int64) * H + rows[:, None]) * W
+        weights = experts + (tl.load(ids + token * K + slot).to(tl.int64) * H + rows[:, None]) * STRIDE
         share = tl.load(shares + token * K + slot)
-        total = _accumulate(total, weights, inner + DENSE + slot * W, None, share, W, BLOCK, False)
+        total = _accumulate(total, weights, levels, inner + DENSE + slot * W, None, share, W, FORMAT, False)
     offsets = token * H + rows
     tl.store(out + offsets, tl.sum(total, axis=1) + tl.load(residual + offsets).to(tl.float32))
 
 
-def _tiles(rows: int, heights: list[int], width: int) -> dict[str, int]:
-    """`rows` weight rows a program, or as many as divide every matrix, read 16 bytes a thread at a time."""
-    block = min(512, power_of_two(width))
-    rows *= (512 // block) ** 2  # narrow matrices would make programs too small to be worth starting
+def _tiles(rows: int, heights: list[int], width: int, format: str) -> dict[str, int]:
+    """`rows` weight rows a program, or as many as divide every matrix.
+
+    Steps of 512 columns over 2 to 4 rows stream an H100's memory at 2.8 TB/s.
+    """
+    block = min(512, power_of_two(width if format == "float" else max(width, 64)))
+    rows = min(128, rows * (512 // block) ** 2)  # narrow matrices would make programs too small to be worth starting
     return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "num_warps": max(1, block // 256)}
+
+
+def _project_into(
+    out: Tensor, x: Tensor, weights: Sequence[Weight], norm: Norm | None, residual: Tensor | None, scale: float = 1.0
+) -> Tensor:
+    tokens, width = x.shape
+    heights = [weight.shape[0] for weight in weights]
+    data, levels, format = reader_of(weights[0])
+    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, width, format)
+    norm_weight, eps = norm or (None, 0.0)
+    matrices = [stored(weight) for weight in (*weights, *weights, *weights)[:3]]
+    launch(
+        _project_kernel, (tokens * sum(heights) // tiles["ROWS"],),
+        x, norm_weight, *matrices, levels, residual, out, tokens, eps, scale,
+        width, x.stride(0), data.shape[1], out.stride(0), format, heights[0], sum(heights[:2]), **tiles,
+    )  # fmt: skip
+    return out
 
 
 def project(
     x: Tensor,
-    weights: list[Tensor],
+    weights: Sequence[Weight],
     norm: Norm | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    adapters: Sequence[LowRank | None] = (),
 ) -> Tensor:
-    """`residual + norm(x) @ cat(weights).T` for up to three matrices, which stay where they are."""
-    tokens, width = x.shape
-    heights = [len(weight) for weight in weights]
-    out = x.new_empty((tokens, sum(heights)), dtype=dtype)
-    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, width)
-    scale, eps = norm or (None, 0.0)
-    matrices = (weights * 3)[:3]
-    ends = heights[0], sum(heights[:2]), sum(heights)
-    grid = (tokens * sum(heights) // tiles["ROWS"],)
-    launch(_project_kernel, grid, x, scale, *matrices, residual, out, tokens, eps, width, *ends, **tiles)
+    """`residual + norm(x) @ cat(weights).T` for up to three matrices, each with its LoRA if it has one."""
+    heights = [weight.shape[0] for weight in weights]
+    out = _project_into(x.new_empty((x.shape[0], sum(heights)), dtype=dtype), x, weights, norm, residual)
+    if any(adapters):
+        adapted = [(part, lora) for part, lora in zip(out.split(heights, dim=1), adapters, strict=True) if lora]
+        lows = project(x, [lora.down for _, lora in adapted], norm, dtype=torch.float32)
+        for (part, lora), low in zip(adapted, lows.split([len(lora.down) for _, lora in adapted], 1), strict=True):
+            _project_into(part, low, [lora.up], None, part, lora.scale)
     return out
 
 
@@ -143,21 +171,26 @@ def feed_forward(
     # A part that is absent has size zero, and any pointer of the right type stands in for it.
     if routed is None:
         assert dense is not None
-        experts, routing, top_k, expert_width = ExpertWeights(dense.gate, dense.down), Routing(x, x), 0, len(dense.up)
+        experts, routing, top_k = ExpertWeights(dense.gate, dense.down), Routing(x, x), 0
     else:
-        experts, routing = routed
-        top_k, expert_width = routing.ids.shape[1], experts.down.shape[2]
-    dense_width = 0 if dense is None else len(dense.up)
-    dense = dense or DenseWeights(experts.gate_up, experts.gate_up, experts.down)
-    shape = width, dense_width, top_k, expert_width
+        (experts, routing), top_k = routed, routed[1].ids.shape[1]
+    dense_width, expert_width = 0 if dense is None else dense.up.shape[0], experts.down.shape[-1]
+    gate, up, down = map(stored, dense or DenseWeights(experts.gate_up, experts.gate_up, experts.down))
+    (gates_ups, levels, format), downs = reader_of(experts.gate_up), stored(experts.down)
+    shape = width, dense_width, top_k, expert_width, format
 
     inner = x.new_empty((tokens, dense_width + top_k * expert_width))
-    tiles = _tiles(2, [dense_width, expert_width], width)
-    tensors = x, norm.weight, dense.gate, dense.up, experts.gate_up, routing.ids, inner
-    launch(_gate_up_kernel, (inner.numel() // tiles["ROWS"],), *tensors, tokens, norm.eps, *shape, **tiles)
+    tiles = _tiles(2, [dense_width, expert_width], width, format)
+    launch(
+        _gate_up_kernel, (inner.numel() // tiles["ROWS"],),
+        x, norm.weight, gate, up, gates_ups, levels, routing.ids, inner, tokens, norm.eps,
+        *shape, gates_ups.shape[-1], **tiles,
+    )  # fmt: skip
 
     out = torch.empty_like(x)
-    tiles = _tiles(2, [width], expert_width)
-    tensors = inner, dense.down, experts.down, *routing, x, out
-    launch(_down_kernel, (out.numel() // tiles["ROWS"],), *tensors, tokens, *shape, **tiles)
+    tiles = _tiles(2 if format == "float" else 4, [width], expert_width, format)
+    launch(
+        _down_kernel, (out.numel() // tiles["ROWS"],),
+        inner, down, downs, levels, *routing, x, out, tokens, *shape, down.shape[-1], downs.shape[-1], **tiles,
+    )  # fmt: skip
     return out

@@ -1,27 +1,34 @@
-"""The Triton back end."""
+"""The Triton back end for inference."""
 
 from torch import Tensor
 
 from keenvl.kernels.fused.attention import attend
 from keenvl.kernels.fused.decode_attention import decode_attend
 from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, rms_norm
-from keenvl.kernels.fused.grouped import experts
+from keenvl.kernels.fused.experts import experts
+from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.launch import rehearsal
 from keenvl.kernels.fused.matvec import feed_forward, project
+from keenvl.kernels.fused.packed import unpack
 from keenvl.kernels.fused.rotary import rotate
-from keenvl.kernels.fused.routing import route
+from keenvl.kernels.fused.routing import route, sort_picks
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
+from keenvl.kernels.packing import Weight
 from keenvl.kernels.reference import ReferenceOps
 
 
 class TritonOps(ReferenceOps):
     name = "triton"
+    fuses = True
 
     # Fusions of several reference operations, for decoding.
     project = staticmethod(project)
     feed_forward = staticmethod(feed_forward)
     decode_attend = staticmethod(decode_attend)
 
+    assign_slots = staticmethod(assign_slots)
+    sort_picks = staticmethod(sort_picks)
+    copy_experts = staticmethod(copy_experts)
     rehearsal = staticmethod(rehearsal)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -43,6 +50,8 @@ class TritonOps(ReferenceOps):
     def route(self, logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
         return route(logits, bias, top_k, floor, members)
 
+    def unpack(self, weight: Weight) -> Tensor:
+        return unpack(weight)
+
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
-        contiguous = ExpertWeights(weights.gate_up.contiguous(), weights.down.contiguous())
-        return experts(x.contiguous(), routing, contiguous)
+        return experts(x, routing, weights, gradients=False)

@@ -1,5 +1,7 @@
 """Picking each token's experts, and sorting the picks by expert."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -64,8 +66,12 @@ def _sort_kernel(ids, order, counts, picks, BLOCK: tl.constexpr):
     tl.store(counts + expert, cursor - first)
 
 
-def sort_picks(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Flat indices into `ids`, ordered by expert, and each expert's count. Other groups' picks are left out."""
+class Picks(NamedTuple):
+    order: Tensor  # flat indices into the routing's ids, ordered by expert; other groups' picks are left out
+    counts: Tensor  # [E]
+
+
+def sort_picks(ids: Tensor, experts: int) -> Picks:
     order, counts = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts, dtype=torch.int32)
     launch(_sort_kernel, (experts,), ids, order, counts, ids.numel(), 2048, num_warps=8)
-    return order, counts
+    return Picks(order, counts)

@@ -1,10 +1,12 @@
 """`from_pretrained` and `save_pretrained` in the checkpoint's own layout."""
 
+import copy
 import dataclasses
 import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,21 +14,19 @@ import torch
 from huggingface_hub import HfApi
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.integrations.accelerate import get_device, load_offloaded_parameter
+from transformers.integrations.accelerate import expand_device_map, load_offloaded_parameter
 
 from keenvl.bundling import bundle_after_saving
+from keenvl.kernels.packing import Packed, unpack
+from keenvl.modeling.adapters import refuse_unplaced
 from keenvl.modeling.checkpoint.layout import Layout
+from keenvl.modeling.checkpoint.options import settle_options
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
 from keenvl.modeling.checkpoint.writing import staged, stored_tensors, write_shards
+from keenvl.modeling.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
+from keenvl.modeling.quantization import METHOD, PackingConfig, make_room_for_packed, packings_of
 
-
-def _runs_on_a_cpu_without_bf16(device_map: Any) -> bool:
-    if device_map in (None, "auto", "balanced", "sequential"):
-        on_cpu = torch.get_default_device().type == "cpu" and not torch.accelerator.is_available()
-    else:
-        places = device_map.values() if isinstance(device_map, dict) else [device_map]
-        on_cpu = all(str(place) in ("cpu", "disk") for place in places)
-    return on_cpu and not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+_placement: ContextVar[Placement | None] = ContextVar("placement", default=None)
 
 
 class StoredAsPublished(PreTrainedModel):
@@ -45,11 +45,26 @@ class StoredAsPublished(PreTrainedModel):
         """As transformers' method, but a tensor that is missing or does not fit is an error.
 
         Without a `dtype`, a CPU that lacks bf16 instructions gets float32, which is several times faster there.
+        A `BitsAndBytesConfig` quantises the experts too. With `device_map="auto"`, experts that do not fit on the
+        GPUs are offloaded one by one.
         """
-        unnamed = all(kwargs.get(name) in (None, "auto") for name in ("dtype", "torch_dtype"))
-        if unnamed and _runs_on_a_cpu_without_bf16(kwargs.get("device_map")):
-            kwargs["dtype"] = torch.float32
-        return super().from_pretrained(pretrained_model_name_or_path, *model_args, **kwargs)
+        placement = settle_options(cls, pretrained_model_name_or_path, kwargs)
+        token = _placement.set(placement)
+        try:
+            return super().from_pretrained(pretrained_model_name_or_path, *model_args, **kwargs)
+        finally:
+            _placement.reset(token)
+
+    @classmethod
+    def footprint(cls, config: Any, dtype: torch.dtype, packing: PackingConfig | None) -> Footprint:
+        with torch.device("meta"):
+            model = cls._from_config(copy.deepcopy(config), dtype=dtype)
+        if packing is not None:
+            model.make_room_for_packed(packing)
+        return Footprint.of(model)
+
+    def make_room_for_packed(self, settings: PackingConfig) -> None:
+        make_room_for_packed(self, settings, self.dtype)
 
     @staticmethod
     def _load_pretrained_model(
@@ -62,27 +77,52 @@ class StoredAsPublished(PreTrainedModel):
         """Hand transformers' loader the parameters under our names, each assembled when it is asked for."""
         load = PreTrainedModel._load_pretrained_model
         if expected_keys is not None:  # an adapter
-            return load(model, state_dict, checkpoint_files, load_config, expected_keys)
-        if load_config.hf_quantizer is not None:
-            raise ValueError(
-                "keenvl does not load quantised models. Call keenvl.unregister() to use transformers' own classes."
-            )
+            report, index = load(model, state_dict, checkpoint_files, load_config, expected_keys)
+            refuse_unplaced(report.unexpected_keys)
+            return report, index
 
+        quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), set(model.all_tied_weights_keys)
+        if quantizer is not None and quantizer.quantization_config.quant_method != METHOD:
+            raise ValueError(
+                f"This checkpoint was quantised with {type(quantizer).__name__}. Load the 16-bit one with a "
+                "BitsAndBytesConfig, or call keenvl.unregister() to use transformers' own classes."
+            )
+        is_stored_packed = quantizer is not None and quantizer.pre_quantized
+        to_pack = {} if is_stored_packed else packings_of(model)
+        as_stored = parameters | {
+            name: torch.empty(Packed(parameters[name], packing).shape, dtype=packing.dtype, device="meta")
+            for name, packing in to_pack.items()
+        }
         tensors = state_dict or open_tensors(checkpoint_files or (), load_config.weights_only)
-        parameters, tied = model.state_dict(), set(model.all_tied_weights_keys)
-        fit = best_fit(model.layouts, parameters, tied, tensors)
+        fit = best_fit(model.layouts[-1:] if is_stored_packed else model.layouts, as_stored, tied, tensors)
         fit.raise_for_faults(load_config.pretrained_model_name_or_path, load_config.ignore_mismatched_sizes)
         if fit.misshapen:
             warnings.warn(f"These tensors do not fit, and start at random: {', '.join(fit.misshapen)}", stacklevel=2)
-        model._layout_read = model.layouts.index(fit.layout)
+        # A quantised checkpoint has a layout of its own, so what is dequantised from it is saved as published.
+        model._layout_read = 0 if is_stored_packed else model.layouts.index(fit.layout)
         model._tied_copies_read = frozenset(tied.intersection(fit.readable))
 
-        device_map = load_config.device_map or {"": "cpu"}
+        placement, device_map = _placement.get(), load_config.device_map or {"": "cpu"}
+        on_host = offloaded_names(model) if placement is not None else []
+        places = expand_device_map(device_map, fit.readable) | dict.fromkeys(on_host, "cpu")
+        check_fit(parameters, places)
+
         assembled: dict[str, Any] = {name: tensors[name] for name in fit.foreign}  # for transformers to report
-        for name in fit.readable:
-            device = get_device(device_map, name, valid_torch_device=True)
-            assembled[name] = LazyParameter(name, parameters[name], device, fit.layout, tensors)
-        return load(model, assembled, None, dataclasses.replace(load_config, weight_mapping=[]))
+        for name, place in places.items():
+            if (
+                name in to_pack
+                and place in ("cpu", "disk")
+                and torch.cuda.is_available()
+                and len(set(places.values())) > 1
+            ):
+                place = 0 if placement is None else placement.gpu  # quantising is far faster there
+            device = "cpu" if place == "disk" else place
+            assembled[name] = LazyParameter(name, as_stored[name], device, fit.layout, tensors, to_pack.get(name))
+        changes: dict[str, Any] = {"device_map": device_map | dict.fromkeys(on_host, "cpu")} if on_host else {}
+        result = load(model, assembled, None, dataclasses.replace(load_config, weight_mapping=[], **changes))
+        if placement is not None:
+            offload_experts(model, placement.slots, torch.device("cuda", placement.gpu))
+        return result
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Also takes what `save_pretrained` wrote, whole or a shard at a time, as `Trainer` passes it to resume."""
@@ -101,10 +141,13 @@ class StoredAsPublished(PreTrainedModel):
             given = {name: value for name, value in given.items() if name in parameters or name not in read}
         return super().load_state_dict(given, strict, assign)
 
-    def _parameters_to_save(self, state_dict: Mapping[str, Tensor] | None) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in (self.state_dict() if state_dict is None else state_dict).items():
+    def _parameters_to_save(self, tensors: Mapping[str, Tensor], as_floats: bool) -> Iterator[tuple[str, Tensor]]:
+        packings = packings_of(self) if as_floats else {}
+        for name, tensor in tensors.items():
             if name not in self.all_tied_weights_keys or name in self._tied_copies_read:
-                yield name, load_offloaded_parameter(self, name) if tensor.is_meta else tensor
+                tensor = load_offloaded_parameter(self, name) if tensor.is_meta else tensor
+                is_packed = name in packings and tensor.dtype == torch.uint8
+                yield name, unpack(Packed(tensor, packings[name])) if is_packed else tensor
 
     def save_pretrained(
         self,
@@ -133,16 +176,23 @@ class StoredAsPublished(PreTrainedModel):
 
         target = Path(save_directory)
         before = {file: file.stat().st_mtime_ns for file in target.glob("*")}
-        layout = self.layouts[self._layout_read if save_original_format else -1]
+        tensors, packed = self.state_dict() if state_dict is None else state_dict, packings_of(self)
+        # Once an adapter has been merged into some quantised weights, all are saved as floats.
+        is_packed = bool(packed) and all(self.get_parameter(name).dtype == torch.uint8 for name in packed)
+        layout = self.layouts[self._layout_read if save_original_format and not is_packed else -1]
         with staged(target, variant) as staging:
             # Code that `auto_map` names and that is already in place must count as present.
             for code in target.glob("*.py"):
                 shutil.copy2(code, staging)
             self.config.dtype = self.dtype
             self.config.architectures = self.config.architectures or [type(self).__name__.removeprefix("FSDP")]
-            self.config.save_pretrained(staging)
+            config = copy.copy(self.config)
+            if not is_packed:
+                vars(config).pop("quantization_config", None)
+            config.save_pretrained(staging)
             self.generation_config.save_pretrained(staging)
-            write_shards(staging, stored_tensors(self._parameters_to_save(state_dict), layout), max_shard_size, variant)
+            stored = stored_tensors(self._parameters_to_save(tensors, as_floats=not is_packed), layout)
+            write_shards(staging, stored, max_shard_size, variant)
         bundle_after_saving(target, asked=bundle_code)
         if push_to_hub:
             hub = HfApi(token=kwargs.get("token"))

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
+from keenvl.kernels.packing import Packing, pack
 from keenvl.modeling.checkpoint.layout import Layout
 
 # Constants that old versions of transformers saved.
@@ -37,10 +38,12 @@ def _shape(tensor: Any) -> list[int]:
     return list(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
 
 
-def _is_float(tensor: Any) -> bool:
+def _is_readable_as(tensor: Any, dtype: torch.dtype) -> bool:
     if isinstance(tensor, Tensor):
-        return tensor.is_floating_point() and tensor.element_size() > 1
-    return tensor.get_dtype() in ("F16", "BF16", "F32", "F64")
+        is_bytes, is_float = tensor.dtype == torch.uint8, tensor.is_floating_point() and tensor.element_size() > 1
+    else:
+        is_bytes, is_float = tensor.get_dtype() == "U8", tensor.get_dtype() in ("F16", "BF16", "F32", "F64")
+    return is_bytes if dtype == torch.uint8 else is_float
 
 
 @dataclass
@@ -59,7 +62,7 @@ class Fit:
         faults = {
             "missing": self.missing,
             "of the wrong shape": [] if allow_misshapen else self.misshapen,
-            "quantised, in a format that is not supported": self.unreadable,
+            "quantised otherwise than config.json says": self.unreadable,
             "with no place in the model that config.json describes": self.surplus,
         }
         described = [
@@ -79,7 +82,7 @@ def _fit(layout: Layout, parameters: Mapping[str, Tensor], optional: set[str], t
             expected.add(stored.name)
             if stored.name not in tensors:
                 faults, fault = ([] if name in optional else fit.missing), stored.name
-            elif not _is_float(tensors[stored.name]):
+            elif not _is_readable_as(tensors[stored.name], parameter.dtype):
                 faults, fault = fit.unreadable, stored.name
             elif (shape := _shape(tensors[stored.name])) != list(stored.shape):
                 faults, fault = fit.misshapen, f"{stored.name} ({shape}, not {list(stored.shape)})"
@@ -118,6 +121,7 @@ class LazyParameter:
     device: Any
     layout: Layout
     tensors: Mapping[str, Any]
+    packing: Packing | None = None  # to quantise it to
 
     def get_shape(self) -> list[int]:
         return list(self.like.shape)
@@ -126,4 +130,6 @@ class LazyParameter:
         parameter = torch.empty(self.like.shape, dtype=self.like.dtype, device=self.device)
         for stored in self.layout(self.name, parameter):
             stored.fill(self.tensors[stored.name][...])
+        if self.packing is not None:
+            parameter = pack(parameter, self.packing)
         return parameter if index is Ellipsis else parameter[index].clone()

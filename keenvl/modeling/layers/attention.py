@@ -4,9 +4,10 @@ from keenvl.configuration.description import DecoderSpec
 from keenvl.kernels.operands import CacheTable
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.norm import RMSNorm
+from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of
 
 
-class Attention(nn.Module):
+class Attention(Adaptable):
     """Grouped-query attention with RoPE and an optional norm on each query and key head."""
 
     def __init__(self, spec: DecoderSpec, layer: int) -> None:
@@ -23,17 +24,16 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.o_proj(self._attend(self.q_proj(x), self.k_proj(x), self.v_proj(x), context))
 
-    def can_fuse(self, context: Context) -> bool:
-        projections = self.q_proj, self.k_proj, self.v_proj, self.o_proj
-        return is_bare(self, Attention) and all(is_bare(projection, nn.Linear) for projection in projections)
-
-    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor:
+    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""
-        x, project = hidden.flatten(0, 1), context.triton.project
-        qkv = project(x, [self.q_proj.weight, self.k_proj.weight, self.v_proj.weight], norm.operand)
+        found = [it for it in map(projection_of, (self.q_proj, self.k_proj, self.v_proj, self.o_proj)) if it]
+        if len(found) < 4 or len({format_of(projection.weight) for projection in found[:3]}) > 1:
+            return None
+        x, project, (weights, loras) = hidden.flatten(0, 1), context.triton.project, zip(*found, strict=True)
+        qkv = project(x, weights[:3], norm.operand, adapters=loras[:3])
         query, key, value = qkv.unflatten(0, hidden.shape[:2]).split(self.widths, dim=-1)
         mixed = self._attend(query, key, value, context).flatten(0, 1)
-        return project(mixed.contiguous(), [self.o_proj.weight], residual=x).view_as(hidden)
+        return project(mixed.contiguous(), weights[3:], residual=x, adapters=loras[3:]).view_as(hidden)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         ops, rotation, rows = context.ops, context.rotation, query.shape[:2]

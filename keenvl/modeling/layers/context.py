@@ -1,7 +1,7 @@
 """What one forward pass hands to every layer."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,16 +40,18 @@ class Context:
         return cast("TritonOps", self.ops)
 
     def takes_matvec(self, most_tokens: int = FEW_TOKENS) -> bool:
-        return self.ops.name == "triton" and len(self.rotation.cos) <= most_tokens
+        return self.ops.fuses and len(self.rotation.cos) <= most_tokens
 
 
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook or a replaced `forward` (accelerate's, say) relies on `module` being called."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+    # Gradient checkpointing leaves a hook on the embeddings that does nothing without gradients.
+    hooks = [hook for hook in module._forward_hooks.values() if "inputs_require_grad" not in repr(hook)]
+    return bool(hooks or module._forward_pre_hooks) or "forward" in vars(module)
 
 
-def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether a kernel may read `module`'s weights without calling it: nothing wraps, watches or quantises it."""
+def is_bare(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether a kernel may read `module`'s weights without calling it: nothing wraps, watches or shards it."""
     if type(module) is not kind or is_observed(module) or getattr(module, "bias", None) is not None:
         return False
     return all(type(weight) is nn.Parameter and weight.is_contiguous() for weight in module.parameters(recurse=False))

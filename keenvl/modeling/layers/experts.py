@@ -1,42 +1,83 @@
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
 
 from keenvl.configuration.description import DecoderSpec, SparseSpec
-from keenvl.kernels.operands import ExpertWeights, Routing
+from keenvl.generation.graphs import _lock as step_lock
+from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.layers.norm import RMSNorm
+from keenvl.modeling.layers.offloading import ExpertCache
 from keenvl.modeling.layers.router import Router
+from keenvl.modeling.layers.weights import Adaptable, format_of, unwrap_experts, weight_of
 
 
 class Experts(nn.Module):
     """One group's gated MLPs, stacked."""
+
+    cache: ExpertCache | None = None  # when the weights are offloaded
 
     def __init__(self, count: int, hidden: int, width: int) -> None:
         super().__init__()
         self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * width, hidden))
         self.down_proj = nn.Parameter(torch.empty(count, hidden, width))
 
+    def __getattr__(self, name: str) -> Any:
+        value: Any = super().__getattr__(name)
+        if packing := vars(self).get("packings", {}).get(name):
+            value.ds_shape = (*value.shape[:-1], packing.width)  # where PEFT looks for a parameter's logical shape
+        return value
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.cache is None:
+            return super()._apply(fn, recurse)
+        probe = self.cache.matrices[0].new_empty(0)
+        if (moved := fn(probe)).dtype != probe.dtype or moved.device != probe.device:
+            raise ValueError("A model with offloaded experts cannot be moved or cast: load it again as you want it.")
+        return self
+
     @property
     def operand(self) -> ExpertWeights:
-        return ExpertWeights(self.gate_up_proj, self.down_proj)
+        return ExpertWeights(weight_of(self, "gate_up_proj"), weight_of(self, "down_proj"))
 
-    def forward(self, x: Tensor, routing: Routing, context: Context) -> Tensor:
-        return context.backends.run_experts(x, routing, self.operand, context.gradients)
+    @contextlib.contextmanager
+    def on_device(self, routing: Routing, context: Context) -> Iterator[tuple[ExpertWeights, Routing]]:
+        if self.cache is None:
+            yield self.operand, routing
+            return
+        with step_lock:  # or another thread's step could evict an expert before this one has used it
+            yield self.cache.fetch(self.operand, routing, context.is_visual is None and not context.gradients)
+
+    def forward(
+        self, x: Tensor, ids: Tensor, shares: Tensor, context: Context, loras: dict[str, LowRank] | None = None
+    ) -> Tensor:
+        with self.on_device(Routing(ids, shares), context) as (weights, routing):
+            if loras:
+                weights = weights._replace(gate_up_lora=loras.get("gate_up_proj"), down_lora=loras.get("down_proj"))
+            return context.backends.run_experts(x, routing, weights, context.gradients)
 
 
 class IdentityExperts(nn.Module):
     """What ERNIE has in a layer outside a modality's range: each expert hands its token back."""
 
-    def forward(self, x: Tensor, routing: Routing, context: Context) -> Tensor:
-        return (x * routing.weights.sum(-1, keepdim=True)).to(x.dtype)
+    def forward(self, x: Tensor, ids: Tensor, shares: Tensor, **unused: object) -> Tensor:
+        return (x * shares.sum(-1, keepdim=True)).to(x.dtype)
 
 
-class ExpertGroup(nn.Module):
+class ExpertGroup(Adaptable):
     """A router and its experts."""
 
     gate: Router
     experts: Experts
+
+    def route_and_run(self, x: Tensor, context: Context, members: Tensor | None) -> tuple[Tensor, Tensor]:
+        logits, routing = self.gate(x, context, members)
+        experts, loras = unwrap_experts(self.experts)
+        return experts(x, *routing, context=context, loras=loras), logits
 
 
 class SparseMLP(ExpertGroup):
@@ -63,28 +104,27 @@ class SparseMLP(ExpertGroup):
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The output, and each token's router logits [N, E] within its own group."""
         tokens, (first, *others), is_visual = x.flatten(0, 1), self.groups, context.is_visual
-        logits, routing = first.gate(tokens, context, None if is_visual is None else ~is_visual)
-        out = first.experts(tokens, routing, context)
+        out, logits = first.route_and_run(tokens, context, None if is_visual is None else ~is_visual)
         if is_visual is not None:
-            visual_logits, routing = others[0].gate(tokens, context, is_visual)
-            out = out + others[0].experts(tokens, routing, context)
-            logits = torch.where(is_visual[:, None], visual_logits, logits)
+            visual_out, visual_logits = others[0].route_and_run(tokens, context, is_visual)
+            out, logits = out + visual_out, torch.where(is_visual[:, None], visual_logits, logits)
         out = out.view_as(x)
         return out if self.shared_experts is None else out + self.shared_experts(x, context), logits
 
-    def can_fuse(self, context: Context) -> bool:
-        group, shared = self.groups[0], self.shared_experts
-        if context.is_visual is not None or not context.backends.allows_triton_experts:
-            return False
-        if not (is_bare(self, SparseMLP) and is_bare(group.gate, Router) and is_bare(group.experts, Experts)):
-            return False
-        return shared is None or (is_bare(shared, MLP) and shared.can_fuse(context))
+    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
+        """`hidden + self(norm(hidden))` on the matrix-vector kernels, which take text tokens."""
+        group, (experts, loras) = self.groups[0], unwrap_experts(self.groups[0].experts)
+        if context.is_visual is not None or loras or not context.backends.allows_triton_experts:
+            return None
+        if not (is_bare(group.gate, Router) and is_bare(experts, Experts)):
+            return None
+        shared = self.shared_experts.operand() if is_bare(self.shared_experts, MLP) else None
+        weights = *experts.operand[:2], *(shared or ())
+        if (self.shared_experts is not None and shared is None) or len(set(map(format_of, weights))) > 1:
+            return None
 
-    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor:
-        """`hidden + self(norm(hidden))` on the matrix-vector kernels, for text tokens."""
-        x, group = hidden.flatten(0, 1), self.groups[0]
+        x = hidden.flatten(0, 1)
         logits = context.triton.project(x, [group.gate.weight], norm.operand, dtype=torch.float32)
-        routed = group.experts.operand, group.gate.pick(logits, context)
-        shared = None if self.shared_experts is None else self.shared_experts.operand
         context.backends.record("experts", "triton")
-        return context.triton.feed_forward(x, norm.operand, shared, routed).view_as(hidden)
+        with experts.on_device(group.gate.pick(logits, context), context) as routed:
+            return context.triton.feed_forward(x, norm.operand, shared, routed).view_as(hidden)

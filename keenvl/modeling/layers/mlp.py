@@ -1,11 +1,12 @@
 from torch import Tensor, nn
 
 from keenvl.kernels.operands import DenseWeights
-from keenvl.modeling.layers.context import Context, is_bare
+from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.norm import RMSNorm
+from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of
 
 
-class MLP(nn.Module):
+class MLP(Adaptable):
     """A SiLU-gated MLP: a dense layer's, or a sparse layer's shared experts."""
 
     def __init__(self, hidden: int, width: int, bias: bool) -> None:
@@ -14,16 +15,16 @@ class MLP(nn.Module):
         self.up_proj = nn.Linear(hidden, width, bias=bias)
         self.down_proj = nn.Linear(width, hidden, bias=bias)
 
-    @property
-    def operand(self) -> DenseWeights:
-        return DenseWeights(self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
-
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.down_proj(context.ops.activate(self.gate_proj(x), "silu", self.up_proj(x)))
 
-    def can_fuse(self, context: Context) -> bool:
-        return is_bare(self, MLP) and all(is_bare(projection, nn.Linear) for projection in self.children())
+    def operand(self) -> DenseWeights | None:
+        """None unless one kernel can read all three matrices."""
+        projections = map(projection_of, (self.gate_proj, self.up_proj, self.down_proj))
+        weights = [found.weight for found in projections if found is not None and found.lora is None]
+        return DenseWeights(*weights) if len(weights) == 3 and len(set(map(format_of, weights))) == 1 else None
 
-    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor:
+    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""
-        return context.triton.feed_forward(hidden.flatten(0, 1), norm.operand, self.operand).view_as(hidden)
+        weights = self.operand()
+        return weights and context.triton.feed_forward(hidden.flatten(0, 1), norm.operand, weights).view_as(hidden)

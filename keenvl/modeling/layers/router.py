@@ -20,6 +20,10 @@ class CorrectionBias(nn.Module):
         super().__init__()
         self.e_score_correction_bias = nn.Parameter(torch.zeros(1, experts, dtype=torch.float32), requires_grad=False)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """transformers' loader makes every weight trainable, and DDP would then wait for this one's gradient."""
+        super().register_parameter(name, None if param is None else param.requires_grad_(False))
+
     def forward(self) -> Tensor:
         return self.e_score_correction_bias.detach()
 

@@ -29,7 +29,7 @@ class TowerLinear(nn.Module):
         return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{self.weight.shape[1]} -> {self.weight.shape[0]}, bias={self.bias is not None}"
+        return f"a tower's layer, {self.weight.shape[1]} -> {self.weight.shape[0]}, bias={self.bias is not None}"
 
 
 class LayerNorm(nn.LayerNorm):

@@ -1,0 +1,77 @@
+"""Load ERNIE's 28B shape quantised, offloaded or both, and report peak memory and speed.
+
+    python -m benchmarks.small_gpus FOLDER
+
+A checkpoint of random weights (59 GB) is written to FOLDER if it has none. Peaks include loading.
+"""
+
+import argparse
+import gc
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import prepare_model_for_kbit_training
+from transformers import AutoModelForImageTextToText
+
+from benchmarks.generate import peak_gib, time_generate
+from benchmarks.train import time_lora
+from benchmarks.workloads import build, spread_routing
+from keenvl.cli.loading import QUANTIZATIONS
+from keenvl.modeling.placement import hit_rate
+
+# The precision, the GPU memory allowed, and whether to time QLoRA too.
+CASES = {
+    "nf4": ("nf4", None, True),
+    "int8": ("int8", None, False),
+    "bf16-22GiB": (None, "22GiB", False),
+    "nf4-8GiB": ("nf4", "8GiB", False),
+}
+
+
+def run(folder: Path, case: str) -> None:
+    precision, memory, trains = CASES[case]
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    model = AutoModelForImageTextToText.from_pretrained(
+        folder, quantization_config=QUANTIZATIONS.get(precision), device_map="auto", max_memory=memory and {0: memory}
+    )
+    print(json.dumps({"case": case, "load_s": round(time.perf_counter() - start), **peak_gib()}), flush=True)
+
+    def report(routing: str, **options: Any) -> None:
+        line = {
+            "case": case,
+            "routing": routing,
+            **time_generate(model, 1, 33 if memory else 65, **options),
+            **peak_gib(),
+        }
+        print(json.dumps(line | ({"hit_rate": round(hit_rate(model), 2)} if memory else {})), flush=True)
+
+    report("as drawn")
+    if memory:
+        report("even", **spread_routing(model))
+    if trains:
+        for upcast in (False, True):
+            tuned = prepare_model_for_kbit_training(model) if upcast else model
+            figures = time_lora(tuned, rank=8, experts=True, rows=1, autocast=upcast)
+            print(json.dumps({"case": f"{case} qlora", "prepared_for_kbit": upcast, **figures}), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--layers", type=int, help="cut the checkpoint to this depth, for a dry run")
+    arguments = parser.parse_args()
+    if not (arguments.folder / "config.json").exists():
+        build("ernie-28b", "cuda", arguments.layers).save_pretrained(arguments.folder)
+    for case in arguments.cases:
+        gc.collect()
+        torch.cuda.empty_cache()
+        run(arguments.folder, case)
+
+
+if __name__ == "__main__":
+    main()

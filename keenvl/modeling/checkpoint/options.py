@@ -1,0 +1,72 @@
+"""Settling `from_pretrained`'s dtype, quantisation and placement, from the config alone."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import get_max_memory
+from transformers import PreTrainedConfig
+
+from keenvl.kernels.backends import triton_runs_on
+from keenvl.modeling.placement import Placement, free_bytes, gib, plan
+from keenvl.modeling.quantization import METHOD, PackingConfig, packing_config
+
+_AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def _runs_on_a_cpu_without_bf16(device_map: Any) -> bool:
+    if device_map in (None, *_AUTOMATIC):
+        on_cpu = torch.get_default_device().type == "cpu" and not torch.accelerator.is_available()
+    else:
+        places = device_map.values() if isinstance(device_map, dict) else [device_map]
+        on_cpu = all(str(place) in ("cpu", "disk") for place in places)
+    return on_cpu and not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def _settle_dtype(options: dict[str, Any]) -> None:
+    if all(options.get(name) in (None, "auto") for name in ("dtype", "torch_dtype")):
+        # float32 is BitsAndBytesConfig's default, so only another compute dtype is a choice.
+        compute_dtype = getattr(options.get("quantization_config"), "bnb_4bit_compute_dtype", torch.float32)
+        if compute_dtype != torch.float32:
+            options["dtype"] = compute_dtype
+        elif _runs_on_a_cpu_without_bf16(options.get("device_map")):
+            options["dtype"] = torch.float32
+
+
+def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
+    config = options.get("config")
+    if not isinstance(config, PreTrainedConfig):
+        hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
+        config = model_class.config_class.from_pretrained(config or source, **hub)
+    stored = dict(getattr(config, "quantization_config", None) or {})
+    packing = PackingConfig(**stored) if stored.get("quant_method") == METHOD else options.get("quantization_config")
+    dtypes = options.get("dtype"), options.get("torch_dtype"), config.dtype, torch.bfloat16
+    footprint = model_class.footprint(config, next(it for it in dtypes if it not in (None, "auto")), packing)
+
+    memory = get_max_memory(dict(options["max_memory"]) if options.get("max_memory") else None)
+    memory.setdefault("cpu", free_bytes(torch.device("cpu")))
+    gpus = [memory.get(index, 0) for index in range(torch.cuda.device_count())]
+    placement = plan(footprint, gpus, memory["cpu"])
+    if placement.kind == "experts" and triton_runs_on(torch.device("cuda", placement.gpu)):
+        if (named := options.get("experts_implementation") or config._experts_implementation) in ("eager", "sonicmoe"):
+            raise ValueError(f"Offloaded experts run on Triton, not {named!r}: leave out experts_implementation.")
+        options["device_map"] = {"": placement.gpu}
+        return placement
+
+    if footprint.total > sum(memory.values()) and options.get("offload_folder") is None:
+        raise ValueError(
+            f"The model needs {gib(footprint.total)}, and the GPUs and the host have {gib(sum(memory.values()))} "
+            "between them. Quantise it, or pass an offload_folder. `keenvl plan` shows what each precision needs."
+        )
+    options["max_memory"] = memory
+    return None
+
+
+def settle_options(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
+    """Rewrite `options` for transformers' loader. Returns the placement if the experts are to be offloaded."""
+    _settle_dtype(options)
+    if options.get("quantization_config") is not None:
+        options["quantization_config"] = packing_config(options["quantization_config"])
+    if isinstance(options.get("device_map"), str) and options["device_map"] in _AUTOMATIC:
+        return _settle_placement(model_class, source, options)
+    return None

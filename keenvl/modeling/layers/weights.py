@@ -1,0 +1,136 @@
+"""Finding a layer's weights for a kernel, whether they are plain, quantised, or wrapped by PEFT's LoRA.
+
+PEFT's layers are recognised by their attributes, so that none of this needs PEFT to be imported.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from keenvl.kernels.backends import Backends
+from keenvl.kernels.operands import LowRank
+from keenvl.kernels.packing import Packed, Packing, Weight, unpack
+from keenvl.modeling.layers.context import is_bare, is_observed
+
+
+def weight_of(module: Any, name: str) -> Weight:
+    tensor = getattr(module, name)
+    return Packed(tensor, module.packings[name]) if tensor.dtype == torch.uint8 else tensor
+
+
+def format_of(weight: Weight) -> object:
+    return weight.dtype if isinstance(weight, Tensor) else weight.packing[:2]
+
+
+def hold_packed(module: Any, name: str, packing: Packing) -> None:
+    """Replace a parameter that is not loaded yet with room for its quantised form."""
+    rows = getattr(module, name)
+    data = rows.new_empty((*rows.shape[:-1], packing.row_bytes), dtype=torch.uint8)
+    module.packings = getattr(module, "packings", {}) | {name: packing}
+    setattr(module, name, nn.Parameter(data, requires_grad=False))
+
+
+def unpack_in_place(module: Any) -> None:
+    for name in getattr(module, "packings", ()):
+        if isinstance(weight := weight_of(module, name), Packed):
+            setattr(module, name, nn.Parameter(unpack(weight), requires_grad=False))
+
+
+class PackedLinear(nn.Linear):
+    """Still an `nn.Linear`, so that PEFT adapts it like any other."""
+
+    def __init__(self, plain: nn.Linear, packing: Packing, backends: Backends) -> None:
+        super().__init__(plain.in_features, plain.out_features, bias=False, device=plain.weight.device)
+        self.bias, self.backends = plain.bias, backends
+        hold_packed(self, "weight", packing)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = weight_of(self, "weight")
+        if isinstance(weight, Tensor):
+            return F.linear(x.to(weight.dtype), weight, self.bias).to(x.dtype)
+        out = self.backends.ops_for(x, torch.is_grad_enabled()).linear(x, weight)
+        return out if self.bias is None else out + self.bias.to(out.dtype)
+
+
+def is_plain_lora(module: Any) -> bool:
+    """Whether `module` is one of PEFT's LoRA layers, with no variant such as DoRA."""
+    return type(module).__module__ == "peft.tuners.lora.layer" and not getattr(module, "lora_variant", True)
+
+
+def _active_adapters(wrapper: Any) -> list[str]:
+    if wrapper.disable_adapters and wrapper.merged:
+        wrapper.unmerge()  # as PEFT's own forward does
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+class Projection(NamedTuple):
+    weight: Weight
+    lora: LowRank | None
+
+
+def projection_of(module: Any) -> Projection | None:
+    """What a kernel needs to do a linear layer's work; None if the layer has to be called."""
+    lora = None
+    if is_plain_lora(module) and hasattr(module, "get_delta_weight") and not hasattr(module, "parameter_name"):
+        names = _active_adapters(module)
+        if is_observed(module) or len(names) > 1:
+            return None
+        for name in names:
+            down, up, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+            if not (is_bare(down, nn.Linear) and is_bare(up, nn.Linear)) or (
+                dropout.training and hasattr(dropout, "p")
+            ):
+                return None
+            lora = LowRank(down.weight, up.weight, module.scaling[name])
+        module = module.base_layer
+    if is_bare(module, nn.Linear) or is_bare(module, PackedLinear):
+        return Projection(weight_of(module, "weight"), lora)
+    return None
+
+
+def unwrap_experts(module: Any) -> tuple[Any, dict[str, LowRank]]:
+    """The experts inside PEFT's `target_parameters` wrappers, and each wrapped parameter's LoRA.
+
+    PEFT's own forward would add the product of the factors to every expert's weights in each call.
+    """
+    loras = {}
+    while hasattr(module, "parameter_name") and is_plain_lora(module) and not module._forward_pre_hooks:
+        if names := _active_adapters(module):
+            count = module.num_experts
+            downs = [module.lora_A[name].weight.unflatten(0, (count, -1)) for name in names]
+            ups = [module.lora_B[name].weight.unflatten(1, (-1, count)).permute(2, 0, 1) for name in names]
+            lora = LowRank(downs[0], ups[0], module.scaling[names[0]])
+            if len(names) > 1:  # several adapters add up to one of their total rank
+                scaled = [up * module.scaling[name] for up, name in zip(ups, names, strict=True)]
+                lora = LowRank(torch.cat(downs, dim=1), torch.cat(scaled, dim=2), 1.0)
+            loras[module.parameter_name] = lora
+        module = module.base_layer
+    return module, loras
+
+
+@dataclass
+class _UnpackThenMerge:
+    wrapper: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        unpack_in_place(self.wrapper.get_base_layer())
+        type(self.wrapper).merge(self.wrapper, *args, **kwargs)
+
+
+class Adaptable(nn.Module):
+    """A parent of layers that may be quantised. PEFT tells a model nothing, but it has to put its wrappers here."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(value, "get_base_layer") and isinstance(value, nn.Module):
+            wrapper: Any = value
+            base = wrapper.get_base_layer()
+            if getattr(base, "cache", None) is not None:
+                raise ValueError("Offloaded experts cannot take an adapter. Quantise them, or adapt attention alone.")
+            if hasattr(base, "packings"):
+                wrapper.merge = _UnpackThenMerge(wrapper)
+        super().__setattr__(name, value)

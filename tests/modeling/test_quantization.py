@@ -1,0 +1,135 @@
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+from transformers import AutoModelForImageTextToText, BitsAndBytesConfig, GPTQConfig
+
+import keenvl
+from keenvl.kernels.packing import Packed, pack, unpack
+from keenvl.modeling.quantization import packings_of
+from tests.modeling.test_checkpoints import assert_same_tensors, config_in, edited, tensors_in
+from tests.support.tiny import picture, prompts, turn
+
+SETTINGS = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "nf4-double": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "fp4": {"load_in_4bit": True},
+    "fp4-double": {"load_in_4bit": True, "bnb_4bit_use_double_quant": True},
+    "int8": {"load_in_8bit": True},
+}
+
+
+def quantised(tiny, name="nf4-double", device_map="cpu", **options):
+    return tiny.load(quantization_config=BitsAndBytesConfig(**SETTINGS[name]), device_map=device_map, **options)
+
+
+@torch.no_grad()
+def holding_rounded_weights(tiny, model):
+    """A float model whose weights have been through the same quantisation, on the same device."""
+    plain = tiny.load()
+    for name, packing in packings_of(model).items():
+        weight = plain.get_parameter(name)
+        weight.copy_(unpack(Packed(pack(weight.to(model.device), packing), packing)))
+    return plain
+
+
+def assert_same_answer(model, plain, inputs, count=4):
+    options = {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
+    ours = model.generate(**{name: x.to(model.device) for name, x in inputs.items()}, **options)
+    expected = plain.generate(**inputs, **options)
+    torch.testing.assert_close(torch.stack(ours.logits).cpu(), torch.stack(expected.logits), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_output_is_that_of_the_dequantised_weights(ernie, name, device):
+    model = quantised(ernie, name, device)
+    plain = holding_rounded_weights(ernie, model)
+    for batch in ("pictures", "mixed"):
+        assert_same_answer(model, plain, ernie.inputs(*prompts("ernie")[batch]))
+    assert_same_answer(model, plain, ernie.inputs(*[[turn(picture(60, 60, seed))] for seed in range(6)]))
+    assert model.backends_used()["decoding"] == ["cuda_graph" if device == "cuda" else "eager"]
+
+
+def test_only_the_decoders_matrices_are_quantised_and_they_save_exactly(tiny, tmp_path):
+    model, inputs = quantised(tiny), tiny.inputs(*prompts(tiny.family)["padded"])
+    packed = {name for name, weight in model.named_parameters() if weight.dtype == torch.uint8}
+    assert packed == {name for name, _ in model.named_parameters() if "_proj" in name and ".layers." in name}
+    assert_same_answer(model, holding_rounded_weights(tiny, model), inputs)
+
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    again = AutoModelForImageTextToText.from_pretrained(tmp_path, device_map="cpu")
+    assert_same_tensors(again.state_dict(), model.state_dict())
+    assert torch.equal(again(**inputs).logits, model(**inputs).logits)
+    assert config_in(tmp_path)["quantization_config"] == {
+        "quant_method": "keenvl",
+        "format_version": 1,
+        "weights": "nf4",
+        "double_quant": True,
+        "skip_modules": [],
+    }
+
+
+def test_skipped_modules_and_dequantising(ernie, tmp_path):
+    settings = BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=["q_proj", "vision_moe.experts"])
+    model, inputs = ernie.load(quantization_config=settings, device_map="cpu"), ernie.inputs([turn(picture(60, 60))])
+    assert not [name for name in packings_of(model) if "q_proj" in name or "vision_moe" in name]
+    before = model(**inputs).logits
+    model.dequantize().save_pretrained(tmp_path)
+    assert tensors_in(tmp_path).keys() == tensors_in(ernie.folder).keys()
+    torch.testing.assert_close(AutoModelForImageTextToText.from_pretrained(tmp_path)(**inputs).logits, before)
+
+
+def test_quantised_layers_can_lie_on_disk(ernie, tmp_path):
+    places = {"model.vision_tower": "cpu", "model.resampler_model": "cpu", "lm_head": "cpu"}
+    places |= {f"model.language_model.{name}": "cpu" for name in ("embed_tokens", "norm", "layers.0")}
+    places |= {f"model.language_model.layers.{index}": "disk" for index in (1, 2)}
+    model = quantised(ernie, device_map=places, offload_folder=tmp_path)
+    assert_same_answer(model, quantised(ernie), ernie.inputs(*prompts("ernie")["padded"]))
+
+
+def test_qlora_matches_lora_on_the_dequantised_weights_and_merges_to_floats(ernie, tmp_path):
+    model, inputs = quantised(ernie), ernie.inputs(*prompts("ernie")["pictures"])
+    plain = holding_rounded_weights(ernie, model)
+    model = prepare_model_for_kbit_training(model)
+    assert model.get_decoder().layers[1].mlp.text_moe.experts.down_proj.dtype == torch.uint8
+
+    results = []
+    for base in (model, plain):
+        torch.manual_seed(0)
+        tuned = get_peft_model(base, keenvl.lora_config(base, r=4, init_lora_weights=False)).train()
+        loss = tuned(**inputs, labels=inputs["input_ids"]).loss
+        results.append(
+            (loss, torch.autograd.grad(loss, [weight for weight in tuned.parameters() if weight.requires_grad]))
+        )
+        tuned.eval().merge_and_unload().save_pretrained(tmp_path / str(len(results)))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(tensors_in(tmp_path / "1"), tensors_in(tmp_path / "2"))
+    assert config_in(tmp_path / "1") == config_in(tmp_path / "2")
+
+
+def test_merging_attention_alone_saves_every_weight_as_floats(ernie, tmp_path):
+    tuned = get_peft_model(quantised(ernie), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    ids = torch.tensor([[5, 6, 7]])
+    before = tuned(ids).logits
+    tuned.merge_and_unload(safe_merge=True).save_pretrained(tmp_path)
+    assert tensors_in(tmp_path).keys() == tensors_in(ernie.folder).keys()
+    after = AutoModelForImageTextToText.from_pretrained(tmp_path)(ids).logits
+    torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
+
+
+def test_what_is_not_supported_is_refused(ernie, tmp_path):
+    with pytest.raises(ValueError, match="BitsAndBytesConfig"):
+        ernie.load(quantization_config=GPTQConfig.__new__(GPTQConfig))
+    with pytest.raises(ValueError, match="llm_int8_has_fp16_weight"):
+        ernie.load(quantization_config=BitsAndBytesConfig(load_in_8bit=True, llm_int8_has_fp16_weight=True))
+    with pytest.raises(ValueError, match="neither quantised experts"):
+        quantised(ernie, experts_implementation="sonicmoe")(torch.tensor([[5]]))
+
+    theirs = json.loads(BitsAndBytesConfig(load_in_4bit=True).to_json_string(use_diff=False))
+    with pytest.raises(ValueError, match="Load the 16-bit one"):
+        AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path, quantization_config=theirs))
+    newer = {"quant_method": "keenvl", "format_version": 2, "weights": "nf4"}
+    with pytest.raises(ValueError, match="needs a newer keenvl"):
+        AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path, quantization_config=newer))
