@@ -1,6 +1,6 @@
 """Every operation in plain PyTorch: the definition of a right result, the CPU path, and the path with gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -75,6 +75,12 @@ class ReferenceOps:
     def linear(self, x: Tensor, weight: Packed) -> Tensor:
         """`x @ weight.T`. The unpacked weight is not kept for the backward pass."""
         return _PackedLinear.apply(x, weight, self)
+
+    def project_with_lora(self, x: Tensor, weights: Sequence[Weight], loras: Sequence[LowRank]) -> list[Tensor]:
+        """`x @ (weight + scale * up @ down).T` for each frozen weight."""
+        outs = [F.linear(x, weight) if isinstance(weight, Tensor) else self.linear(x, weight) for weight in weights]
+        extras = [F.linear(F.linear(x.to(lora.down.dtype), lora.down), lora.up) * lora.scale for lora in loras]
+        return [(out + extra).to(out.dtype) for out, extra in zip(outs, extras, strict=True)]
 
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
         """The weighted sum of each token's experts, [N, H]."""

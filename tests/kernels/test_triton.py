@@ -34,6 +34,8 @@ def widen(value):
         return unpack(value._replace(packing=value.packing._replace(dtype=torch.float32)))
     if hasattr(value, "_fields"):
         return type(value)(*map(widen, value))
+    if isinstance(value, list):
+        return list(map(widen, value))
     return value
 
 
@@ -194,10 +196,13 @@ def gradients(ops, name, seed, *arguments):
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             leaves.append(value.clone().requires_grad_())
             return leaves[-1]
+        if isinstance(value, list) and name == "project_with_lora":  # its weights are frozen
+            return [part if isinstance(part, torch.Tensor) else leaf(part) for part in value]
         is_container = hasattr(value, "_fields") and not isinstance(value, (Packed, Rotation))
         return type(value)(*map(leaf, value)) if is_container else value
 
     out = getattr(ops, name)(*map(leaf, arguments))
+    out = out.weights if name == "route" else torch.cat(out, dim=-1) if isinstance(out, list) else out
     return [out.detach(), *torch.autograd.grad(out, leaves, seed.to(out.dtype))]
 
 
@@ -222,6 +227,18 @@ def test_experts_backward(draw, tokens, format, rank):
         loras = [LowRank(draw(5, rank, wide, std=0.1), draw(5, tall, rank), 0.5) for tall, wide in ((80, 72), (72, 40))]
         weights = ExpertWeights(*weights[:2], *loras)
     check_backward("experts", draw(tokens, 72), draw(tokens, 72), routing, weights)
+
+
+def test_routing_backward():
+    logits, seed = torch.randn(9, 12, device=DEVICE), torch.randn(9, 3, device=DEVICE)
+    check_backward("route", seed, logits, None, 3, 1e-12, torch.arange(9, device=DEVICE) % 3 > 0)
+
+
+@pytest.mark.parametrize("format", [None, ("nf4", False)], ids=str)
+def test_projections_with_lora_backward(draw, format):
+    weights = [in_format(draw(height, 72, std=0.1), format) for height in (48, 16)]
+    loras = [LowRank(draw(rank, 72, std=0.1), draw(height, rank), 0.3 / rank) for height, rank in ((48, 8), (16, 3))]
+    check_backward("project_with_lora", draw(2, 30, 64), draw(2, 30, 72), weights, loras)
 
 
 @pytest.mark.parametrize("adjacent", [True, False])

@@ -76,7 +76,7 @@ class TestOnTheGpu:
     def load(tiny, slots, **options):
         footprint = Footprint.of(tiny.load(**options))
         room = footprint.dense + footprint.working + footprint.largest_group + slots * footprint.slot
-        model = tiny.load(device_map="auto", max_memory={0: room}, **options)
+        model = tiny.load(device_map="auto", max_memory={0: room}, dtype=torch.float32, **options)
         assert model.get_decoder().layers[2].mlp.groups[0].experts.cache.slots == slots
         return model
 

@@ -1,6 +1,6 @@
 """Experts for many tokens, forward and backward, with LoRA as two thin grouped products on the routed tokens."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -11,7 +11,7 @@ from keenvl.kernels.fused.grouped import grouped_outer, grouped_product, sum_pic
 from keenvl.kernels.fused.launch import launch
 from keenvl.kernels.fused.packed import unpack
 from keenvl.kernels.fused.routing import Picks, sort_picks
-from keenvl.kernels.operands import ExpertWeights, Routing
+from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.kernels.packing import Packed, Weight, stored
 
 
@@ -50,65 +50,72 @@ def _gate(gate_up: Tensor, ids: Tensor, experts: int, backward: tuple[Tensor | N
     return out
 
 
-class _Matrix(NamedTuple):
-    """`weight + up @ down`, which is never formed. A quantised weight is unpacked for one product at a time."""
+class _Matrix:
+    """`weight + scale * up @ down`, which is never formed. A quantised weight is unpacked for one product at a time."""
 
-    weight: Weight
-    down: Tensor | None
-    up: Tensor | None
+    def __init__(self, weight: Weight, lora: LowRank | None, dtype: torch.dtype) -> None:
+        self.weight, self.lora, self.dtype = weight, lora, dtype
+        if lora is not None:
+            self.down, self.up, self.scale = self._cast(lora.down), self._cast(lora.up), float(lora.scale)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype, memory_format=torch.contiguous_format).contiguous()
+
+    def floats(self, picks: Picks) -> Tensor:
+        return self._cast(unpack(self.weight, picks.counts))
+
+    def _low(self, x: Tensor, picks: Picks) -> Tensor:
+        return grouped_product(x, self.down, picks, scale=self.scale)
 
     def times(self, x: Tensor, picks: Picks) -> Tensor:
-        out = grouped_product(x, unpack(self.weight, picks.counts), picks)
-        if self.down is not None and self.up is not None:
-            grouped_product(grouped_product(x, self.down, picks), self.up, picks, add_to=out)
+        out = grouped_product(x, self.floats(picks), picks)
+        if self.lora is not None:
+            grouped_product(self._low(x, picks), self.up, picks, add_to=out)
         return out
 
     def back(self, d_out: Tensor, picks: Picks) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the input and of LoRA's thin vector."""
-        d_in, d_low = grouped_product(d_out, unpack(self.weight, picks.counts).mT, picks), None
-        if self.down is not None and self.up is not None:
-            d_low = grouped_product(d_out, self.up.mT, picks)
+        """The gradients of the input and of `x @ down.T`."""
+        d_in, d_low = grouped_product(d_out, self.floats(picks).mT, picks), None
+        if self.lora is not None:
+            d_low = grouped_product(d_out, self.up.mT, picks, scale=self.scale)
             grouped_product(d_low, self.down.mT, picks, add_to=d_in)
         return d_in, d_low
 
     def gradients(
         self, x: Tensor, d_out: Tensor, d_low: Tensor | None, picks: Picks, needed: tuple[bool, ...]
     ) -> tuple[Tensor | None, ...]:
-        d_weight = grouped_outer(d_out, x, picks) if needed[0] else None
-        if d_low is None or self.down is None or not any(needed[1:]):
+        d_weight = grouped_outer(d_out, x, picks, stored(self.weight)) if needed[0] else None
+        if d_low is None or self.lora is None or not any(needed[1:]):
             return d_weight, None, None
-        return (
-            d_weight,
-            grouped_outer(d_low, x, picks),
-            grouped_outer(d_out, grouped_product(x, self.down, picks), picks),
-        )
+        d_down = grouped_outer(d_low, x, picks, self.lora.down)
+        return d_weight, d_down, grouped_outer(d_out, self._low(x, picks), picks, self.lora.up)
 
 
-def _matrices(packings: tuple[Any, ...], tensors: tuple[Any, ...]) -> list[_Matrix]:
-    triples = zip(packings, (tensors[:3], tensors[3:]), strict=True)
-    return [_Matrix(Packed(data, packing) if packing else data, down, up) for packing, (data, down, up) in triples]
+def _matrices(weights: ExpertWeights, dtype: torch.dtype) -> tuple[_Matrix, _Matrix]:
+    return _Matrix(weights.gate_up, weights.gate_up_lora, dtype), _Matrix(weights.down, weights.down_lora, dtype)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ids: Tensor, shares: Tensor, packings: tuple[Any, ...], *tensors: Any) -> Tensor:
-        """`tensors` is the weight, LoRA down and LoRA up of the first matrix, then of the second."""
-        (first, second), count = _matrices(packings, tensors), len(tensors[0])
+    def forward(ctx: Any, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights, *tensors: Any) -> Tensor:
+        """`tensors` lists those in `weights` for autograd: each matrix, its LoRA down and its LoRA up."""
+        (first, second), count = _matrices(weights, x.dtype), weights.down.shape[0]
         picks = sort_picks(ids, count)
         gate_up = first.times(x, picks)
-        ctx.packings = packings
+        ctx.forms = [(getattr(it.weight, "packing", None), it.lora and it.lora.scale) for it in (first, second)]
         ctx.save_for_backward(x, ids, shares, gate_up, *picks, *tensors)
         return sum_picks(second.times(_gate(gate_up, ids, count), picks), ids, shares, count)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, ids, shares, gate_up, order, counts, *tensors = ctx.saved_tensors
-        (first, second), picks, needed = (
-            _matrices(ctx.packings, tuple(tensors)),
-            Picks(order, counts),
-            ctx.needs_input_grad,
+        first, second = (
+            _Matrix(
+                Packed(data, packing) if packing else data, None if up is None else LowRank(down, up, scale), x.dtype
+            )
+            for (packing, scale), (data, down, up) in zip(ctx.forms, (tensors[:3], tensors[3:]), strict=True)
         )
-        d_out = d_out.contiguous()
+        picks, needed, d_out = Picks(order, counts), ctx.needs_input_grad, d_out.contiguous()
         d_inner, d_low = second.back(d_out, picks)
         d_gate_up, d_shares = torch.empty_like(gate_up), torch.zeros_like(shares)
         weighted_inner = _gate(gate_up, ids, len(counts), (shares, d_inner, d_gate_up, d_shares))
@@ -120,21 +127,13 @@ class _Experts(torch.autograd.Function):
 
 def experts(x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool) -> Tensor:
     ids, shares, count = routing.ids.contiguous(), routing.weights.contiguous(), weights.down.shape[0]
-    dtype = weights.down.dtype
-    if isinstance(weights.down, Tensor) and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-
-    def ready(tensor: Tensor) -> Tensor:
-        return (tensor.to(dtype) if tensor.is_floating_point() else tensor).contiguous()
-
-    tensors: list[Tensor | None] = []
-    for weight, lora in zip(weights[:2], weights[2:], strict=True):
-        tensors += [ready(stored(weight)), *((ready(lora.down), ready(lora.up * lora.scale)) if lora else (None, None))]
-    packings = tuple(getattr(weight, "packing", None) for weight in weights[:2])
+    device = x.device.type
+    tokens = x.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weights.down.dtype)
     if gradients or weights.gate_up_lora or weights.down_lora:
-        return _Experts.apply(ready(x), ids, shares, packings, *tensors).to(x.dtype)
+        pairs = zip(weights[:2], weights[2:], strict=True)
+        tensors = [tensor for weight, lora in pairs for tensor in (stored(weight), *(lora or (None, None))[:2])]
+        return _Experts.apply(tokens.contiguous(), ids, shares, weights, *tensors).to(x.dtype)
 
-    first, second = _matrices(packings, tuple(tensors))
-    picks = sort_picks(ids, count)
-    inner = grouped_product(ready(x), unpack(first.weight, picks.counts), picks, gated=True)
+    (first, second), picks = _matrices(weights, tokens.dtype), sort_picks(ids, count)
+    inner = grouped_product(tokens.contiguous(), first.floats(picks), picks, gated=True)
     return sum_picks(second.times(inner, picks), ids, shares, count).to(x.dtype)

@@ -18,7 +18,7 @@ from keenvl.kernels.fused.routing import Picks
 
 @triton.jit
 def _product_kernel(
-    x, weights, out, order, counts,
+    x, weights, out, order, counts, scale,
     E: tl.constexpr, REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
     OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -53,6 +53,7 @@ def _product_kernel(
     if GATED:
         result *= tl.sigmoid(result) * up
     targets, written = out + picks[:, None] * OUT + columns[None, :], live[:, None] & (columns[None, :] < OUT)
+    result *= scale
     if ADD:
         result += tl.load(targets, mask=written, other=0).to(tl.float32)
     tl.store(targets, result, mask=written)
@@ -71,7 +72,7 @@ _FLOAT32_TILES = (_Tile(math.inf, 16, 64, 32, 4),)  # no tensor cores
 
 
 def grouped_product(
-    x: Tensor, weights: Tensor, picks: Picks, gated: bool = False, add_to: Tensor | None = None
+    x: Tensor, weights: Tensor, picks: Picks, gated: bool = False, add_to: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
     """`x @ weights[expert].T` for each pick. `x` has a row for each token or each pick; `weights` may be transposed.
 
@@ -87,7 +88,7 @@ def grouped_product(
         stages = stages_that_fit(x.device, (tile.rows + tile.columns) * step * x.element_size(), most=4)
         launch(
             _product_kernel, ((count // tile.rows + min(experts, count)) * blocks_of(height, columns),),
-            x, weights, out, *picks, experts, count // x.shape[0], height, depth, *weights.stride()[1:],
+            x, weights, out, *picks, scale, experts, count // x.shape[0], height, depth, *weights.stride()[1:],
             gated, add_to is not None, power_of_two(experts), tile.rows, columns, step,
             num_warps=tile.warps, num_stages=stages,
         )  # fmt: skip
@@ -98,6 +99,7 @@ def grouped_product(
 def _outer_kernel(
     left, right, out, order, counts,
     E: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, LEFT_REPEATS: tl.constexpr, RIGHT_REPEATS: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     expert = tl.program_id(2)
@@ -118,19 +120,19 @@ def _outer_kernel(
             right + picks // RIGHT_REPEATS * RIGHT + columns[None, :], live & (columns[None, :] < RIGHT), 0
         )
         total = tl.dot(lefts.T, rights, total, input_precision="ieee")
-    targets = out + (expert.to(tl.int64) * LEFT + rows[:, None]) * RIGHT + columns[None, :]
+    targets = out + expert.to(tl.int64) * EXPERT_STRIDE + rows[:, None] * ROW_STRIDE + columns[None, :] * COLUMN_STRIDE
     tl.store(targets, total, mask=(rows[:, None] < LEFT) & (columns[None, :] < RIGHT))
 
 
-def grouped_outer(left: Tensor, right: Tensor, picks: Picks) -> Tensor:
-    """[E, left width, right width]: for each expert, the sum over its picks of their outer products."""
+def grouped_outer(left: Tensor, right: Tensor, picks: Picks, like: Tensor) -> Tensor:
+    """For each expert, the sum over its picks of their outer products, with the dtype and strides of `like`."""
     count, experts, widths = picks.order.numel(), picks.counts.numel(), (left.shape[1], right.shape[1])
-    out = left.new_empty((experts, *widths))
+    out = torch.empty_like(like)
     blocks = [min(256 // left.element_size(), dot_width(width)) for width in widths]
     launch(
         _outer_kernel, (blocks_of(widths[1], blocks[1]), blocks_of(widths[0], blocks[0]), experts),
         left, right, out, *picks, experts, *widths, count // left.shape[0], count // right.shape[0],
-        power_of_two(experts), *blocks, 32, num_warps=8 if min(blocks) > 64 else 4,
+        *out.stride(), power_of_two(experts), *blocks, 32, num_warps=8 if min(blocks) > 64 else 4,
     )  # fmt: skip
     return out
 

@@ -59,20 +59,35 @@ def rehearsal(device: torch.device) -> Iterator[None]:
         _rehearsed.reset(token)
 
 
+# Triton takes as long to find a compiled kernel as to launch it, and prefill and training wait on the host.
+_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+_MOST_REMEMBERED = 4096
+
+
 def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument; Triton itself would use the current device."""
-    device = arguments[0].device
+    device, rehearsed = arguments[0].device, _rehearsed.get()
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, *arguments, **options)
+
+    # The key holds all that Triton could specialise on: each number, and each tensor's type and alignment.
+    traits = [(it.dtype, it.data_ptr() & 15) if isinstance(it, torch.Tensor) else it for it in arguments]
+    key = id(kernel), device, *traits, *options.items()
+    if rehearsed is None and (known := _compiled.get(key)):
+        return known[0][(*grid, 1, 1)[:3]](*arguments, *known[1])
+
     if "OVERLAP" in kernel.arg_names:
         options["OVERLAP"] = limits(device).overlaps
         if options["OVERLAP"]:
             options["launch_pdl"] = True
-    rehearsed = _rehearsed.get()
     compiled = kernel.run(*arguments, grid=grid, warmup=rehearsed is not None, **options)
     if rehearsed is not None:
         rehearsed.append(compiled)
+    elif device.type == "cuda":
+        if len(_compiled) >= _MOST_REMEMBERED:
+            _compiled.clear()
+        _compiled[key] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
 
 
 # Triton's own versions of these two are wrapped for use inside kernels, which makes them slow on the host.

@@ -75,3 +75,25 @@ def sort_picks(ids: Tensor, experts: int) -> Picks:
     order, counts = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts, dtype=torch.int32)
     launch(_sort_kernel, (experts,), ids, order, counts, ids.numel(), 2048, num_warps=8)
     return Picks(order, counts)
+
+
+@triton.jit
+def _route_backward_kernel(
+    ids, shares, d_shares, d_logits, E: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr
+):  # fmt: skip
+    # The shares are a softmax over the picked logits alone, so no other logit has a gradient.
+    token = tl.program_id(0).to(tl.int64)
+    slots, experts = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_E)
+    picked = tl.load(ids + token * K + slots, mask=slots < K, other=E)
+    share = tl.load(shares + token * K + slots, mask=slots < K, other=0)
+    incoming = tl.load(d_shares + token * K + slots, mask=slots < K, other=0).to(tl.float32)
+    outgoing = share * (incoming - tl.sum(share * incoming))
+    spread = tl.sum(tl.where(picked[:, None] == experts[None, :], outgoing[:, None], 0.0), axis=0)
+    tl.store(d_logits + token * E + experts, spread, mask=experts < E)
+
+
+def route_backward(routing: Routing, d_shares: Tensor, experts: int) -> Tensor:
+    tokens, top_k = routing.ids.shape
+    d_logits, blocks = routing.weights.new_empty((tokens, experts)), (power_of_two(experts), power_of_two(top_k))
+    launch(_route_backward_kernel, (tokens,), *routing, d_shares, d_logits, experts, top_k, *blocks, num_warps=1)
+    return d_logits

@@ -1,5 +1,6 @@
 """The Triton back end where gradients are needed, or autocast decides the dtypes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from keenvl.kernels.fused.experts import experts
 from keenvl.kernels.fused.packed import unpack
 from keenvl.kernels.fused.rotary import rotate
-from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
+from keenvl.kernels.fused.routing import route, route_backward
+from keenvl.kernels.operands import AttentionPlan, ExpertWeights, LowRank, Norm, Rotation, Routing
 from keenvl.kernels.packing import Weight
 from keenvl.kernels.reference import ReferenceOps
 
@@ -29,6 +31,60 @@ class _Rotate(torch.autograd.Function):
         return rotate(d_out.contiguous(), ctx.rotation._replace(sin=-ctx.rotation.sin), None), None
 
 
+class _Route(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        routing = route(logits, *options)
+        ctx.experts = logits.shape[1]
+        ctx.mark_non_differentiable(routing.ids)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*routing)
+        return routing.ids, routing.weights
+
+    @staticmethod
+    def backward(ctx: Any, d_ids: None, d_shares: Tensor | None) -> tuple[Tensor | None, ...]:
+        if d_shares is None:
+            return (None,) * 5
+        return route_backward(Routing(*ctx.saved_tensors), d_shares.contiguous(), ctx.experts), *(None,) * 4
+
+
+class _AdaptedProjections(torch.autograd.Function):
+    """Frozen linear layers on one input, each with LoRA, in about half the launches of PEFT's modules.
+
+    The factors are cast to the dtype of the product, as autocast would cast them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: list[Weight], scales: list[float], *factors: Tensor) -> Any:
+        downs, ups = factors[::2], [up.to(x.dtype) for up in factors[1::2]]
+        down = (torch.cat(downs) if len(downs) > 1 else downs[0]).to(x.dtype)
+        low = x @ down.T
+        ctx.weights, ctx.scales, ctx.ranks = weights, scales, [up.shape[1] for up in ups]
+        ctx.save_for_backward(x, low, down, *ups)
+        parts = zip(weights, low.split(ctx.ranks, 1), ups, scales, strict=True)
+        return tuple((x @ _as(weight, x).T).addmm_(own, up.T, alpha=scale) for weight, own, up, scale in parts)
+
+    @staticmethod
+    def backward(ctx: Any, *d_outs: Tensor) -> tuple[Tensor | None, ...]:
+        x, low, down, *ups = ctx.saved_tensors
+        d_low, d_ups = torch.empty_like(low), []
+        for d_out, up, scale, own, d_own in zip(
+            d_outs, ups, ctx.scales, low.split(ctx.ranks, 1), d_low.split(ctx.ranks, 1), strict=True
+        ):
+            d_own.addmm_(d_out, up, beta=0, alpha=scale)
+            d_ups.append(torch.empty_like(up).addmm_(d_out.T, own, beta=0, alpha=scale))
+        d_x = d_low @ down if ctx.needs_input_grad[0] else None
+        for d_out, weight in zip(d_outs, ctx.weights, strict=True):
+            if d_x is not None:
+                d_x.addmm_(d_out, _as(weight, x))
+        pairs = zip((d_low.T @ x).split(ctx.ranks), d_ups, strict=True)
+        return d_x, None, None, *(gradient for pair in pairs for gradient in pair)
+
+
+def _as(weight: Weight, x: Tensor) -> Tensor:
+    return unpack(weight).to(x.dtype)
+
+
 class DifferentiableOps(ReferenceOps):
     name = "triton"
 
@@ -43,6 +99,16 @@ class DifferentiableOps(ReferenceOps):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
         with sdpa_kernel(_ATTENTION):
             return super().attend(query, key, value, plan)
+
+    def route(self, logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
+        return Routing(*_Route.apply(logits, bias, top_k, floor, members))
+
+    def project_with_lora(self, x: Tensor, weights: Sequence[Weight], loras: Sequence[LowRank]) -> list[Tensor]:
+        device = x.device.type
+        tokens = x.flatten(0, -2).to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype)
+        factors = [factor for lora in loras for factor in lora[:2]]
+        outs = _AdaptedProjections.apply(tokens, list(weights), [lora.scale for lora in loras], *factors)
+        return [out.view(*x.shape[:-1], -1) for out in outs]
 
     def unpack(self, weight: Weight) -> Tensor:
         return unpack(weight)

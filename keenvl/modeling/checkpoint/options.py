@@ -40,7 +40,7 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
         config = model_class.config_class.from_pretrained(config or source, **hub)
     stored = dict(getattr(config, "quantization_config", None) or {})
     packing = PackingConfig(**stored) if stored.get("quant_method") == METHOD else options.get("quantization_config")
-    dtypes = options.get("dtype"), options.get("torch_dtype"), config.dtype, torch.bfloat16
+    dtypes = options.get("dtype"), options.get("torch_dtype"), config.dtype, config.text_config.dtype, torch.bfloat16
     footprint = model_class.footprint(config, next(it for it in dtypes if it not in (None, "auto")), packing)
 
     memory = get_max_memory(dict(options["max_memory"]) if options.get("max_memory") else None)

@@ -4,7 +4,7 @@ from keenvl.configuration.description import DecoderSpec
 from keenvl.kernels.operands import CacheTable
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.norm import RMSNorm
-from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of
+from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of, run_projections
 
 
 class Attention(Adaptable):
@@ -22,7 +22,8 @@ class Attention(Adaptable):
         self.k_norm = RMSNorm(spec.head_width, spec.norm_eps) if spec.qk_norm else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.o_proj(self._attend(self.q_proj(x), self.k_proj(x), self.v_proj(x), context))
+        query, key, value = run_projections(x, (self.q_proj, self.k_proj, self.v_proj), context.ops)
+        return run_projections(self._attend(query, key, value, context), (self.o_proj,), context.ops)[0]
 
     def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""

@@ -52,6 +52,7 @@ def is_observed(module: nn.Module) -> bool:
 
 def is_bare(module: Any, kind: type[nn.Module]) -> bool:
     """Whether a kernel may read `module`'s weights without calling it: nothing wraps, watches or shards it."""
-    if type(module) is not kind or is_observed(module) or getattr(module, "bias", None) is not None:
+    if type(module) is not kind or is_observed(module) or module._parameters.get("bias") is not None:
         return False
-    return all(type(weight) is nn.Parameter and weight.is_contiguous() for weight in module.parameters(recurse=False))
+    weights = module._parameters.values()
+    return all(weight is None or (type(weight) is nn.Parameter and weight.is_contiguous()) for weight in weights)

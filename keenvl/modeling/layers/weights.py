@@ -3,6 +3,7 @@
 PEFT's layers are recognised by their attributes, so that none of this needs PEFT to be imported.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import LowRank
-from keenvl.kernels.packing import Packed, Packing, Weight, unpack
+from keenvl.kernels.packing import Packed, Packing, Weight, stored, unpack
+from keenvl.kernels.reference import ReferenceOps
 from keenvl.modeling.layers.context import is_bare, is_observed
 
 
@@ -91,6 +93,16 @@ def projection_of(module: Any) -> Projection | None:
     if is_bare(module, nn.Linear) or is_bare(module, PackedLinear):
         return Projection(weight_of(module, "weight"), lora)
     return None
+
+
+def run_projections(x: Tensor, modules: Sequence[nn.Module], ops: ReferenceOps) -> list[Tensor]:
+    """Each module's output. Where all are frozen layers with LoRA, one operation does their work."""
+    if all(map(is_plain_lora, modules)):
+        found = [projection for projection in map(projection_of, modules) if projection is not None]
+        loras = [lora for weight, lora in found if lora is not None and not stored(weight).requires_grad]
+        if len(loras) == len(modules):
+            return ops.project_with_lora(x, [projection.weight for projection in found], loras)
+    return [module(x) for module in modules]
 
 
 def unwrap_experts(module: Any) -> tuple[Any, dict[str, LowRank]]:
