@@ -10,6 +10,7 @@ from keenvl.processing.layout import as_list, fill_in, flatten
 from keenvl.processing.options import given
 
 COLUMNS = frozenset({"messages", "prompt", "completion"})
+ROLES = ("system", "developer", "user", "assistant", "tool")
 EXCERPT_LENGTH = 60
 
 
@@ -27,7 +28,7 @@ def read_example(row: Any) -> Example:
     row = given(row)  # Arrow datasets fill absent columns with None.
     conversation, first_trained = _conversation(row)
     messages, media = split_media(conversation)
-    _check_answers(conversation, messages, first_trained)
+    _check_turns(conversation, messages, first_trained)
 
     sources = {kind: _sources(row, kind) for kind in ("image", "video")}
     unplaced = [kind for kind in sources if not any(item.kind == kind and item.source is None for item in media)]
@@ -93,7 +94,11 @@ def _count_media(messages: list[Message]) -> int:
     return sum(item["type"] != "text" for message in messages for item in _items(message))
 
 
-def _check_answers(conversation: list[Any], messages: list[Message], first: int) -> None:
+def _check_turns(conversation: list[Any], messages: list[Message], first: int) -> None:
+    for index, message in enumerate(messages):
+        # Some templates write any role, so an answer under another name would pass as part of the prompt.
+        if message["role"] not in ROLES:
+            raise ValueError(f"Message {index} has the role {message['role']!r}, not one of {', '.join(ROLES)}.")
     answers = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
     if not answers:
         roles = [message["role"] for message in messages[first:]]

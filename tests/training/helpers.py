@@ -1,3 +1,9 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import Trainer, TrainingArguments
@@ -5,10 +11,12 @@ from transformers import Trainer, TrainingArguments
 import keenvl
 from tests.support.tiny import picture, turn
 
+ROOT = Path(__file__).parents[2]
 ANSWERS = ["81.50.", "The quick brown fox jumps over the lazy dog in 3.5 seconds.", "Hello world!", "The total is 5."]
-# Plain SGD, since Adam and clipping would both hide a gradient that is wrongly scaled.
+# SGD, since Adam and clipping would both hide a gradient that is wrongly scaled.
 SETTINGS = {
     "optim": "sgd",
+    "optim_args": "momentum=0.5",
     "learning_rate": 0.05,
     "max_grad_norm": 0.0,
     "lr_scheduler_type": "constant",
@@ -68,3 +76,25 @@ def losses(trainer, **options):
 
 def assert_same_weights(model, other):
     torch.testing.assert_close(dict(model.named_parameters()), dict(other.named_parameters()), atol=1e-5, rtol=0)
+
+
+def write_rows(folder):
+    """`rows()` as a JSON Lines file, with its pictures beside it."""
+    lines = []
+    for index, row in enumerate(rows()):
+        names = [f"{index}-{number}.png" for number in range(len(row["images"]))]
+        for name, image in zip(names, row["images"], strict=True):
+            image.save(folder / name)
+        lines.append(json.dumps(row | {"images": names}) + "\n")
+    (folder / "train.jsonl").write_text("".join(lines))
+    return folder / "train.jsonl"
+
+
+def run_example(name, *arguments):
+    script = ROOT / "examples" / name
+    with mock.patch.multiple(sys, argv=[*map(str, (script, *arguments))], path=[str(script.parent), *sys.path]):
+        runpy.run_path(str(script), run_name="__main__")
+
+
+def logged_losses(checkpoint):
+    return [entry["loss"] for entry in json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]]

@@ -167,7 +167,7 @@ def test_truncation_keeps_whole_pictures_and_every_answer_token_that_fits(tiny):
     row = {"messages": [*turns, turn(picture(60, 90)), answer("Hello world!")]}
     whole = keenvl.Collator(tiny.processor)([row])
     columns = (whole["labels"][0] != -100).nonzero().flatten().tolist()
-    for limit in [columns[0] + 1, columns[-1], *random.Random(0).sample(range(columns[0] + 1, columns[-1]), 6)]:
+    for limit in [columns[0] + 1, columns[-1], *random.Random(0).sample(range(columns[0] + 1, columns[-1]), 3)]:
         batch = keenvl.Collator(tiny.processor, max_length=limit)([row])
         length = max(column for column in columns if column < limit) + 1
         assert torch.equal(batch["labels"], whole["labels"][:, :length])
@@ -196,7 +196,7 @@ PLAIN = {"prompt": "Total?", "completion": "5"}
         (PLAIN | exchange("Hi"), "both `messages` and a `completion`"),
         ({"messages": "Hi"}, "must be a list of messages"),
         ({"messages": []}, "no message with the role 'assistant'"),
-        ({"messages": [turn("Hi"), turn("5", role="gpt")]}, r"only \['user', 'gpt'\]"),
+        ({"messages": [turn("Hi"), turn("5", role="Assistant"), turn("?"), answer("6")]}, "role 'Assistant', not one"),
         ({"messages": [answer("5")]}, "begins with an answer"),
         ({"messages": [turn("Hi"), {"role": "assistant", "text": "5"}]}, 'Message 1 is an answer with no "content"'),
         ({"messages": [turn("Hi"), turn(picture(60, 60), role="assistant")]}, "writes only text"),

@@ -3,16 +3,15 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 import keenvl
+from tests.support.tiny import FAMILIES
 from tests.training.helpers import SETTINGS, adapted, assert_same_weights, attention_lora, losses, rows, trainer_for
-
-both_ways = pytest.mark.parametrize("with_lora", [False, True], ids=["full", "lora"])
 
 
 def load(tiny, with_lora, **options):
     return adapted(tiny.load(), attention_lora(**options)) if with_lora else tiny.load()
 
 
-@both_ways
+@pytest.mark.parametrize("with_lora", [False, True], ids=["full", "lora"])
 def test_accumulating_uneven_answers_equals_one_batch(tiny, with_lora, tmp_path):
     whole = trainer_for(load(tiny, with_lora), tiny.processor, tmp_path)
     in_parts = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "activation_checkpointing": True}
@@ -24,8 +23,9 @@ def test_accumulating_uneven_answers_equals_one_batch(tiny, with_lora, tmp_path)
     assert expected[1] < expected[0]
 
 
-@both_ways
-def test_resuming_continues_the_loss_curve(tiny, with_lora, tmp_path):
+@pytest.mark.parametrize(("family", "with_lora"), [*((family, False) for family in FAMILIES), ("ernie", True)])
+def test_resuming_continues_the_loss_curve(tiny_of, family, with_lora, tmp_path):
+    tiny = tiny_of(family)
     settings = {"optim": "adamw_torch", "learning_rate": 1e-3, "lr_scheduler_type": "linear", "max_steps": 4}
     settings |= {"per_device_train_batch_size": 1, "train_sampling_strategy": "random"}
     unbroken, resumed = (

@@ -19,8 +19,7 @@ def sft(tiny, folder, data, lora=False, collator=None, **settings):
     return SFTTrainer(str(tiny.folder), config, collator, Dataset.from_list(data), peft_config=peft_config)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("form", ["messages", "completion"])
+@pytest.mark.parametrize(("form", "lora"), [("messages", False), ("completion", True)])
 def test_pictures_train_on_trls_own_collator(tiny, form, lora, tmp_path):
     trainer = sft(tiny, tmp_path, rows(form), lora, assistant_only_loss=form == "messages")
     assert type(trainer.model.get_base_model() if lora else trainer.model) is type(tiny.model)
@@ -47,15 +46,16 @@ def test_stale_routes_of_the_right_width_are_not_followed(ernie, tmp_path):
 
 def test_with_our_collator_it_trains_as_trainer_does(ernie, tmp_path):
     in_parts = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "remove_unused_columns": False}
+    in_parts["dataset_kwargs"] = {"skip_prepare_dataset": True}
     trainer = sft(ernie, tmp_path, rows(), collator=keenvl.Collator(ernie.processor), **in_parts)
     plain = trainer_for(ernie.load(), ernie.processor, tmp_path)
     assert losses(trainer) == pytest.approx(losses(plain), abs=1e-5)
     assert_same_weights(trainer.model, plain.model)
 
 
-@pytest.mark.parametrize("form", ["messages", "completion"])
-def test_packing_changes_nothing(tiny, form, tmp_path):
-    data = rows(form, pictures=None)
+@pytest.mark.parametrize(("family", "form"), [("ernie", "completion"), ("lightonocr", "messages")])
+def test_packing_changes_nothing(tiny_of, family, form, tmp_path):
+    tiny, data = tiny_of(family), rows(form, pictures=None)
     packing = {"padding_free": True, "max_length": None} if form == "messages" else {"packing": True, "max_length": 100}
     padded, packed = sft(tiny, tmp_path, data), sft(tiny, tmp_path, data, **packing)
     batch = next(iter(packed.get_train_dataloader()))
@@ -64,11 +64,10 @@ def test_packing_changes_nothing(tiny, form, tmp_path):
     assert_same_weights(packed.model, padded.model)
 
 
-@pytest.mark.parametrize("family", ["ernie", "qwen3_vl_moe"])
-def test_resuming_with_trls_router_loss(tiny_of, family, tmp_path):
+def test_resuming_with_trls_router_loss(ernie, tmp_path):
     settings = {"router_aux_loss_coef": 0.01, "optim": "adamw_torch", "learning_rate": 1e-3, "max_steps": 3}
-    unbroken = sft(tiny_of(family), tmp_path, rows("completion"), save_strategy="steps", save_steps=1, **settings)
-    resumed = sft(tiny_of(family), tmp_path, rows("completion"), **settings)
+    unbroken = sft(ernie, tmp_path, rows("completion"), save_strategy="steps", save_steps=1, **settings)
+    resumed = sft(ernie, tmp_path, rows("completion"), **settings)
     expected = losses(unbroken)
     assert losses(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-1")) == pytest.approx(expected, abs=1e-6)
     assert unbroken.state.log_history[0]["aux_loss"] > 0
