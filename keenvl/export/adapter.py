@@ -25,14 +25,14 @@ class Adapter:
     """An adapter's tensors, grouped by the weight that they change.
 
     `rename` gives the current name of a weight, `wanted` says whether it is exported, and `order` lists all the
-    model's weights as its modules define them.
+    model's weights as its modules define them. After a merge, `targets` lists what the adapter changes, wanted or not.
     """
 
     def __init__(
         self, files: Repository, rename: Callable[[str], str], wanted: Callable[[str], bool], order: list[str]
     ) -> None:
         self.config = _read_config(files)
-        self.skipped: list[str] = []
+        self.targets: list[str] = []
         self._name, self._rename, self._wanted, self._order = files.name, rename, wanted, order
         self._factors: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
         self._whole: dict[str, LazyTensor] = {}
@@ -73,8 +73,8 @@ class Adapter:
             self._check_shape(head, weights[head].shape, weights[embedding].shape)
 
     def _applies_to(self, name: str, weights: dict[str, LazyTensor]) -> bool:
+        self.targets.append(name)
         if not self._wanted(name):
-            self.skipped.append(name)
             return False
         if name not in weights:
             raise ValueError(

@@ -18,6 +18,7 @@ import transformers
 from .adapter import Adapter
 from .files import Repository
 from .lazy import LazyTensor
+from .own_towers import own_tower_names
 
 if TYPE_CHECKING:
     from .declaration import Architecture
@@ -39,6 +40,8 @@ class Checkpoint:
     weights: dict[str, LazyTensor]
     """Tensors leave this as they are given a place in a GGUF file. A tied head is not in it."""
     notes: list[str] = field(default_factory=list)
+    adapter_needs_own_class: bool = False
+    """Whether the adapter has keenvl's names for the tower, and so does not load onto stock's class."""
 
     @property
     def name(self) -> str:
@@ -91,9 +94,12 @@ def load_checkpoint(
     _check_tensors(checkpoint)
 
     if adapter:
-        lora = Adapter(adapter, architecture.rename, wanted, order=list(state))
-        lora.merge_into(weights, embedding, HEAD)
-        if text_only and any(map(architecture.is_tower, lora.skipped)):
+        own_class = architecture.own_class
+        with own_tower_names(weights, own_class, source.config()) as own_names:
+            lora = Adapter(adapter, architecture.rename, wanted, order=[*state, *own_names])
+            lora.merge_into(weights, embedding, HEAD)
+        checkpoint.adapter_needs_own_class = own_class is not None and not state.keys() >= set(lora.targets)
+        if text_only and any(map(architecture.is_tower, lora.targets)):
             checkpoint.notes.append("The adapter's changes to the vision and audio weights were left out with them.")
     if HEAD in weights and weights[HEAD].equals(weights[embedding]):
         del weights[HEAD]

@@ -131,6 +131,8 @@ class Architecture:
     unused: Callable[[Any, str], bool] = lambda config, name: False
     """Whether a tensor plays no part in the model's output."""
     reads_quantization: Callable[[dict[str, Any]], bool] = lambda settings: False
+    own_class: Any = None
+    """keenvl's class for this model, whose names an adapter may use for the tower."""
     model_flags: tuple[str, ...] = ("--model",)
     """What comes before the file's name in the llama.cpp command."""
 

@@ -48,6 +48,10 @@ class LazyTensor:
     def first(self, rows: int) -> "LazyTensor":
         return LazyTensor((min(rows, len(self)), *self.shape[1:]), self.read, self.dtype)
 
+    def skip(self, rows: int) -> "LazyTensor":
+        shape = (len(self) - rows, *self.shape[1:])
+        return LazyTensor(shape, lambda start, stop: self.read(rows + start, rows + stop), self.dtype)
+
     def equals(self, other: "LazyTensor") -> bool:
         return self is other or (self.shape == other.shape and all(map(torch.equal, self.chunks(), other.chunks())))
 

@@ -84,13 +84,16 @@ def _tokenize(checkpoint: Checkpoint) -> list[int]:
 
 
 def _load_reference(checkpoint: Checkpoint, architecture: Architecture, vocabulary_size: int) -> torch.nn.Module:
-    model = getattr(transformers, architecture.model_class).from_pretrained(
-        checkpoint.source.folder,
-        config=checkpoint.config,
-        generation_config=transformers.GenerationConfig(),
-        dtype=torch.float32,
-        attn_implementation="eager",
-    )
+    if architecture.own_class and checkpoint.adapter_needs_own_class:
+        model = architecture.own_class.from_pretrained(checkpoint.source.folder, dtype=torch.float32)
+    else:
+        model = getattr(transformers, architecture.model_class).from_pretrained(
+            checkpoint.source.folder,
+            config=checkpoint.config,
+            generation_config=transformers.GenerationConfig(),
+            dtype=torch.float32,
+            attn_implementation="eager",
+        )
     if checkpoint.adapter is None:
         return model
     import peft  # Slow to load, and needed only here.

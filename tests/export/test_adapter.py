@@ -6,7 +6,9 @@ import dataclasses
 import peft
 import pytest
 import torch
+import transformers
 
+import keenvl
 from keenvl.export import export_gguf, lazy
 
 from . import media
@@ -25,10 +27,11 @@ def small_chunks(monkeypatch):
 
 
 @torch.no_grad()
-def train(model, folder, **settings):
+def train(model, folder, config=None, **settings):
     """Stands in for training: every trainable tensor moves."""
     torch.manual_seed(1)
-    adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | settings)).eval()
+    config = config or peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | settings)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.add_(0.05 * torch.randn_like(parameter))
@@ -100,6 +103,25 @@ def test_towers(tiny, tmp_path, variant, make_media, settings):
         for model in (adapted, base.model)
     )
     assert merged < TOLERANCE < unmerged
+
+
+@pytest.mark.usefixtures("llama_cpp")
+@pytest.mark.parametrize(
+    ("variant", "make_media", "options"),
+    [
+        ("qwen3_vl_moe", media.qwen_picture, {"projector": True, "alpha_pattern": {"qkv.weight": 12}}),
+        ("lighton_ocr", media.lighton_picture, {"projector": True}),
+        ("smolvlm", media.smolvlm_picture, {"modules_to_save": ["connector", "patch_embed"]}),
+    ],
+)
+def test_an_adapter_trained_on_keenvls_own_classes(tiny, tmp_path, variant, make_media, options):
+    base = tiny(variant)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(base.folder)
+    adapted = train(model, tmp_path / "lora", keenvl.lora_config(model, r=4, vision=True, **options))
+    result = export_gguf(base.folder, tmp_path, type="f32", adapter=tmp_path / "lora", verify=True)
+    reference = dataclasses.replace(base, model=adapted)
+    assert media.media_distance(reference, make_media(base), result.model, result.mmproj) < TOLERANCE
+    assert result.verification.distance < TOLERANCE
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from keenvl.modeling.families import lighton_ocr as own
+
 from ..checkpoint import Checkpoint
 from ..declaration import Architecture, Names, Plan, Precision, To, require, require_settings, take, within
 from .decoder import DECODER, FULL, adjacent_rope_pairs, rope_metadata, text_model
@@ -62,4 +64,5 @@ LIGHTON_OCR = Architecture(
     _vision,
     tower_names=r"^model\.vision_(encoder|projection)\.",
     translate_config=_translate_config,
+    own_class=own.LightOnOcrForConditionalGeneration,
 )

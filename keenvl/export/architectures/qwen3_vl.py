@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from keenvl.modeling.families import qwen3_vl as own
+
 from ..checkpoint import Checkpoint
 from ..declaration import Architecture, Metadata, Names, Plan, Precision, To, require, require_settings, take, within
 from ..files import whole_number
@@ -97,5 +99,17 @@ def _vision(checkpoint: Checkpoint) -> list[Plan]:
     return [Plan(vit_metadata(checkpoint, "qwen3vl_merger", 1e-6, extra) | {"clip.use_gelu": True}, tensors)]
 
 
-QWEN3_VL = Architecture("Qwen3VLForConditionalGeneration", _dense, _vision, tower_names=r"^model\.visual\.")
-QWEN3_VL_MOE = replace(QWEN3_VL, model_class="Qwen3VLMoeForConditionalGeneration", text=_moe, unpack=_transpose_experts)
+QWEN3_VL = Architecture(
+    "Qwen3VLForConditionalGeneration",
+    _dense,
+    _vision,
+    tower_names=r"^model\.visual\.",
+    own_class=own.Qwen3VLForConditionalGeneration,
+)
+QWEN3_VL_MOE = replace(
+    QWEN3_VL,
+    model_class="Qwen3VLMoeForConditionalGeneration",
+    text=_moe,
+    unpack=_transpose_experts,
+    own_class=own.Qwen3VLMoeForConditionalGeneration,
+)

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from keenvl.modeling.families import smolvlm as own
+
 from ..checkpoint import Checkpoint
 from ..declaration import Architecture, Plan, To, require, require_settings, take
 from .decoder import DECODER, adjacent_rope_pairs, layers, rope_metadata, text_model
@@ -30,5 +32,11 @@ def _vision(checkpoint: Checkpoint) -> list[Plan]:
     return [Plan(siglip_metadata(checkpoint, "idefics3", extra), tensors)]
 
 
-SMOLVLM = Architecture("Idefics3ForConditionalGeneration", _text, _vision, r"^model\.(vision_model|connector)\.")
-SMOLVLM2 = replace(SMOLVLM, model_class="SmolVLMForConditionalGeneration")
+SMOLVLM = Architecture(
+    "Idefics3ForConditionalGeneration",
+    _text,
+    _vision,
+    tower_names=r"^model\.(vision_model|connector)\.",
+    own_class=own.Idefics3ForConditionalGeneration,
+)
+SMOLVLM2 = replace(SMOLVLM, model_class="SmolVLMForConditionalGeneration", own_class=None)
