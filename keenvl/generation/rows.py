@@ -75,7 +75,7 @@ class SeparateRows:
         addresses = bases + np.arange(len(scratch))[:, None] * strides * scratch.element_size()
         counters = np.array([(0, request.column, request.position) for request in requests] + [(0, 0, 0)] * idle)
         state = upload(np.ascontiguousarray(np.concatenate([addresses, counters.T])), scratch.device)
-        tokens = torch.stack([request.last_token for request in (*requests, *requests[:1] * idle)])
+        tokens = torch.stack([request.last_token for request in requests] + [requests[0].last_token] * idle)
 
         logits, replayed = self._pool.run(self._step, self._signature, tokens[:, None].to(scratch.device), state)
         self.backend = "cuda_graph" if replayed else "eager"

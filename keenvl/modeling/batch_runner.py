@@ -19,6 +19,7 @@ from keenvl.kernels.operands import AttentionPlan, upload
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.rope import rotation_for
+from keenvl.modeling.placement import free_bytes
 from keenvl.modeling.prompt import Placed, Prompt, Visual
 from keenvl.modeling.step import DecodeStep
 
@@ -46,15 +47,6 @@ def _one_row(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return tensors
 
 
-def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + unused
-    import psutil
-
-    return psutil.virtual_memory().available
-
-
 @dataclass
 class BatchRunner:
     backbone: Backbone
@@ -70,13 +62,13 @@ class BatchRunner:
         """How many tokens of cache fit into this share of the free memory, on the device that fills up first."""
         decoder = self.backbone.decoder
         layer_bytes = 2 * decoder.spec.kv_heads * decoder.spec.head_width * self._dtype.itemsize
-        weights = (layer.input_layernorm.weight for layer in decoder.layers)
+        weights = (next(layer.parameters()) for layer in decoder.layers)
         depths = Counter(self.device if weight.is_meta else weight.device for weight in weights)
-        return min(int(share * _free_bytes(device)) // (depth * layer_bytes) for device, depth in depths.items())
+        return min(int(share * free_bytes(device)) // (depth * layer_bytes) for device, depth in depths.items())
 
     def sampling_rows(self, share: float) -> int:
         """How many rows' scores fit into this share of the free memory."""
-        return int(share * _free_bytes(self.device)) // (self.backbone.vocabulary * _BYTES_A_SCORE)
+        return int(share * free_bytes(self.device)) // (self.backbone.vocabulary * _BYTES_A_SCORE)
 
     def read(self, inputs: Mapping[str, Any]) -> tuple[list[int], Prompt]:
         """Check a request and lay it out. This runs nothing, so another thread may do it."""

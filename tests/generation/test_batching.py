@@ -5,9 +5,11 @@ import threading
 
 import pytest
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from peft import get_peft_model
+from transformers import BitsAndBytesConfig, ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
+import keenvl
 from keenvl.generation import scheduler
 from keenvl.generation.rows import PaddedRows
 from keenvl.generation.scheduler import READ_AHEAD
@@ -98,6 +100,23 @@ def test_on_a_gpu(tiny, backend):
     assert ("cuda_graph" in model.backends_used()["decoding"]) == (backend == "triton")
 
 
+def test_quantised_with_an_adapter(ernie):
+    base = ernie.load(quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map=DEVICE, dtype=torch.float32)
+    model = get_peft_model(base, keenvl.lora_config(base, init_lora_weights=False)).eval()
+    requests = [ernie.inputs(messages).to(DEVICE) for messages in prompts("ernie")["padded"]]
+    expected = [alone(model, dict(request), max_new_tokens=4) for request in requests]
+    assert tokens(model.generate_batch(requests, max_new_tokens=4)) == expected
+
+
+def test_a_processor_output_that_is_not_tensors(tiny):
+    messages = [turn(picture(60, 90), "read")]
+    lists = tiny.processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors=None
+    )
+    first, second = tokens(tiny.model.generate_batch([lists, tiny.inputs(messages)], max_new_tokens=3))
+    assert first == second
+
+
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
 def test_token_lists_padding_and_default_lengths(ernie):
     padded = {"input_ids": [0, 0, 5, 6, 7], "attention_mask": [0, 0, 1, 1, 1]}
@@ -140,7 +159,7 @@ def test_a_freed_place_is_refilled(ernie, batch_sizes, monkeypatch):
 
 def test_the_batch_is_sized_from_free_memory(ernie, batch_sizes, monkeypatch):
     column_bytes, columns_a_row = 3 * 2 * 2 * 16 * 4, 8 * 5 // 4 + 256
-    monkeypatch.setattr(batch_runner, "_free_bytes", lambda device: 2 * 3 * columns_a_row * column_bytes)
+    monkeypatch.setattr(batch_runner, "free_bytes", lambda device: 2 * 3 * columns_a_row * column_bytes)
     generate_together(ernie.model, [[5, 6]] * 7, monkeypatch, max_new_tokens=6, **rows(8, max_memory_percent=0.5))
     assert max(batch_sizes) == 3
 
