@@ -8,6 +8,8 @@ import typer
 from keenvl.cli.bundle import bundle
 from keenvl.cli.converse import ask, chat
 from keenvl.cli.export_gguf import export_gguf
+from keenvl.cli.ocr.command import ocr
+from keenvl.cli.serve import serve
 
 app = typer.Typer(
     help="Vision-language models from the command line.",
@@ -15,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, chat, bundle, export_gguf):
+for command in (ask, chat, ocr, serve, bundle, export_gguf):
     app.command()(command)
 
 

@@ -1,5 +1,6 @@
 """Choosing and loading the model that a command runs."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -58,6 +59,9 @@ def load_model(name: str, config: Any, quantize: str | None = None, gpu_memory: 
         options["device_map"] = "auto"
         if gpu_memory is not None:
             options["max_memory"] = dict.fromkeys(range(torch.cuda.device_count()), int(gpu_memory * 2**30))
+        if torch.distributed.is_torchelastic_launched():  # each rank has a whole model on a GPU of its own
+            torch.cuda.set_device(gpu := int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+            options["max_memory"] = {gpu: options.get("max_memory", {}).get(gpu, torch.cuda.mem_get_info(gpu)[0])}
     elif gpu_memory is not None:
         raise ValueError("--gpu-memory was given, and there is no GPU.")
     return AutoModelForImageTextToText.from_pretrained(name, config=config, **options)

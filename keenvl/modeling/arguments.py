@@ -9,7 +9,7 @@ from keenvl.modeling.masks import document_spans
 
 # What transformers and its trainers pass to every model, and what changes nothing here.
 _INERT_ARGUMENTS = {
-    "return_dict", "num_items_in_batch", "shift_labels", "cache_position",
+    "return_dict", "num_items_in_batch", "shift_labels", "cache_position", "tokenizer",
     "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
 }  # fmt: skip
 

@@ -32,6 +32,10 @@ class Pages(Iterator[Image.Image]):
             raise StopIteration
         return self._read(index)
 
+    def skip(self) -> None:
+        """Pass over the next page without decoding it."""
+        next(self._indices, None)
+
     def close(self) -> None:
         self._indices = iter(range(0))
         self._resources.close()

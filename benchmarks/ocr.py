@@ -1,0 +1,149 @@
+"""Measure `keenvl ocr`, and print one JSON line a figure.
+
+    python -m benchmarks.ocr speed                          # 256 pages through the lightonocr-1b shape
+    python -m benchmarks.ocr speed --pages 2 --layers 1 --new-tokens 3 5    # a dry run, on a CPU too
+    python -m benchmarks.ocr resume                         # SmolVLM's real weights, killed midway and resumed
+
+`speed` times the command's whole path, from the PDF to the output file, but not the loading of the model. One page
+goes first, to fill an empty Triton cache, and is reported apart. Random weights never end a page, so each gets a length
+from 300 to 1,100 tokens.
+"""
+
+import argparse
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pypdfium2
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+from benchmarks.workloads import build
+from keenvl.cli.loading import SMALL_MODEL
+from keenvl.cli.ocr.journal import FOLDER, open_journals
+from keenvl.cli.ocr.reading import LONGEST_EDGE, Reader
+from keenvl.cli.ocr.report import Report
+from keenvl.modeling.batch_runner import BatchRunner
+from keenvl.modeling.batched import MEMORY_SHARE
+from keenvl.processing.lightonocr import LightOnOCRProcessor
+from tests.support.processor_files import write_processor_files
+
+A4_AT_200_DPI = 1654, 2339
+PAGE_TOKENS, DEFAULT_LIMIT = 2145, 4096
+SENTENCES = ["The harbour opens at seven.", "Twelve crates arrived on Monday.", "The total due is 81.50 euros."]
+
+
+def scan(texts: list[str], font_size: int) -> bytes:
+    """A PDF with one JPEG for each page, as a scanner writes."""
+    pages = [Image.new("RGB", A4_AT_200_DPI, "white") for _ in texts]
+    for page, text in zip(pages, texts, strict=True):
+        ImageDraw.Draw(page).multiline_text((120, 140), text, "black", ImageFont.load_default(font_size), spacing=14)
+    pages[0].save(file := io.BytesIO(), "PDF", save_all=True, append_images=pages[1:], resolution=200)
+    return file.getvalue()
+
+
+class WithLengths:
+    """A model that ends each page at a set length, in a batch no larger than pages of unknown length would get."""
+
+    def __init__(self, model: Any, lengths: list[int]) -> None:
+        self.model, self.lengths, self.generation_config = model, lengths, model.generation_config
+        columns = BatchRunner(model.model, model.lm_head, model._graphs).cache_columns(MEMORY_SHARE)
+        self.rows = max(1, columns // (PAGE_TOKENS + DEFAULT_LIMIT))
+
+    def stream_batch(self, inputs: Any, **options: Any) -> Any:
+        requests = (page | {"max_new_tokens": length} for page, length in zip(inputs, self.lengths, strict=True))
+        batching = ContinuousBatchingConfig(max_requests_per_batch=self.rows)
+        return self.model.stream_batch(requests, continuous_batching_config=batching, **options)
+
+
+class Quiet(Report):
+    def say(self, message: str) -> None:
+        """Every page would be flagged for reaching its length."""
+
+
+def speed(folder: Path, arguments: argparse.Namespace) -> None:
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+    on_gpu = torch.cuda.is_available()
+    device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
+    model = build("lightonocr-1b", device, arguments.layers, dtype)
+    model.generation_config = GenerationConfig(do_sample=True, temperature=0.2, top_p=0.9, top_k=0)
+    (folder / "processor").mkdir()
+    model.config.image_token_id = write_processor_files("lightonocr", folder / "processor")["image_token_id"]
+    processor = LightOnOCRProcessor.from_pretrained(folder / "processor", size={"longest_edge": LONGEST_EDGE})
+
+    one_page = pypdfium2.PdfDocument(scan([(" ".join(SENTENCES) + "\n") * 48], 30))
+
+    def read(name: str, lengths: list[int]) -> dict[str, Any]:
+        document, limited = pypdfium2.PdfDocument.new(), WithLengths(model, lengths)
+        for _ in lengths:
+            document.import_pages(one_page)
+        document.save(source := folder / f"{name}.pdf")
+
+        start = time.perf_counter()
+        journals = open_journals({source: Path(source.name)}, folder, "jsonl", {})
+        Reader(limited, processor, "", DEFAULT_LIMIT, Quiet()).read(journals)
+        seconds = time.perf_counter() - start
+        pages = [json.loads(line) for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
+        assert [page["tokens"] for page in pages] == lengths
+        return {"pages": len(pages), "new_tokens": sum(lengths), "rows": limited.rows, "seconds": round(seconds, 2)}
+
+    first_call = read("first", [2])
+    lengths = np.linspace(*arguments.new_tokens, arguments.pages).round().astype(int)
+    line = read("scan", np.random.default_rng(0).permutation(lengths).tolist())
+    line |= {"pages_per_s": round(line["pages"] / line["seconds"], 2), "first_call_s": first_call["seconds"]}
+    if on_gpu:
+        line |= {"peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1), "gpu": torch.cuda.get_device_name()}
+    print(json.dumps(line | {"backends": model.backends_used()}))
+
+
+def resume(folder: Path, arguments: argparse.Namespace) -> None:
+    (folder / "notes.pdf").write_bytes(scan(SENTENCES, 80))
+
+    def start(out: str) -> subprocess.Popen[bytes]:
+        options = ["--out", folder / out, "--model", arguments.model, "--max-new-tokens", "64"]
+        return subprocess.Popen([sys.executable, "-m", "keenvl.cli", "ocr", folder / "notes.pdf", *options])
+
+    def stored_pages() -> int:
+        return sum(file.read_text().count('{"page"') for file in folder.glob(f"killed/{FOLDER}/*.jsonl"))
+
+    assert start("unbroken").wait() == 0
+    run = start("killed")
+    while not stored_pages() and run.poll() is None:
+        time.sleep(0.002)
+    run.kill()
+    run.wait()
+    before_kill = stored_pages()
+    assert 0 < before_kill < len(SENTENCES), "the kill did not come midway"
+    assert start("killed").wait() == 0
+
+    unbroken, resumed = ((folder / out / "notes.md").read_text(encoding="utf-8") for out in ("unbroken", "killed"))
+    found = sum(sentence in unbroken for sentence in SENTENCES)
+    line = {"pages_before_kill": before_kill, "same_output": resumed == unbroken, "sentences_read_exactly": found}
+    print(json.dumps(line | {"text": unbroken}))
+    assert resumed == unbroken
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    (timing := commands.add_parser("speed")).set_defaults(run=speed)
+    timing.add_argument("--pages", type=int, default=256)
+    timing.add_argument("--new-tokens", type=int, nargs=2, default=[300, 1100], metavar=("LEAST", "MOST"))
+    timing.add_argument("--layers", type=int, help="cut the decoder and the tower to this depth")
+    (killing := commands.add_parser("resume")).set_defaults(run=resume)
+    killing.add_argument("--model", default=SMALL_MODEL)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.run(Path(folder), arguments)
+
+
+if __name__ == "__main__":
+    main()

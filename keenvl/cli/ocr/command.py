@@ -1,0 +1,75 @@
+"""The options of `keenvl ocr`, and one rank's part in a run."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import torch.distributed
+import typer
+
+from keenvl.cli.loading import load_config, load_model
+from keenvl.cli.ocr.inputs import Inputs
+from keenvl.cli.ocr.journal import open_journals
+from keenvl.cli.ocr.output import Format
+from keenvl.cli.ocr.reading import Reader
+from keenvl.cli.ocr.report import Report
+from keenvl.processing.auto import AutoProcessor
+from keenvl.processing.lightonocr import LightOnOCRProcessor
+
+DEFAULT_MODEL = "lightonai/LightOnOCR-2-1B"
+GENERAL_PROMPT = "Transcribe all the text on this page as Markdown."
+
+
+def _wait_for_other_ranks() -> None:
+    """torchrun kills every rank as soon as one exits with an error."""
+    torch.distributed.init_process_group("gloo", timeout=timedelta(days=20))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def ocr(
+    paths: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="PDFs, pictures and folders of them.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets one file for each document, and the progress.")],
+    model: Annotated[str, typer.Option(metavar="ID_OR_FOLDER", help="A model of any family.")] = DEFAULT_MODEL,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest text of a page, in tokens.")] = 4096,
+    format: Annotated[Format, typer.Option(help="jsonl has one line for each page.")] = "markdown",
+    prompt: Annotated[
+        str | None, typer.Option(help=f'Sent with each page. By default none for LightOnOCR, else "{GENERAL_PROMPT}"')
+    ] = None,
+) -> None:
+    """Turn documents into Markdown. Run the same command again to resume."""
+    rank, ranks = 0, 1
+    if torch.distributed.is_torchelastic_launched():
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"--out takes a folder, and {out} is a file.")
+    inputs = Inputs.find(paths)
+    if not inputs.documents:
+        raise ValueError(" ".join(inputs.problems) or f"There is no PDF or picture in {', '.join(map(str, paths))}.")
+
+    config, processor = load_config(model), AutoProcessor.from_pretrained(model)
+    if prompt is None:
+        prompt = "" if isinstance(processor, LightOnOCRProcessor) else GENERAL_PROMPT
+    identity = str(Path(model).resolve()) if Path(model).is_dir() else model
+    settings = {"model": identity, "prompt": prompt, "max_new_tokens": max_new_tokens}
+    # Shared out before the finished ones are dropped: ranks start at different times, and see different progress.
+    journals = open_journals(inputs.documents, out, format, settings)[rank::ranks]
+    unfinished = [journal for journal in journals if not journal.is_finished]
+
+    report = Report(rank if ranks > 1 else None)
+    if rank == 0:
+        for problem in inputs.problems:
+            report.failure(problem)
+        if inputs.skipped:
+            report.say(f"Files skipped as neither PDFs nor pictures: {inputs.skipped}")
+    if len(unfinished) < len(journals):
+        report.say(f"Documents finished earlier: {len(journals) - len(unfinished)}")
+    if unfinished:
+        reader = Reader(load_model(model, config), processor, prompt, max_new_tokens, report)
+        with report.showing_progress(len(unfinished)):
+            reader.read(unfinished)
+    if ranks > 1:
+        _wait_for_other_ranks()
+    if report.failures:
+        raise typer.Exit(1)

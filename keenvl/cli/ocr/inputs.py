@@ -1,0 +1,71 @@
+"""Finding the documents among a command's files and folders."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaError
+from keenvl.processing.media.sources import HEIC, PDF, PICTURE, open_source
+
+# A file with one of these is a document even if its content is not, so that a broken one is reported.
+_SUFFIXES = {
+    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jp2", ".jpeg", ".jpg", ".pbm", ".pdf", ".pgm", ".png", ".pnm", ".ppm",
+    ".tif", ".tiff", ".webp",
+}  # fmt: skip
+_OUTPUT_SUFFIXES = {".md", ".jsonl"}
+
+
+def _is_document(file: Path) -> bool:
+    if file.suffix.lower() in _SUFFIXES:
+        return True
+    if file.suffix in _OUTPUT_SUFFIXES or not file.is_file():
+        return False
+    try:
+        with open_source(file, DEFAULT_LIMITS) as media:
+            return media.content in (PICTURE, HEIC, PDF)
+    except MediaError:
+        return False
+
+
+@dataclass
+class Inputs:
+    documents: dict[Path, Path] = field(default_factory=dict)  # each absolute path, and its path within its input
+    skipped: int = 0
+    problems: list[str] = field(default_factory=list)
+
+    @classmethod
+    def find(cls, paths: Iterable[Path]) -> "Inputs":
+        """In an order that depends on the names alone, so that all ranks agree."""
+        inputs = cls()
+        for path in paths:
+            if path.is_dir():
+                inputs._walk(path)
+            else:
+                inputs._add(path, Path(path.name))
+        return inputs
+
+    def _add(self, file: Path, relative: Path) -> None:
+        try:
+            file.stat()
+        except OSError as error:
+            self._note(error)
+        else:
+            self.documents.setdefault(file.parent.resolve() / file.name, relative)
+
+    def _note(self, error: OSError) -> None:
+        self.problems.append(f"Cannot read {error.filename}: {error.strerror}.")
+
+    def _walk(self, root: Path) -> None:
+        visited = set()
+        for parent, folders, names in os.walk(root, onerror=self._note, followlinks=True):
+            if (real := Path(parent).resolve()) in visited:  # a link back
+                folders.clear()
+                continue
+            visited.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            for file in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+                if _is_document(file):
+                    self._add(file, file.relative_to(root))
+                else:
+                    self.skipped += 1

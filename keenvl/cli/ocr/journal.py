@@ -1,0 +1,133 @@
+"""Each document's progress on disk, from which a run resumes. docs/ocr.md describes the format.
+
+Every later release must open these files: a change that this code would misread needs a new VERSION.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from keenvl.cli.ocr.output import FAILED, SUFFIXES, Format, Page, render
+
+VERSION = 1
+FOLDER = ".keenvl-ocr"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+def _lines(records: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    """The header, and the records up to one that a crash cut short."""
+    records = []
+    for line in path.read_bytes().splitlines():
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            break
+    header = records[0] if records and isinstance(records[0], dict) else {}
+    if header.get("version", VERSION) != VERSION:
+        raise ValueError(f"{path} has version {header['version']}, and this keenvl reads {VERSION}. Upgrade keenvl.")
+    if not header.keys() >= {"version", "source", "format", "output", "made_from"}:
+        raise ValueError(f"{path} is damaged. Delete it, and its document will be read again.")
+    return records
+
+
+@dataclass(eq=False)
+class Journal:
+    folder: Path
+    source: Path
+    format: Format
+    output: str  # within `folder`
+    made_from: dict[str, Any]  # all that the text depends on
+    pages: dict[int, Page] = field(default_factory=dict)
+    is_finished: bool = False
+    _is_started: bool = False
+
+    @property
+    def _path(self) -> Path:
+        return self.folder / FOLDER / f"{_digest(f'{self.format}:{self.source}')[:32]}.jsonl"
+
+    @property
+    def _header(self) -> dict[str, Any]:
+        place = {"source": str(self.source), "format": self.format, "output": self.output}
+        return {"version": VERSION, **place, "made_from": self.made_from}
+
+    def resume(self, records: list[dict[str, Any]]) -> None:
+        header, *entries = records
+        if header["made_from"] == self.made_from:
+            self.is_finished = any("finished" in entry for entry in entries) and (self.folder / self.output).is_file()
+            pages = [Page(*(entry[key.name] for key in fields(Page))) for entry in entries if "page" in entry]
+            self.pages = {page.page: page for page in pages}
+
+    def add(self, page: Page) -> None:
+        """A failed page is not stored, so the next run tries it again."""
+        if FAILED not in page.flags:
+            self._start()
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(_lines([asdict(page)]))
+        self.pages[page.page] = page
+
+    def write_output(self) -> None:
+        """Unless every page failed. The text then leaves the journal, unless some did."""
+        pages, self.pages = [page for _, page in sorted(self.pages.items())], {}
+        failures = sum(FAILED in page.flags for page in pages)
+        if failures < len(pages):
+            self._replace(self.folder / self.output, render(self.source, pages, self.format))
+        if not failures:
+            self._replace(self._path, _lines([self._header, {"finished": True}]))
+            self.is_finished = True
+
+    def _start(self) -> None:
+        """Drop a torn last line, or the pages of other settings."""
+        if not self._is_started:
+            kept = [asdict(page) for page in self.pages.values() if FAILED not in page.flags]
+            self._replace(self._path, _lines([self._header, *kept]))
+            self._is_started = True
+
+    def _replace(self, target: Path, text: str) -> None:
+        partial = self._path.with_suffix(f".{os.getpid()}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(text.encode(errors="backslashreplace"))  # a file's name need not be valid Unicode
+                file.flush()
+                os.fsync(file.fileno())
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def open_journals(
+    documents: Mapping[Path, Path], folder: Path, format: Format, settings: Mapping[str, Any]
+) -> list[Journal]:
+    """Give each document its output's name and its progress. A name, once used, stays with its document."""
+    (folder / FOLDER).mkdir(parents=True, exist_ok=True)
+    stored = {(found[0]["source"], found[0]["format"]): found for found in map(_read, folder.glob(f"{FOLDER}/*.jsonl"))}
+    taken = {records[0]["output"].casefold() for records in stored.values()}  # some file systems ignore case
+
+    def new_name(source: Path, relative: Path) -> str:
+        stem = relative.with_suffix("").as_posix()
+        name = stem + SUFFIXES[format]
+        if name.casefold() in taken or os.path.lexists(folder / name):
+            name = f"{stem}-{_digest(str(source))[:12]}{SUFFIXES[format]}"
+        taken.add(name.casefold())
+        return name
+
+    journals = []
+    for source, relative in documents.items():
+        records, status = stored.get((str(source), format)), source.stat()
+        name = records[0]["output"] if records else new_name(source, relative)
+        made_from = {"size": status.st_size, "modified_ns": status.st_mtime_ns, **settings}
+        journals.append(Journal(folder, source, format, name, made_from))
+        if records:
+            journals[-1].resume(records)
+    return journals

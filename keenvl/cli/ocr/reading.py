@@ -1,0 +1,125 @@
+"""From documents to text. One thread renders pages, a second processes them, and the caller's runs the model."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from keenvl.cli.ocr.journal import Journal
+from keenvl.cli.ocr.output import FAILED, LOOP, TOKEN_LIMIT, Page, has_loop
+from keenvl.cli.ocr.report import Report
+from keenvl.generation.read_ahead import ReadAhead
+from keenvl.processing.media.document import load_pages
+from keenvl.processing.media.limits import MediaError
+
+DPI, LONGEST_EDGE = 200, 1540  # as LightOn recommends
+RENDER_AHEAD = 8
+
+
+class _Task(NamedTuple):
+    journal: Journal
+    page: int
+    page_count: int
+
+    def explain(self, cause: object) -> str:
+        return f"Cannot read page {self.page} of {self.journal.source}: {cause}"
+
+
+@dataclass
+class Reader:
+    model: Any
+    processor: Any
+    prompt: str
+    max_new_tokens: int
+    report: Report
+
+    def read(self, journals: Iterable[Journal]) -> None:
+        """Only this thread touches a journal whose pages are under way."""
+        tasks: dict[str, _Task] = {}
+        unreadable: list[tuple[_Task, str]] = []
+
+        def requests(rendered: Iterable[tuple[_Task, Image.Image | MediaError]]) -> Iterator[dict[str, Any]]:
+            indices = itertools.count()
+            for task, image in rendered:
+                if isinstance(image, MediaError):
+                    unreadable.append((task, str(image)))
+                    continue
+                try:
+                    inputs = self._inputs(image)
+                except ValueError as error:
+                    unreadable.append((task, task.explain(error)))
+                    continue
+                tasks[f"req_{next(indices)}"] = task
+                yield {**inputs, "seed": task.page}  # so a resumed run samples as an unbroken one does
+
+        def record_unreadable() -> None:
+            while unreadable:
+                self._fail(*unreadable.pop(0))
+
+        with (
+            closing(ReadAhead(itertools.chain.from_iterable(map(self._render, journals)), RENDER_AHEAD)) as rendered,
+            closing(self.model.stream_batch(requests(rendered), max_new_tokens=self.max_new_tokens)) as outputs,
+        ):
+            for output in outputs:
+                record_unreadable()
+                self._receive(tasks.pop(output.request_id), output)
+        record_unreadable()
+
+    def _render(self, journal: Journal) -> Iterator[tuple[_Task, Image.Image | MediaError]]:
+        try:
+            pages = load_pages(journal.source, dpi=DPI, longest_edge=LONGEST_EDGE)
+        except (MediaError, ImportError) as error:
+            self.report.failure(str(error))
+            return
+        with closing(pages):
+            done = set(journal.pages)
+            if len(done) == len(pages):  # the last run was stopped just before it wrote the output
+                self._write(journal)
+            for number in range(1, len(pages) + 1):
+                if number in done:
+                    pages.skip()
+                    continue
+                task = _Task(journal, number, len(pages))
+                try:
+                    yield task, next(pages)
+                except MediaError as error:
+                    yield task, error
+
+    def _inputs(self, image: Image.Image) -> Any:
+        content = [{"type": "image", "image": image}, *([{"type": "text", "text": self.prompt}] if self.prompt else [])]
+        options = {"enable_thinking": False} if "enable_thinking" in str(self.processor.chat_template) else {}
+        return self.processor.apply_chat_template(
+            [{"role": "user", "content": content}],
+            add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options,
+        )  # fmt: skip
+
+    def _receive(self, task: _Task, output: Any) -> None:
+        if output.error is not None:
+            self._fail(task, task.explain(output.error))
+            return
+        tokens, ends = output.generated_tokens, self.model.generation_config.eos_token_id
+        has_ended = tokens[-1] in (ends if isinstance(ends, list | tuple) else [ends])
+        flags = [flag for flag, applies in ((TOKEN_LIMIT, not has_ended), (LOOP, has_loop(tokens))) if applies]
+        text = self.processor.decode(tokens, skip_special_tokens=True).strip()
+        self._record(task, Page(task.page, text, len(tokens), flags))
+
+    def _fail(self, task: _Task, message: str) -> None:
+        self.report.failure(message)
+        self._record(task, Page(task.page, "", 0, [FAILED]))
+
+    def _record(self, task: _Task, page: Page) -> None:
+        task.journal.add(page)
+        self.report.page(task.journal.source, page)
+        if len(task.journal.pages) == task.page_count:
+            self._write(task.journal)
+
+    def _write(self, journal: Journal) -> None:
+        try:
+            journal.write_output()
+        except OSError as error:  # its pages stay in the journal
+            self.report.failure(f"Cannot write {journal.folder / journal.output}: {error.strerror}.")
+        if journal.is_finished:
+            self.report.document()

@@ -1,0 +1,38 @@
+"""`keenvl serve`."""
+
+import socket
+from typing import Annotated
+
+import typer
+from transformers.utils.import_utils import is_serve_available
+
+from keenvl.cli.loading import ModelOption, default_model, load_config, load_model
+from keenvl.processing.media.limits import MediaLimits
+
+
+def _check_address(host: str, port: int) -> None:
+    """The server itself finds out only after it has loaded the model."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        raise OSError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
+
+
+def serve(
+    model: ModelOption = None,
+    host: Annotated[str, typer.Option(help="The server has no authentication.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    allow_files: Annotated[bool, typer.Option("--allow-files", help="Read local files that a request names.")] = False,
+    allow_urls: Annotated[bool, typer.Option("--allow-urls", help="Fetch URLs that a request names.")] = False,
+) -> None:
+    """Serve a model over the OpenAI API, with transformers' server."""
+    if not is_serve_available():
+        raise ImportError('Serving needs `pip install "keenvl[serve]"`.')
+    from keenvl.cli.server import Loader, run_server
+
+    _check_address(host, port)
+    name = model or default_model()
+    load_config(name)
+    limits = MediaLimits(allow_files=allow_files, allow_urls=allow_urls)
+    run_server(name, Loader(load_model, limits), host, port)

@@ -1,0 +1,240 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from keenvl.cli.ocr import command, journal
+from keenvl.cli.ocr.output import has_loop
+from keenvl.cli.ocr.reading import DPI, LONGEST_EDGE, Reader
+from keenvl.processing import MediaError, load_pages
+from keenvl.processing.media.pdf import Pdf
+from tests.cli.test_converse import keenvl_command  # noqa: F401 (a fixture)
+from tests.support.tiny import picture, turn
+
+
+@pytest.fixture
+def tiny(tiny_of):
+    return tiny_of("lightonocr")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def ocr(keenvl_command, tiny, out):  # noqa: F811
+    def run(*arguments, out=out, model=tiny.folder, limit=5):
+        code, printed, err = keenvl_command(
+            "ocr", *arguments, "--out", out, "--model", model, "--max-new-tokens", limit
+        )
+        assert not printed
+        return code, err
+
+    return run
+
+
+def write(path, pages=1, seed=0, **options):
+    first, *others = (picture(70, 50, seed + page)["image"] for page in range(pages))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    first.save(path, **options, **({"save_all": True, "append_images": others} if others else {}))
+    return path
+
+
+def texts(tiny, path, *prompt):
+    """Each page through transformers' own model."""
+    pages = load_pages(path, dpi=DPI, longest_edge=LONGEST_EDGE)
+    inputs = [tiny.inputs([turn({"type": "image", "image": page}, *prompt)]) for page in pages]
+    answers = [tiny.stock.generate(**page, max_new_tokens=5)[0, -5:] for page in inputs]
+    return [text.strip() for text in tiny.processor.batch_decode(answers, skip_special_tokens=True)]
+
+
+def markdown(tiny, path):
+    pages = [f"<!-- page {at} -->\n\n{text}".rstrip() for at, text in enumerate(texts(tiny, path), start=1)]
+    return "\n\n".join(pages).replace(" -->", ": token_limit -->") + "\n"
+
+
+def outputs(out):
+    files = (file for file in out.rglob("*") if file.is_file() and journal.FOLDER not in file.parts)
+    return {file.relative_to(out).as_posix(): file.read_bytes().decode() for file in files}
+
+
+def test_a_folder_of_documents(ocr, tiny, tmp_path):
+    folder = tmp_path / "scans"
+    files = {
+        "report.md": write(folder / "report.pdf", 3),
+        "2024/fax.md": write(folder / "2024" / "fax.TIFF", 2, seed=3),
+        "no suffix.md": write(folder / "no suffix", seed=5, format="PNG"),
+    }
+    (folder / "notes.txt").write_text("not a document")
+    write(folder / ".thumbnails" / "hidden.png")
+    (folder / "2024" / "up").symlink_to(folder)
+    code, err = ocr(folder, folder / "report.pdf", out=folder / "out")
+    assert (code, outputs(folder / "out")) == (0, {name: markdown(tiny, file) for name, file in files.items()})
+    for told in ("3/3 documents, 6 pages", "pages/s", "neither PDFs nor pictures: 1", "report.pdf: token_limit"):
+        assert told in err
+
+
+def test_json_lines_and_a_general_model(ocr, ernie, out, tmp_path, monkeypatch):
+    source = write(tmp_path / "cafe.pdf", 2).rename(tmp_path / os.fsdecode(b"caf\xe9.pdf"))
+    assert ocr(source, "--format", "jsonl", "--prompt", "read <|IMAGE_START|>", model=ernie.folder)[0] == 0
+    (lines,) = outputs(out).values()
+    unthinking = "{% set enable_thinking = false %}" + ernie.processor.chat_template
+    monkeypatch.setattr(ernie.processor, "chat_template", unthinking)
+    expected = texts(ernie, source, "read <|IMAGE_START|>")
+    assert [json.loads(line) for line in lines.split("\n")[:-1]] == [
+        {"source": str(source), "page": at, "text": text, "tokens": 5, "flags": ["token_limit"]}
+        for at, text in enumerate(expected, start=1)
+    ]
+
+
+def test_a_page_that_ends_is_not_flagged(ocr, tiny, out, tmp_path, monkeypatch):
+    source, model = write(tmp_path / "one.png"), tiny.load()
+    tokens = model.generate(**tiny.inputs([turn({"type": "image", "image": source})]), max_new_tokens=5)
+    model.generation_config.eos_token_id = [int(tokens[0, -1])]  # at the limit, but by its own choice
+    monkeypatch.setattr(command, "load_model", lambda *arguments, **options: model)
+    code, err = ocr(source)
+    assert (code, outputs(out)) == (0, {"one.md": texts(tiny, source)[0] + "\n"})
+    assert "0 flagged" in err
+
+
+def test_loops():
+    prose = list(range(1000, 1400))
+    assert has_loop(prose + [7, 8, 9] * 90 + prose)
+    assert has_loop(prose * 4)
+    assert not has_loop(prose * 3 + [7, 8, 9] * 80)
+    assert not has_loop([])
+
+
+def test_same_names_stay_apart_within_a_run_and_across_runs(ocr, tiny, out, tmp_path):
+    names = ["a/report.pdf", "b/report.pdf", "a/REPORT.png", "c/report.pdf", "a/mine.png"]
+    sources = [write(tmp_path / name, seed=seed) for seed, name in enumerate(names)]
+    out.mkdir()
+    (out / "mine.md").write_text("written by the user")
+    assert ocr(*sources[:3])[0] == ocr(*reversed(sources))[0] == 0
+    found = outputs(out)
+    assert (found.pop("mine.md"), found["report.md"]) == ("written by the user", markdown(tiny, sources[0]))
+    assert sorted(found.values()) == sorted(markdown(tiny, source) for source in sources)
+
+
+def test_what_is_read_again(ocr, out, tmp_path, monkeypatch):
+    sources = [write(tmp_path / f"{name}.png") for name in "abc"]
+    ocr(*sources)
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "load_model", None)
+        assert ocr(*sources) == (0, "Documents finished earlier: 3\n")
+    write(sources[0], seed=1)
+    (out / "b.md").unlink()
+    assert "2/2 documents" in ocr(*sources)[1]
+    assert "3/3 documents" in ocr(*sources, limit=6)[1]
+    assert sorted(outputs(out)) == ["a.md", "b.md", "c.md"]
+
+
+@pytest.mark.parametrize("stored_pages", [2, 4])
+def test_a_stopped_run_resumes_to_the_same_sample(ocr, tiny, out, tmp_path, monkeypatch, stored_pages):
+    model = tiny.load()
+    model.generation_config.do_sample = True
+    monkeypatch.setattr(command, "load_model", lambda *arguments, **options: model)
+    sources = write(tmp_path / "first.png"), write(tmp_path / "second.pdf", 3)
+    ocr(*sources, out=tmp_path / "unbroken")
+    added, add = [], journal.Journal.add
+
+    def add_then_stop(self, page):
+        added.append(add(self, page))
+        if len(added) == stored_pages:
+            with self._path.open("a") as file:
+                file.write('{"page": 3, "te')
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(journal.Journal, "add", add_then_stop)
+        assert ocr(*sources)[0] == 130
+    assert list(outputs(out)) == ["first.md"]
+    code, err = ocr(*sources)
+    assert (code, outputs(out)) == (0, outputs(tmp_path / "unbroken"))
+    assert f"1/1 documents, {4 - stored_pages} pages" in err
+
+
+def test_version_1_of_the_progress_opens(ocr, tiny, out, tmp_path):
+    """Users hold files like this one, so this test must never change."""
+    source = write(tmp_path / "old.pdf", 2)
+    name = hashlib.sha256(f"markdown:{source}".encode()).hexdigest()[:32]
+    stored = out / ".keenvl-ocr" / f"{name}.jsonl"
+    stored.parent.mkdir(parents=True)
+    stored.write_text(
+        f'{{"version": 1, "source": "{source}", "format": "markdown", "output": "kept.md", "made_from": '
+        f'{{"size": {source.stat().st_size}, "modified_ns": {source.stat().st_mtime_ns}, "model": "{tiny.folder}", '
+        '"prompt": "", "max_new_tokens": 5}}\n{"page": 1, "text": "Earlier", "tokens": 2, "flags": []}\n'
+    )
+    assert ocr(source)[0] == 0
+    second = f"<!-- page 2: token_limit -->\n\n{texts(tiny, source)[1]}\n"
+    assert outputs(out) == {"kept.md": "<!-- page 1 -->\n\nEarlier\n\n" + second}
+
+    stored.write_text('{"version": 2}\n')
+    assert ocr(source) == (1, f"keenvl: {stored} has version 2, and this keenvl reads 1. Upgrade keenvl.\n")
+
+
+def test_bad_files_are_named_and_passed(ocr, tiny, out, tmp_path):
+    folder = tmp_path / "scans"
+    good = write(folder / "z.png")
+    (folder / "cut.png").write_bytes(good.read_bytes()[:200])
+    (folder / "empty.pdf").touch()
+    code, err = ocr(folder, tmp_path / "missing.pdf")
+    assert (code, outputs(out)) == (1, {"z.md": markdown(tiny, good)})
+    failures = [line for line in err.splitlines() if line.startswith("keenvl: ")]
+    assert [sum(name in line for line in failures) for name in ("cut.png", "empty.pdf", "missing.pdf")] == [1, 1, 1]
+
+
+def test_a_failed_page_is_marked_and_tried_again(ocr, tiny, out, tmp_path, monkeypatch):
+    source, render, inputs = write(tmp_path / "book.pdf", 4), Pdf.render, Reader._inputs
+
+    def render_badly(self, index, *arguments):
+        if index == 1:
+            raise MediaError("Cannot read page 2.")
+        return render(self, index, *arguments) if index == 3 else Image.new("RGB", (1, 1 + index))
+
+    def process_badly(self, image):
+        if image.size == (1, 1):
+            raise ValueError("too small")
+        return inputs(self, image) if image.width > 1 else {}  # which the model refuses
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Pdf, "render", render_badly)
+        patch.setattr(Reader, "_inputs", process_badly)
+        code, err = ocr(source)
+    assert (code, err.count("keenvl: Cannot read page")) == (1, 3)
+    assert outputs(out)["book.md"].startswith("".join(f"<!-- page {at}: failed -->\n\n" for at in (1, 2, 3)))
+    code, err = ocr(source)
+    assert (code, outputs(out)) == (0, {"book.md": markdown(tiny, source)})
+    assert "3 pages" in err
+
+
+def test_a_mistake_gets_one_line(ocr, tmp_path):
+    source = write(tmp_path / "scans" / "one.png")
+    (tmp_path / "empty").mkdir()
+    for (code, err), cause in [
+        (ocr(tmp_path / "missing.pdf"), "missing.pdf: No such file"),
+        (ocr(tmp_path / "empty"), "no PDF or picture"),
+        (ocr(source, out=source), "is a file"),
+        (ocr(source, model=tmp_path), "not a folder with a config.json"),
+    ]:
+        assert (code, err.count("\n")) == (1, 1)
+        assert cause in err
+
+
+def test_ranks_share_the_documents_and_outlast_a_failure(tiny, out, tmp_path):
+    (tmp_path / "0.pdf").touch()
+    source = write(tmp_path / "1.pdf", 2)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    options = ["--out", out, "--model", tiny.folder, "--max-new-tokens", "5"]
+    run = subprocess.run(
+        [*launcher, "--nproc-per-node=2", "-m", "keenvl.cli", "ocr", tmp_path / "0.pdf", source, *options],
+        capture_output=True, text=True, timeout=300,
+    )  # fmt: skip
+    assert (run.returncode, outputs(out)) == (1, {"1.md": markdown(tiny, source)})
+    assert "[rank 0] 0/1 documents, 0 pages" in run.stderr
+    assert "[rank 1] 1/1 documents, 2 pages" in run.stderr
