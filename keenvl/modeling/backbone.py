@@ -26,6 +26,7 @@ from keenvl.modeling.decoder import Decoder
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.rope import rotation_for
 from keenvl.modeling.masks import plan_attention, real_columns
+from keenvl.modeling.parallel.peers import Peers
 from keenvl.modeling.prompt import (
     FEATURE,
     IMAGE,
@@ -57,6 +58,7 @@ class Backbone(nn.Module):
     placeholder_advice: ClassVar[str] = ""
     frames_per_token: ClassVar[int] = 1  # a long video is encoded in pieces of a multiple of this
     patch_budget = 32_768  # patches in one pass of the tower, which bounds its activations
+    peers: Peers | None = None  # when `distributed_config` has split the model
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
@@ -186,6 +188,8 @@ class Backbone(nn.Module):
 
     def encode_prompt(self, prompt: Prompt, from_column: int = 0) -> None:
         """Run the tower on the visuals that the cache, which ends at `from_column`, does not hold."""
+        if self.peers is not None:
+            self.peers.require_same(prompt, self.probe().dtype)
         needed = [item for item in prompt.placed if prompt.first_column + item.columns[-1] >= from_column]
         offset = 0
         for item in needed:
@@ -201,6 +205,11 @@ class Backbone(nn.Module):
         return any(weight.requires_grad for tower in self.towers for weight in tower.parameters())
 
     def encode_in_chunks(self, visuals: Sequence[Visual]) -> Tensor:
+        if self.peers is not None:
+            return self.peers.encode(visuals, self._encode_here, self.probe(), self.frames_per_token)
+        return self._encode_here(visuals)
+
+    def _encode_here(self, visuals: Sequence[Visual]) -> Tensor:
         probe = self.probe()
         differentiable = self._trains_towers() or any(pixels.requires_grad for pixels in pixels_of(visuals))
         ops = self.backends.ops_for(probe, torch.is_grad_enabled() and differentiable)

@@ -16,12 +16,11 @@ from keenvl.generation.graphs import GraphPool
 from keenvl.kernels.backends import ATTENTION_NAMES, EXPERTS_NAMES
 from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_out
 from keenvl.modeling.backbone import Backbone
-from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
 from keenvl.modeling.decoder import DecoderOutput
-from keenvl.modeling.generating import Generating
 from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.router import CorrectionBias, Router
 from keenvl.modeling.losses import next_token_loss, router_losses
+from keenvl.modeling.parallel.model import Splittable
 from keenvl.modeling.prompt import Prompt
 from keenvl.modeling.vision.blocks import TowerLinear
 from keenvl.modeling.vision.qwen3_vl import InterpolatedPositions
@@ -33,7 +32,7 @@ def _known(argument: str, name: str | None, names: dict[str, str]) -> str:
     return name or "auto"
 
 
-class VisionLanguageModel(Generating, StoredAsPublished):
+class VisionLanguageModel(Splittable):
     backbone_class: ClassVar[type[Backbone]]
 
     base_model_prefix = "model"

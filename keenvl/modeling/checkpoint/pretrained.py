@@ -23,6 +23,7 @@ from keenvl.modeling.checkpoint.layout import Layout
 from keenvl.modeling.checkpoint.options import settle_options
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
 from keenvl.modeling.checkpoint.writing import staged, stored_tensors, write_shards
+from keenvl.modeling.parallel.shards import shaped_as_whole, shard_of
 from keenvl.modeling.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
 from keenvl.modeling.quantization import METHOD, PackingConfig, make_room_for_packed, packings_of
 
@@ -89,7 +90,7 @@ class StoredAsPublished(PreTrainedModel):
             )
         is_stored_packed = quantizer is not None and quantizer.pre_quantized
         to_pack = {} if is_stored_packed else packings_of(model)
-        as_stored = parameters | {
+        as_stored = {name: shaped_as_whole(weight) for name, weight in parameters.items()} | {
             name: torch.empty(Packed(parameters[name], packing).shape, dtype=packing.dtype, device="meta")
             for name, packing in to_pack.items()
         }
@@ -105,7 +106,7 @@ class StoredAsPublished(PreTrainedModel):
         placement, device_map = _placement.get(), load_config.device_map or {"": "cpu"}
         on_host = offloaded_names(model) if placement is not None else []
         places = expand_device_map(device_map, fit.readable) | dict.fromkeys(on_host, "cpu")
-        check_fit(parameters, places)
+        check_fit({name: shard_of(weight) for name, weight in parameters.items()}, places)
 
         assembled: dict[str, Any] = {name: tensors[name] for name in fit.foreign}  # for transformers to report
         for name, place in places.items():

@@ -11,6 +11,7 @@ from transformers.modeling_utils import load_state_dict
 
 from keenvl.kernels.packing import Packing, pack
 from keenvl.modeling.checkpoint.layout import Layout
+from keenvl.modeling.parallel.shards import read_shard
 
 # Constants that old versions of transformers saved.
 _OBSOLETE = (".inv_freq", ".position_ids")
@@ -127,9 +128,11 @@ class LazyParameter:
         return list(self.like.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
+        if index is not Ellipsis:  # a rank's shard
+            return read_shard(self.like, index, self.layout(self.name, self.like), self.tensors, self.device)
         parameter = torch.empty(self.like.shape, dtype=self.like.dtype, device=self.device)
         for stored in self.layout(self.name, parameter):
             stored.fill(self.tensors[stored.name][...])
         if self.packing is not None:
             parameter = pack(parameter, self.packing)
-        return parameter if index is Ellipsis else parameter[index].clone()
+        return parameter

@@ -137,8 +137,12 @@ class _UnpackThenMerge:
 class Adaptable(nn.Module):
     """A parent of layers that may be quantised. PEFT tells a model nothing, but it has to put its wrappers here."""
 
+    adapter_refusal: str | None = None
+
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(value, "get_base_layer") and isinstance(value, nn.Module):
+            if self.adapter_refusal is not None:
+                raise ValueError(self.adapter_refusal)
             wrapper: Any = value
             base = wrapper.get_base_layer()
             if getattr(base, "cache", None) is not None:

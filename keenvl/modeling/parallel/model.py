@@ -1,0 +1,128 @@
+"""`from_pretrained(..., distributed_config=DistributedConfig(tp_size=N))`, and how such a model behaves."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
+
+import torch
+from transformers.distributed import DistributedConfig
+from transformers.distributed.expert_parallel import apply_expert_parallelism
+
+from keenvl.generation.graphs import DecodeSession
+from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
+from keenvl.modeling.generating import Generating
+from keenvl.modeling.layers.experts import Experts
+from keenvl.modeling.layers.weights import Adaptable
+from keenvl.modeling.parallel.limits import (
+    NO_ADAPTERS,
+    NO_BATCHING,
+    NO_NEW_WEIGHTS,
+    NO_QUANTISATION,
+    NO_SAVING,
+    NO_TRAINING,
+    check_options,
+    check_sizes,
+    refuse_gradients,
+)
+from keenvl.modeling.parallel.peers import Peers
+from keenvl.modeling.parallel.plan import (
+    EXPERT_STYLES,
+    HEAD_RULE,
+    TENSOR_STYLES,
+    SplitExperts,
+    for_any_layer,
+    rules_for,
+)
+from keenvl.modeling.prompt import Prompt
+from keenvl.modeling.quantization import packings_of
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _only_when_whole(method: Method, refusal: str) -> Method:
+    @functools.wraps(method)
+    def checked(self: "Splittable", *args: Any, **kwargs: Any) -> Any:
+        if self.model.peers is not None:
+            raise ValueError(refusal)
+        return method(self, *args, **kwargs)
+
+    return cast(Method, checked)
+
+
+class Splittable(Generating, StoredAsPublished):
+    # Loading. The second and third methods are hooks of transformers' `from_pretrained`.
+
+    @classmethod
+    @functools.wraps(StoredAsPublished.from_pretrained, assigned=("__doc__",))
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
+        check_options(kwargs)
+        loaded = super().from_pretrained(pretrained_model_name_or_path, *model_args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if model.model.peers is not None:
+            model.requires_grad_(False)
+        return loaded
+
+    def init_parallel_plans(self) -> None:
+        """transformers collects plans from nested `PreTrainedModel`s, and our decoder is a plain module."""
+        super().init_parallel_plans()
+        self._tp_plan = for_any_layer(rules_for(self, TENSOR_STYLES)) | HEAD_RULE
+        self._ep_plan = for_any_layer(rules_for(self, EXPERT_STYLES))
+
+    @classmethod
+    def maybe_distribute_model(cls, model: Any, distributed_config: DistributedConfig, mesh_manager: Any) -> Any:
+        if mesh_manager is None:
+            return model
+        if packings_of(model):
+            raise ValueError(NO_QUANTISATION)
+        check_sizes(model.model.decoder.spec, distributed_config)
+        model = super().maybe_distribute_model(model, distributed_config, mesh_manager)
+        peers = model.model.peers = Peers(mesh_manager.get_mesh("tp"))
+        if distributed_config.ep_size > 1:  # transformers applies only a plan that also installs its own `forward`
+            apply_expert_parallelism(model, mesh_manager.get_mesh("ep"), peers.mesh, rules_for(model, EXPERT_STYLES))
+        for module in model.modules():
+            if isinstance(module, Experts):
+                vars(module)["forward"] = SplitExperts(module, peers)
+            elif isinstance(module, Adaptable):
+                module.adapter_refusal = NO_ADAPTERS
+        for entry in (model, model.model):
+            entry.register_forward_pre_hook(refuse_gradients, with_kwargs=True)
+        return model
+
+    # Generating
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """See `transformers.GenerationMixin.generate`."""
+        peers = self.model.peers
+        with contextlib.nullcontext() if peers is None else peers.drawing_alike():
+            return super().generate(*args, **kwargs)
+
+    def _has_unfinished_sequences(self, this_peer_finished: bool, synced_gpus: bool, device: torch.device) -> bool:
+        """All ranks stop when one does, as it may for `max_time` or a criterion of the caller's."""
+        if self.model.peers is None:
+            return super()._has_unfinished_sequences(this_peer_finished, synced_gpus, device)
+        return not any(finished for (finished,) in self.model.peers.gather(int(this_peer_finished)))
+
+    def _start_session(self, prompt: Prompt, starts: list[int]) -> DecodeSession | None:
+        """A split model decodes through `forward`, and never captures a collective in a CUDA graph."""
+        return super()._start_session(prompt, starts) if self.model.peers is None else None
+
+    # Refusals
+
+    add_adapter = _only_when_whole(Generating.add_adapter, NO_ADAPTERS)
+    load_adapter = _only_when_whole(Generating.load_adapter, NO_ADAPTERS)
+    load_state_dict = _only_when_whole(StoredAsPublished.load_state_dict, NO_NEW_WEIGHTS)
+    resize_token_embeddings = _only_when_whole(Generating.resize_token_embeddings, NO_NEW_WEIGHTS)
+    save_pretrained = _only_when_whole(StoredAsPublished.save_pretrained, NO_SAVING)
+    stream_batch = _only_when_whole(Generating.stream_batch, NO_BATCHING)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and self.model.peers is not None:
+            raise ValueError(NO_TRAINING)
+        return super().train(mode)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The decoder's layers refuse PEFT's wrappers themselves. This catches an adapter of any other part."""
+        if (name == "peft_config" or hasattr(value, "get_base_layer")) and self.model.peers is not None:
+            raise ValueError(NO_ADAPTERS)
+        super().__setattr__(name, value)
