@@ -19,6 +19,7 @@ from benchmarks.workloads import SHAPES, build, make_inputs
 
 
 def time_lora(model: Any, rank: int, experts: bool, rows: int, autocast: bool = False) -> dict[str, float]:
+    gc.collect()  # an earlier run's adapter
     inputs = make_inputs(model, rows, text_tokens=1018)
     labels = inputs["input_ids"].clone()
     labels[:, : labels.shape[1] // 2] = -100

@@ -9,6 +9,7 @@ from keenvl.cli.bundle import bundle
 from keenvl.cli.converse import ask, chat
 from keenvl.cli.export_gguf import export_gguf
 from keenvl.cli.ocr.command import ocr
+from keenvl.cli.plan import plan
 from keenvl.cli.serve import serve
 
 app = typer.Typer(
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, chat, ocr, serve, bundle, export_gguf):
+for command in (ask, chat, ocr, serve, plan, bundle, export_gguf):
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from transformers import DynamicCache, TextStreamer
 
-from keenvl.cli.loading import ModelOption, default_model, load_config, load_model
+from keenvl.cli.loading import GpuMemory, ModelOption, Quantize, default_model, load_config, load_model
 from keenvl.processing.auto import AutoProcessor
 from keenvl.processing.media.limits import DEFAULT_LIMITS
 from keenvl.processing.media.sources import VIDEO, open_source
@@ -38,8 +38,9 @@ class _Printer(TextStreamer):
 
 
 class Conversation:
-    def __init__(self, name: str | None, max_new_tokens: int) -> None:
+    def __init__(self, name: str | None, max_new_tokens: int, quantize: str | None, gpu_memory: float | None) -> None:
         self.name, self.max_new_tokens = name or default_model(), max_new_tokens
+        self.quantize, self.gpu_memory = quantize, gpu_memory
         self.config = load_config(self.name)
         self.processor = AutoProcessor.from_pretrained(self.name)
         self.messages: list[dict[str, Any]] = []
@@ -48,7 +49,7 @@ class Conversation:
     @functools.cached_property
     def model(self) -> Any:
         """Loaded late, so that a bad file is reported before the wait."""
-        return load_model(self.name, self.config)
+        return load_model(self.name, self.config, self.quantize, self.gpu_memory)
 
     def say(self, attachments: list[dict[str, Any]], text: str) -> None:
         """Stream the answer. If this fails, the conversation is as it was."""
@@ -75,23 +76,27 @@ def ask(
     ],
     model: ModelOption = None,
     max_new_tokens: MaxNewTokens = 2048,
+    quantize: Quantize = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Answer one question about pictures, documents or videos."""
     *files, question = arguments
     if Path(question).suffix and len(question) < 256 and Path(question).is_file():
         raise ValueError(f'The last argument is the question, and {question} is a file. Pass "" to ask nothing.')
     attachments = [_attachment(file) for file in files]
-    Conversation(model, max_new_tokens).say(attachments, question)
+    Conversation(model, max_new_tokens, quantize, gpu_memory).say(attachments, question)
 
 
 def chat(
     files: Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", help="For the first message.")] = None,
     model: ModelOption = None,
     max_new_tokens: MaxNewTokens = 2048,
+    quantize: Quantize = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Hold a conversation. "/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves."""
     attachments = [_attachment(file) for file in files or ()]
-    conversation = Conversation(model, max_new_tokens)
+    conversation = Conversation(model, max_new_tokens, quantize, gpu_memory)
     conversation.model  # noqa: B018 (a model that cannot load should end the command, not one turn)
     while True:
         try:

@@ -1,12 +1,13 @@
 """`keenvl serve`."""
 
+import functools
 import socket
 from typing import Annotated
 
 import typer
 from transformers.utils.import_utils import is_serve_available
 
-from keenvl.cli.loading import ModelOption, default_model, load_config, load_model
+from keenvl.cli.loading import GpuMemory, ModelOption, Quantize, default_model, load_config, load_model
 from keenvl.processing.media.limits import MediaLimits
 
 
@@ -25,6 +26,8 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     allow_files: Annotated[bool, typer.Option("--allow-files", help="Read local files that a request names.")] = False,
     allow_urls: Annotated[bool, typer.Option("--allow-urls", help="Fetch URLs that a request names.")] = False,
+    quantize: Quantize = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Serve a model over the OpenAI API, with transformers' server."""
     if not is_serve_available():
@@ -35,4 +38,5 @@ def serve(
     name = model or default_model()
     load_config(name)
     limits = MediaLimits(allow_files=allow_files, allow_urls=allow_urls)
-    run_server(name, Loader(load_model, limits), host, port)
+    load = functools.partial(load_model, quantize=quantize, gpu_memory=gpu_memory)
+    run_server(name, Loader(load, limits), host, port)

@@ -23,18 +23,18 @@ MAX_GRAPHS = 16
 
 # Sampling fails in any thread while another thread captures, because they share CUDA's random generator. So a call
 # captures only when it is the only one running, and no call starts during a capture.
-_lock = threading.RLock()
+step_lock = threading.RLock()
 _running_threads: list[int] = []
 
 
 @contextlib.contextmanager
 def generating() -> Iterator[None]:
-    with _lock:
+    with step_lock:
         _running_threads.append(threading.get_ident())
     try:
         yield
     finally:
-        with _lock:
+        with step_lock:
             _running_threads.remove(threading.get_ident())
 
 
@@ -49,30 +49,24 @@ def _run(step: Step, tokens: Tensor, state: Tensor) -> Tensor:
 
 
 class _Graph:
-    def __init__(self, step: Step, tokens: Tensor, state: Tensor) -> None:
+    def __init__(self, step: Step, tokens: Tensor, state: Tensor, sibling: "_Graph | None") -> None:
+        """It shares its scratch memory with `sibling`, so the two must never run at the same time."""
         self.ready_for: Hashable = None
-        self.stream = torch.cuda.current_stream()
-        self.graph = torch.cuda.CUDAGraph()
-        side = _capture_stream(tokens.device)
+        self.graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+        main, side = torch.cuda.current_stream(), _capture_stream(tokens.device)
         with torch.inference_mode(False), torch.no_grad():  # a later call may come from outside inference mode
             self.tokens, self.state = tokens.clone(), state.clone()
-            side.wait_stream(self.stream)
+            side.wait_stream(main)
             with torch.cuda.stream(side):
                 _run(step, self.tokens, self.state)  # compiles the kernels; a step can be run twice without harm
                 # Not `torch.cuda.graph`, which empties the allocator's cache and makes the next prefill refill it.
-                self.graph.capture_begin(capture_error_mode="thread_local")
+                self.graph.capture_begin(sibling.graph.pool() if sibling else None, capture_error_mode="thread_local")
                 try:
                     self.logits = _run(step, self.tokens, self.state)
                     self.state[-2:] += 1
                 finally:
                     self.graph.capture_end()
-            self.stream.wait_stream(side)
-
-    def follow_current_stream(self) -> None:
-        stream = torch.cuda.current_stream()
-        if stream != self.stream:
-            stream.wait_stream(self.stream)
-            self.stream = stream
+            main.wait_stream(side)
 
     def replay(self, tokens: Tensor) -> Tensor:
         self.tokens.copy_(tokens)
@@ -87,19 +81,23 @@ class GraphPool:
         self.signature: Hashable = None
         self.graphs: OrderedDict[int, _Graph] = OrderedDict()
         self.rehearsed: set[Hashable] = set()  # the kinds of request whose kernels are compiled
+        self._last_stream: torch.cuda.Stream | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphPool, ()  # a copy of a model has other weights, so it captures its own
 
     def obtain(self, step: Step, signature: Hashable, tokens: Tensor, state: Callable[[], Tensor]) -> _Graph | None:
-        """The graph for this many tokens, captured now if it is missing and may be. The caller holds `_lock`."""
-        rows = len(tokens)
+        """The graph for this many tokens, captured now if it is missing and may be. The caller holds `step_lock`."""
+        rows, stream = len(tokens), torch.cuda.current_stream()
+        if self._last_stream is not None and self._last_stream != stream:
+            stream.wait_stream(self._last_stream)
+        self._last_stream = stream
         if signature != self.signature:
             self.signature, self.graphs = signature, OrderedDict()
         if rows in self.graphs:
             self.graphs.move_to_end(rows)
         elif len(set(_running_threads)) <= 1:
-            self.graphs[rows] = _Graph(step, tokens, state())
+            self.graphs[rows] = _Graph(step, tokens, state(), next(iter(self.graphs.values()), None))
             if len(self.graphs) > MAX_GRAPHS:
                 self.graphs.popitem(last=False)
         return self.graphs.get(rows)
@@ -107,9 +105,8 @@ class GraphPool:
     def run(self, step: Step, signature: Hashable, tokens: Tensor, state: Tensor) -> tuple[Tensor, bool]:
         """The logits of one step from a `state` of the caller's making, and whether a graph was replayed."""
         if signature is not None:
-            with _lock, torch.cuda.device(tokens.device):
+            with step_lock, torch.cuda.device(tokens.device):
                 if (graph := self.obtain(step, signature, tokens, lambda: state)) is not None:
-                    graph.follow_current_stream()
                     graph.ready_for = None
                     graph.state.copy_(state)
                     return graph.replay(tokens), True
@@ -160,14 +157,13 @@ class DecodeSession:
     def _logits(self, tokens: Tensor, buffers: list[Tensor], column: int) -> Tensor:
         signature = self._signature()
         if signature is not None:
-            with _lock, torch.cuda.device(tokens.device):
+            with step_lock, torch.cuda.device(tokens.device):
                 graph = self._pool.obtain(self._step, signature, tokens, lambda: self._state(buffers, column))
                 if graph is not None:
                     return self._replay(graph, tokens, buffers, column)
         return _run(self._step, tokens, self._state(buffers, column))
 
     def _replay(self, graph: _Graph, tokens: Tensor, buffers: list[Tensor], column: int) -> Tensor:
-        graph.follow_current_stream()
         placement = self._identity, buffers[0].shape[1], [buffer.data_ptr() for buffer in buffers]
         if graph.ready_for != (placement, column):  # another request ran in between, or the cache has moved
             graph.state.copy_(self._state(buffers, column))

@@ -16,6 +16,7 @@ from keenvl.configuration.ernie import Ernie4_5_VLMoeConfig, FlatErnieConfig
 from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
 from keenvl.configuration.smolvlm import Idefics3Config
+from keenvl.integrations.json_files import install_readers, remove_readers
 from keenvl.integrations.lora import DECODER_LINEARS, default_targets
 from keenvl.integrations.pipeline import install_pipeline, remove_pipeline
 from keenvl.integrations.trl import adapt_trl
@@ -68,6 +69,7 @@ def register() -> None:
         mapping.register(key, value, exist_ok=True)
     for model_type in _WITHOUT_LORA_DEFAULTS:
         default_targets()[model_type] = DECODER_LINEARS
+    install_readers()
     install_pipeline()
     adapt_trl()
 
@@ -79,4 +81,5 @@ def unregister() -> None:
             del mapping._extra_content[key]
     for model_type in _WITHOUT_LORA_DEFAULTS:
         default_targets().pop(model_type, None)
+    remove_readers()
     remove_pipeline()

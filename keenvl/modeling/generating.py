@@ -1,6 +1,7 @@
 """How `generate` runs: transformers' own loops, with the prompt laid out once and each step replayed from a graph."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,13 @@ class Generating(Batched):
             raise ValueError("assistant_model is not supported. prompt_lookup_num_tokens is.")
         with generating():
             return super().generate(*args, **kwargs)
+
+    def adjust_generation_fn(self, given: Any, from_auto: Any, task: Any, source: Any, **options: Any) -> None:
+        """transformers takes a damaged generation_config.json for a missing one, and so drops its stop tokens."""
+        folder = Path(source or "", options.get("subfolder") or "")
+        if given is None and source is not None and (folder / "generation_config.json").is_file():
+            GenerationConfig.from_pretrained(folder)
+        super().adjust_generation_fn(given, from_auto, task, source, **options)
 
     # The three methods below are hooks of transformers' `generate`, in the order in which it calls them.
 

@@ -1,26 +1,6 @@
-import io
-import sys
-
 import pytest
-import torch
 
-from keenvl.cli import main
 from tests.support.tiny import picture, turn
-
-
-@pytest.fixture
-def keenvl_command(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-    def run(*arguments, typed=""):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["keenvl", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from keenvl.cli.ocr.output import has_loop
 from keenvl.cli.ocr.reading import DPI, LONGEST_EDGE, Reader
 from keenvl.processing import MediaError, load_pages
 from keenvl.processing.media.pdf import Pdf
-from tests.cli.test_converse import keenvl_command  # noqa: F401 (a fixture)
 from tests.support.tiny import picture, turn
 
 
@@ -27,7 +26,7 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def ocr(keenvl_command, tiny, out):  # noqa: F811
+def ocr(keenvl_command, tiny, out):
     def run(*arguments, out=out, model=tiny.folder, limit=5):
         code, printed, err = keenvl_command(
             "ocr", *arguments, "--out", out, "--model", model, "--max-new-tokens", limit

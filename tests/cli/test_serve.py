@@ -16,7 +16,6 @@ import psutil
 import pytest
 
 from keenvl.processing import MediaError
-from tests.cli.test_converse import keenvl_command  # noqa: F401 (a fixture)
 from tests.support.tiny import picture, turn
 
 openai = pytest.importorskip("openai")
@@ -131,7 +130,7 @@ def test_audio_is_refused_and_not_dropped(client, served):
 
 
 @pytest.mark.parametrize("flag", ["--allow-files", "--allow-urls"])
-def test_each_flag_allows_its_own_kind(keenvl_command, served, photo, monkeypatch, flag):  # noqa: F811
+def test_each_flag_allows_its_own_kind(keenvl_command, served, photo, monkeypatch, flag):
     from keenvl.cli import server
 
     loaders = []
@@ -156,7 +155,7 @@ def test_the_server_takes_every_family_for_one_that_sees(tiny):
     assert engine.modality == Modality.MULTIMODAL
 
 
-def test_a_mistake_gets_one_line(keenvl_command, served, tmp_path):  # noqa: F811
+def test_a_mistake_gets_one_line(keenvl_command, served, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         busy = keenvl_command("serve", "--model", served.folder, "--port", port)

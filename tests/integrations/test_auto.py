@@ -81,3 +81,20 @@ def test_the_script_on_ernies_model_card(ernie, with_publishers_code, tmp_path):
 
     expected = ernie.stock.generate(**ernie.for_stock(ernie.inputs(messages)), max_new_tokens=4)
     assert processor.decode(ids[0, -4:]) == processor.decode(expected[0, -4:])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_as_windows_editors_save_them(ernie, tmp_path, encoding):
+    shutil.copytree(ernie.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}', encoding=encoding)
+    (tmp_path / "config.json").write_text((ernie.folder / "config.json").read_text(), encoding=encoding)
+    model, ids = AutoModelForImageTextToText.from_pretrained(tmp_path), torch.tensor([[5, 6]])
+    assert model.generation_config.eos_token_id == [7, 9]
+    assert torch.equal(model(ids).logits, ernie.model(ids).logits)
+
+
+def test_a_damaged_generation_config_is_not_taken_for_a_missing_one(ernie, tmp_path):
+    shutil.copytree(ernie.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9],}')
+    with pytest.raises(OSError, match=r"generation_config\.json.* not a valid JSON"):
+        AutoModelForImageTextToText.from_pretrained(tmp_path)

@@ -8,7 +8,7 @@ from typing import Annotated
 import torch.distributed
 import typer
 
-from keenvl.cli.loading import load_config, load_model
+from keenvl.cli.loading import GpuMemory, Quantize, load_config, load_model
 from keenvl.cli.ocr.inputs import Inputs
 from keenvl.cli.ocr.journal import open_journals
 from keenvl.cli.ocr.output import Format
@@ -37,6 +37,8 @@ def ocr(
     prompt: Annotated[
         str | None, typer.Option(help=f'Sent with each page. By default none for LightOnOCR, else "{GENERAL_PROMPT}"')
     ] = None,
+    quantize: Quantize = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Turn documents into Markdown. Run the same command again to resume."""
     rank, ranks = 0, 1
@@ -53,6 +55,8 @@ def ocr(
         prompt = "" if isinstance(processor, LightOnOCRProcessor) else GENERAL_PROMPT
     identity = str(Path(model).resolve()) if Path(model).is_dir() else model
     settings = {"model": identity, "prompt": prompt, "max_new_tokens": max_new_tokens}
+    if quantize is not None:
+        settings["quantize"] = quantize
     # Shared out before the finished ones are dropped: ranks start at different times, and see different progress.
     journals = open_journals(inputs.documents, out, format, settings)[rank::ranks]
     unfinished = [journal for journal in journals if not journal.is_finished]
@@ -66,7 +70,7 @@ def ocr(
     if len(unfinished) < len(journals):
         report.say(f"Documents finished earlier: {len(journals) - len(unfinished)}")
     if unfinished:
-        reader = Reader(load_model(model, config), processor, prompt, max_new_tokens, report)
+        reader = Reader(load_model(model, config, quantize, gpu_memory), processor, prompt, max_new_tokens, report)
         with report.showing_progress(len(unfinished)):
             reader.read(unfinished)
     if ranks > 1:

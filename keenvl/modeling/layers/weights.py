@@ -147,6 +147,11 @@ class Adaptable(nn.Module):
             base = wrapper.get_base_layer()
             if getattr(base, "cache", None) is not None:
                 raise ValueError("Offloaded experts cannot take an adapter. Quantise them, or adapt attention alone.")
+            if hasattr(base, "_hf_hook") and any(weight.is_meta for weight in base.parameters()):
+                raise ValueError(
+                    "A layer that device_map offloads cannot take an adapter. Quantise the model so that it fits, "
+                    'or merge the adapter with device_map="cpu" and offload the result.'
+                )
             if hasattr(base, "packings"):
                 wrapper.merge = _UnpackThenMerge(wrapper)
         super().__setattr__(name, value)
