@@ -62,6 +62,6 @@ def read_expert_types(types: Tensor | None, expected: np.ndarray, past: int) -> 
     rows, new = expected.shape
     if types is None or (types.ndim == 2 and len(types) == rows and types.shape[1] not in (new, past + new)):
         return expected
-    marked = read_token_types("moe_mm_token_type_ids", types, rows, past, new) != 0
+    marked = np.asarray(read_token_types("moe_mm_token_type_ids", types, rows, past, new), dtype=bool)
     is_shifted = (marked != expected).any(axis=1) & (marked.sum(axis=1) == expected.sum(axis=1))
     return np.where(is_shifted[:, None], expected, marked)

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 from peft import PeftModel
@@ -17,8 +16,6 @@ from tests.support.tiny import FAMILIES
 from tests.training.helpers import ROOT, assert_same_weights, logged_losses, losses, rows, trainer_for, write_rows
 from tests.training.two_ranks import SCENARIOS, Scenario, held_out
 
-PATIENCE = 600  # seconds; only ranks that wait for each other take so long
-
 
 @pytest.fixture(scope="module")
 def results(tiny_of, tmp_path_factory):
@@ -26,20 +23,10 @@ def results(tiny_of, tmp_path_factory):
     plan = {"checkpoints": {family: str(tiny_of(family).folder) for family in FAMILIES}}
     (folder / "plan.json").write_text(json.dumps(plan))
     write_rows(folder)
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    command, deadline = [sys.executable, "-m", "tests.training.two_ranks", folder], time.monotonic() + PATIENCE
-    with (folder / "log").open("w") as log:
-        environments = [os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-        ranks = [subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log) for env in environments]
-    try:
-        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
-            time.sleep(0.2)
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
-    assert codes == [0, 0], (folder / "log").read_text()[-6000:]
+    command = [sys.executable, "-m", "tests.training.two_ranks", folder]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr[-6000:]
     return folder
 
 

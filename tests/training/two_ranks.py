@@ -1,9 +1,11 @@
-"""Each of two CPU ranks runs this: every scenario in turn, since starting a process takes longer than any of them."""
+"""Forks two CPU ranks that run every scenario in turn, since the imports take longer than any of them."""
 
+import gc
 import json
 import os
 import sys
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -11,7 +13,9 @@ from unittest import mock
 import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
+from datasets import Dataset
 from transformers import AutoModelForImageTextToText
+from trl import SFTConfig, SFTTrainer
 
 import keenvl
 from tests.training.helpers import SETTINGS, adapted, attention_lora, losses, rows, run_example, trainer_for
@@ -81,9 +85,6 @@ def make_trainer(scenario, checkpoint, output, **settings):
     model, processor = scenario.load(checkpoint), keenvl.AutoProcessor.from_pretrained(checkpoint)
     if scenario.variant != "trl":
         return trainer_for(model, processor, output, **settings)
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
-
     config = SFTConfig(str(output), **SETTINGS | settings)
     return SFTTrainer(model, config, keenvl.Collator(processor), Dataset.from_list(rows()), processing_class=processor)
 
@@ -102,9 +103,12 @@ def train(scenario, checkpoint, output):
         (output / "result.json").write_text(json.dumps({"losses": curve, "evaluated": evaluated, "wrapper": wrapper}))
 
 
-def main(folder):
+def run_rank(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    patience = timedelta(minutes=2)  # after which a rank that waits in vain fails
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", patience, world_size=2, rank=rank)
     plan = json.loads((folder / "plan.json").read_text())
-    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=int(os.environ["RANK"]), world_size=2)
     for scenario in SCENARIOS:
         print("Running", scenario.name, flush=True)
         with fsdp_on_cpus() if scenario.strategy == "fsdp" else nullcontext():
@@ -115,4 +119,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    gc.freeze()  # as in conftest.py
+    torch.multiprocessing.start_processes(run_rank, (Path(sys.argv[1]),), nprocs=2, start_method="fork")

@@ -22,7 +22,9 @@ class CorrectionBias(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """transformers' loader makes every weight trainable, and DDP would then wait for this one's gradient."""
-        super().register_parameter(name, None if param is None else param.requires_grad_(False))
+        if param is not None:
+            param.requires_grad = False
+        super().register_parameter(name, param)
 
     def forward(self) -> Tensor:
         return self.e_score_correction_bias.detach()
