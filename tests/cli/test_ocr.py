@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 from PIL import Image
@@ -226,14 +227,18 @@ def test_a_mistake_gets_one_line(ocr, tmp_path):
 
 
 def test_ranks_share_the_documents_and_outlast_a_failure(tiny, out, tmp_path):
-    (tmp_path / "0.pdf").touch()
-    source = write(tmp_path / "1.pdf", 2)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    options = ["--out", out, "--model", tiny.folder, "--max-new-tokens", "5"]
-    run = subprocess.run(
-        [*launcher, "--nproc-per-node=2", "-m", "keenvl.cli", "ocr", tmp_path / "0.pdf", source, *options],
-        capture_output=True, text=True, timeout=300,
-    )  # fmt: skip
+    """Rank 1's document is a pipe, which stays empty until rank 0 has failed and has had time to exit."""
+    source, empty, pipe = write(tmp_path / "source.pdf", 2), tmp_path / "0.pdf", tmp_path / "1.pdf"
+    empty.touch()
+    os.mkfifo(pipe)
+    late = threading.Timer(4, pipe.write_bytes, [source.read_bytes()])
+    late.daemon = True
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    arguments = ["ocr", empty, pipe, "--out", out, "--model", tiny.folder, "--max-new-tokens", "5"]
+    with subprocess.Popen(
+        [*torchrun, "--nproc-per-node=2", "-m", "keenvl.cli", *arguments], stderr=subprocess.PIPE
+    ) as run:
+        assert any(b"[rank 0] 0/1 documents, 0 pages" in line for line in run.stderr)
+        late.start()
+        assert b"[rank 1] 1/1 documents, 2 pages" in run.stderr.read()
     assert (run.returncode, outputs(out)) == (1, {"1.md": markdown(tiny, source)})
-    assert "[rank 0] 0/1 documents, 0 pages" in run.stderr
-    assert "[rank 1] 1/1 documents, 2 pages" in run.stderr
