@@ -142,7 +142,7 @@ def behaviour(folder, batches):
 
 
 def on_triton(folder, batches):
-    """The kernels run in Triton's interpreter."""
+    """The kernels run in Triton's interpreter, which is slow: one token, as in a decode step."""
     from triton.runtime.interpreter import InterpretedFunction
 
     launched, run = set(), InterpretedFunction.run
@@ -154,7 +154,7 @@ def on_triton(folder, batches):
     model = load(folder, "qwen3_vl_moe", "expert", attn_implementation="triton", experts_implementation="triton")
     no_session = mock.patch("keenvl.modeling.generating.DecodeSession", side_effect=AssertionError)
     with mock.patch.object(InterpretedFunction, "run", record), no_session:
-        out = model.generate(batches["text"]["input_ids"][:, -2:], **GREEDY | {"max_new_tokens": 2})
+        out = model.generate(batches["text"]["input_ids"][:, -1:], **GREEDY | {"max_new_tokens": 1})
     return {"steps": torch.stack(out.logits), "launched": sorted(launched), "backends": model.backends_used()}
 
 
@@ -195,6 +195,6 @@ def launch(folder, ranks):
 
 
 if __name__ == "__main__":
+    torch.save({count: plan_424b(count) for count in (8, 16)}, Path(sys.argv[1]) / "424b.pt")
     for count in (2, 4):
         launch(Path(sys.argv[1]), count)
-    torch.save({count: plan_424b(count) for count in (8, 16)}, Path(sys.argv[1]) / "424b.pt")

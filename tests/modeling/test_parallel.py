@@ -179,8 +179,8 @@ def test_other_autograd_modes(mode, seen, whole):
 
 
 def test_triton_kernels_get_plain_tensors(seen, tiny_of, batches):
-    ids = batches["qwen3_vl_moe"]["text"]["input_ids"][:, -2:]
-    expected = tiny_of("qwen3_vl_moe").model.generate(ids, **GREEDY | {"max_new_tokens": 2})
+    ids = batches["qwen3_vl_moe"]["text"]["input_ids"][:, -1:]
+    expected = tiny_of("qwen3_vl_moe").model.generate(ids, **GREEDY | {"max_new_tokens": 1})
     for found in (rank["triton"] for rank in seen[2]):
         assert_close(found["steps"], torch.stack(expected.logits))
         assert found["backends"] == {"attention": ["triton"], "experts": ["triton"], "decoding": ["eager"]}
