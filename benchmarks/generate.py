@@ -42,8 +42,8 @@ def peak_gib() -> dict[str, float]:
     return {"peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1)} if ON_GPU else {}
 
 
-def time_generate(model: Any, rows: int, new_tokens: int, **options: Any) -> dict[str, float]:
-    inputs = make_inputs(model, rows)
+def time_generate(model: Any, rows: int, new_tokens: int, text_tokens: int = 32, **options: Any) -> dict[str, float]:
+    inputs = make_inputs(model, rows, text_tokens)
 
     def generate(count: int) -> None:
         out = model.generate(**inputs, max_new_tokens=count, min_new_tokens=count, pad_token_id=0, **options)

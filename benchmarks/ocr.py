@@ -61,7 +61,7 @@ class WithLengths:
     def stream_batch(self, inputs: Any, **options: Any) -> Any:
         requests = (page | {"max_new_tokens": length} for page, length in zip(inputs, self.lengths, strict=True))
         batching = ContinuousBatchingConfig(max_requests_per_batch=self.rows)
-        return self.model.stream_batch(requests, continuous_batching_config=batching, **options)
+        return self.model.stream_batch(requests, **options | {"continuous_batching_config": batching})
 
 
 class Quiet(Report):

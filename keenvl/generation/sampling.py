@@ -76,7 +76,7 @@ class Sampler:
     def _draw(self, probabilities: Tensor, seeds: list[int]) -> Tensor:
         if not self._uses_triton:
             return draw(probabilities, seeds)
-        from keenvl.generation.nucleus import draw_from_nucleus
+        from keenvl.kernels.fused.nucleus import draw_from_nucleus
 
         return draw_from_nucleus(probabilities, upload(seeds, self._device), self._top_p)
 

@@ -239,7 +239,7 @@ class Backbone(nn.Module):
         prompt: Prompt | None = None,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
-        """`prompt` comes from `generate`, which lays the prompt out and encodes its pictures once for all steps."""
+        """`prompt` comes from `generate`, which lays it out once for all steps. The first encodes its pictures."""
         media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
         refuse_unread(kwargs)
@@ -255,6 +255,9 @@ class Backbone(nn.Module):
             if cache is not None:
                 self.identify_visuals(prompt)
             self.encode_prompt(prompt)
+        elif prompt.encode_from is not None:
+            self.encode_prompt(prompt, prompt.encode_from)
+            prompt.encode_from = None
         rows, new = tokens.shape[:2]
         table = prompt.window(past, rows, new, input_ids)
         plan = plan_attention(attention_mask, position_ids, rows, past, new)

@@ -75,7 +75,7 @@ class Generating(Batched):
         only_left_padded = (starts + real.sum(axis=1) == length).all()
         if settings.use_cache and only_left_padded and not settings.output_hidden_states:
             prompt.session = self._start_session(prompt, starts.tolist())
-        self.model.encode_prompt(prompt, cached)
+        prompt.encode_from = cached  # not now: `generate` is about to wait for the GPU as it sets up its processors
         return model_kwargs | {"prompt": prompt}
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:

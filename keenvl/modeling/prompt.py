@@ -85,6 +85,7 @@ class Prompt:
     placed: list[Placed]
     first_column: int = 0  # the tokens before it are in the cache and not in `table`
     features: Tensor | None = None  # [levels, tokens, H]; the table's FEATURE field indexes the tokens
+    encode_from: int | None = None  # until the tower has run: the column at which the cache ends
     session: DecodeSession | None = field(default=None, repr=False)
 
     @property

@@ -242,3 +242,12 @@ def test_ranks_share_the_documents_and_outlast_a_failure(tiny, out, tmp_path):
         late.start()
         assert b"[rank 1] 1/1 documents, 2 pages" in run.stderr.read()
     assert (run.returncode, outputs(out)) == (1, {"1.md": markdown(tiny, source)})
+
+
+def test_the_cache_stays_within_gpu_memory(ernie, monkeypatch):
+    monkeypatch.setattr("torch.cuda.memory_allocated", lambda device: 4 * 2**30)
+    monkeypatch.setattr(reading, "free_bytes", lambda device: 60 * 2**30)
+    share = reading.Reader(ernie.model, ernie.processor, "", 4, None, gpu_memory=10)._batching().max_memory_percent
+    assert share * 60 == pytest.approx(0.8 * (10 - 4))
+    with pytest.raises(ValueError, match="leaves none of --gpu-memory"):
+        reading.Reader(ernie.model, ernie.processor, "", 4, None, gpu_memory=3)._batching()

@@ -124,6 +124,20 @@ class TestGraphs:
         assert_same_answer(fast, plain, inputs, max_new_tokens=6)
         assert fast.backends_used()["decoding"] == ["cuda_graph", "eager"]
 
+    def test_a_call_that_ran_out_of_memory_leaves_the_model_usable(self, ernie, fast):
+        inputs, huge = ernie.inputs(*prompts("ernie")["pictures"]), torch.full((1024, 400), 5, device="cuda")
+        assert_same_answer(fast, ernie.model, inputs, max_new_tokens=4)
+        torch.cuda.empty_cache()
+        room = torch.cuda.memory_reserved() + 2**28
+        torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+        try:
+            with pytest.raises(torch.OutOfMemoryError):
+                fast.generate(huge, max_new_tokens=4)
+            assert_same_answer(fast, ernie.model, inputs, max_new_tokens=4)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert fast.backends_used()["decoding"] == ["cuda_graph"]
+
     def test_threads_share_graphs_and_may_sample(self, ernie, fast):
         batches = [ernie.inputs(*batch) for batch in prompts("ernie").values()] * 2
         expected = [ernie.model.generate(**inputs, max_new_tokens=20) for inputs in batches]

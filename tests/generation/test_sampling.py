@@ -23,7 +23,7 @@ def nucleus_of(probabilities, top_p):
 
 
 def on_the_kernel(probabilities, top_p):
-    from keenvl.generation.nucleus import draw_from_nucleus
+    from keenvl.kernels.fused.nucleus import draw_from_nucleus
 
     seeds = torch.randint(2**62, (len(probabilities),), device=DEVICE)
     return draw_from_nucleus(probabilities.to(DEVICE), seeds, top_p).cpu()

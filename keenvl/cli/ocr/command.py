@@ -70,7 +70,8 @@ def ocr(
     if len(unfinished) < len(journals):
         report.say(f"Documents finished earlier: {len(journals) - len(unfinished)}")
     if unfinished:
-        reader = Reader(load_model(model, config, quantize, gpu_memory), processor, prompt, max_new_tokens, report)
+        loaded = load_model(model, config, quantize, gpu_memory)
+        reader = Reader(loaded, processor, prompt, max_new_tokens, report, gpu_memory)
         with report.showing_progress(len(unfinished)):
             reader.read(unfinished)
     if ranks > 1:

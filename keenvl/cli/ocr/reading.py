@@ -6,12 +6,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from PIL import Image
+from transformers import ContinuousBatchingConfig
 
 from keenvl.cli.ocr.journal import Journal
 from keenvl.cli.ocr.output import FAILED, LOOP, TOKEN_LIMIT, Page, has_loop
 from keenvl.cli.ocr.report import Report
 from keenvl.generation.read_ahead import ReadAhead
+from keenvl.modeling.batched import MEMORY_SHARE
+from keenvl.modeling.placement import GIB, free_bytes
 from keenvl.processing.media.document import load_pages
 from keenvl.processing.media.limits import MediaError
 
@@ -35,6 +39,15 @@ class Reader:
     prompt: str
     max_new_tokens: int
     report: Report
+    gpu_memory: float | None = None  # GiB for the model and its cache together
+
+    def _batching(self) -> ContinuousBatchingConfig | None:
+        if self.gpu_memory is None:
+            return None
+        left = self.gpu_memory * GIB - torch.cuda.memory_allocated(self.model.device)
+        if left <= 0:
+            raise ValueError(f"The model leaves none of --gpu-memory {self.gpu_memory} for its cache.")
+        return ContinuousBatchingConfig(max_memory_percent=MEMORY_SHARE * min(1, left / free_bytes(self.model.device)))
 
     def read(self, journals: Iterable[Journal]) -> None:
         """Only this thread touches a journal whose pages are under way."""
@@ -59,9 +72,10 @@ class Reader:
             while unreadable:
                 self._fail(*unreadable.pop(0))
 
+        options = {"max_new_tokens": self.max_new_tokens, "continuous_batching_config": self._batching()}
         with (
             closing(ReadAhead(itertools.chain.from_iterable(map(self._render, journals)), RENDER_AHEAD)) as rendered,
-            closing(self.model.stream_batch(requests(rendered), max_new_tokens=self.max_new_tokens)) as outputs,
+            closing(self.model.stream_batch(requests(rendered), **options)) as outputs,
         ):
             for output in outputs:
                 record_unreadable()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -34,6 +35,8 @@ def stages_that_fit(device: torch.device, stage_bytes: int, most: int, other_byt
 
 
 _rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
+# Triton 3.6 loads every launcher as a C module of one name, so two threads that load at once can get each other's.
+_loading = threading.RLock()
 
 
 def is_rehearsal() -> bool:
@@ -44,9 +47,9 @@ def is_rehearsal() -> bool:
 def rehearsal(device: torch.device) -> Iterator[None]:
     """Within this, kernels are compiled on all cores and not run, so their outputs hold rubbish."""
 
-    def load(kernel: Any) -> None:
-        with torch.cuda.device(device):
-            kernel[1, 1, 1]  # indexing builds the launcher, which takes about as long as compiling did
+    def build_launcher(kernel: Any) -> None:
+        """Only to fill Triton's cache on disk, which takes as long as compiling did. The result may be another's."""
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
     kernels: list[Any] = []
     token = _rehearsed.set(kernels)
@@ -54,7 +57,11 @@ def rehearsal(device: torch.device) -> Iterator[None]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             with triton.AsyncCompileMode(pool):
                 yield
-            list(pool.map(load, {kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels}))
+            compiled = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels}
+            with _loading, torch.cuda.device(device):
+                list(pool.map(build_launcher, compiled))
+                for kernel in compiled:
+                    kernel[1, 1, 1]  # indexing loads it
     finally:
         _rehearsed.reset(token)
 
@@ -75,13 +82,17 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: An
     traits = [(it.dtype, it.data_ptr() & 15) if isinstance(it, torch.Tensor) else it for it in arguments]
     key = id(kernel), device, *traits, *options.items()
     if rehearsed is None and (known := _compiled.get(key)):
-        return known[0][(*grid, 1, 1)[:3]](*arguments, *known[1])
+        compiled, constants = known
+        stream, no_hooks = torch._C._cuda_getCurrentRawStream(device.index), (None, None, None)
+        handles = stream, compiled.function, compiled.packed_metadata
+        return compiled.run(*(*grid, 1, 1)[:3], *handles, *no_hooks, *arguments, *constants)
 
     if "OVERLAP" in kernel.arg_names:
         options["OVERLAP"] = limits(device).overlaps
         if options["OVERLAP"]:
             options["launch_pdl"] = True
-    compiled = kernel.run(*arguments, grid=grid, warmup=rehearsed is not None, **options)
+    with _loading:
+        compiled = kernel.run(*arguments, grid=grid, warmup=rehearsed is not None, **options)
     if rehearsed is not None:
         rehearsed.append(compiled)
     elif device.type == "cuda":

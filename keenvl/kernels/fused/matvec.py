@@ -41,15 +41,15 @@ def _products(
 ):  # fmt: skip
     """The dot product of each of `rows` (pointers, [rows, 1]) with `x`, normalised if there is a `norm`."""
     total = _accumulate(tl.zeros((rows.shape[0], BLOCK), tl.float32), rows, levels, x, norm, 1.0, IN, FORMAT, OVERLAP)
-    products = tl.sum(total, axis=1)
-    if norm is not None:
+    scale = 1.0
+    if norm is not None:  # after the sum, this would take a thread past 128 registers, and fewer would run at once
         squares = tl.zeros((1, BLOCK), tl.float32)
         for start in tl.static_range(0, IN, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
             values = tl.load(x + columns, mask=columns < IN, other=0).to(tl.float32)
             squares += values * values
-        products *= tl.rsqrt(tl.sum(squares) / IN + eps)
-    return products
+        scale = tl.rsqrt(tl.sum(squares) / IN + eps)
+    return tl.sum(total, axis=1) * scale
 
 
 @triton.jit(do_not_specialize=["tokens"])

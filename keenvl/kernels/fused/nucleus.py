@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def"
 """Top-p sampling in one Triton kernel, without sorting the vocabulary.
 
 Tokens race: each one's probability is divided by exponential noise, and the largest wins. If the likelier tokens
