@@ -8,7 +8,7 @@ import threading
 import pytest
 from PIL import Image
 
-from keenvl.cli.ocr import command, journal
+from keenvl.cli.ocr import command, journal, reading
 from keenvl.cli.ocr.output import has_loop
 from keenvl.cli.ocr.reading import DPI, LONGEST_EDGE, Reader
 from keenvl.processing import MediaError, load_pages
