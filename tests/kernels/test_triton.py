@@ -174,18 +174,21 @@ def test_projection_fuses_the_norm_three_matrices_and_the_residual(draw, format)
     check(triton_ops().project(x, weights, norm, residual), reference, x, norm, residual, *weights)
 
 
-def test_projection_with_lora_on_some_matrices(draw):
-    x, norm, weights = draw(2, 40), draw_norm(draw, 40), list(draw(3, 16, 40, std=0.15))
-    first, last = (LowRank(draw(rank, 40, std=0.15), draw(16, rank), 0.5 / rank) for rank in (3, 8))
+@pytest.mark.parametrize("ranks", [(3, 0, 8), (1, 4, 2), (0, 5), (16,)], ids=str)
+def test_projection_with_lora_on_some_matrices(draw, ranks):
+    x, norm = draw(2, 40), draw_norm(draw, 40)
+    weights = [draw(height, 40, std=0.15) for height in (24, 8, 16)[: len(ranks)]]
+    loras = [
+        LowRank(draw(rank, 40, std=0.15), draw(len(weight), rank), 0.5 / rank) if rank else None
+        for rank, weight in zip(ranks, weights, strict=True)
+    ]
 
-    def reference(x, norm, first, last, *weights):
+    def reference(x, norm, weights, loras):
         x = REFERENCE.rms_norm(x, norm)
-        extras = [0 if lora is None else x @ lora.down.T @ lora.up.T * lora.scale for lora in (first, None, last)]
+        extras = [0 if lora is None else x @ lora.down.T @ lora.up.T * lora.scale for lora in loras]
         return torch.cat([F.linear(x, weight) + extra for weight, extra in zip(weights, extras, strict=True)], dim=1)
 
-    check(
-        triton_ops().project(x, weights, norm, adapters=[first, None, last]), reference, x, norm, first, last, *weights
-    )
+    check(triton_ops().project(x, weights, norm, adapters=loras), reference, x, norm, weights, loras)
 
 
 def gradients(ops, name, seed, *arguments):

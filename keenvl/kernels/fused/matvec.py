@@ -52,12 +52,23 @@ def _products(
     return tl.sum(total, axis=1) * scale
 
 
+@triton.jit
+def _load_up(up, rows, HEIGHT: tl.constexpr, RANK: tl.constexpr, START: tl.constexpr, BLOCK: tl.constexpr):
+    """Those of `rows` that one LoRA's second factor has, moved to the columns from `START` of [rows, BLOCK]."""
+    columns = tl.arange(0, BLOCK)[None, :] - START
+    inside = (rows >= 0) & (rows < HEIGHT) & (columns >= 0) & (columns < RANK)
+    return tl.load(up + rows * RANK + columns, mask=inside, other=0).to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _project_kernel(
-    x, norm, first, second, third, levels, residual, out, tokens, eps, scale,
-    IN: tl.constexpr, X_STRIDE: tl.constexpr, STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, FORMAT: tl.constexpr,
+    x, norm, first, second, third, levels, residual, out, tokens, eps,
+    lows, first_up, second_up, third_up, first_scale, second_scale, third_scale,
+    R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, RANKS: tl.constexpr,
+    IN: tl.constexpr, X_STRIDE: tl.constexpr, STRIDE: tl.constexpr, OUT: tl.constexpr, FORMAT: tl.constexpr,
     FIRST_END: tl.constexpr, SECOND_END: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    # `lows` is `x` times the first factors of the matrices' LoRAs, side by side. Their ranks are R1, R2 and R3.
     release_next(OVERLAP)
     token, row = tl.program_id(0) % tokens, (tl.program_id(0) // tokens * ROWS).to(tl.int64)
     if row < FIRST_END:
@@ -67,11 +78,19 @@ def _project_kernel(
     else:
         weights = third + (row - SECOND_END) * STRIDE
     lanes = tl.arange(0, ROWS)
+    if lows is not None:
+        outputs = row + lanes[:, None]
+        ups = first_scale * _load_up(first_up, outputs, FIRST_END, R1, 0, RANKS)
+        ups += second_scale * _load_up(second_up, outputs - FIRST_END, SECOND_END - FIRST_END, R2, R1, RANKS)
+        ups += third_scale * _load_up(third_up, outputs - SECOND_END, OUT - SECOND_END, R3, R1 + R2, RANKS)
     rows = weights + lanes[:, None] * STRIDE
-    result = scale * _products(rows, levels, x + token * X_STRIDE, norm, eps, IN, BLOCK, FORMAT, OVERLAP)
+    result = _products(rows, levels, x + token * X_STRIDE, norm, eps, IN, BLOCK, FORMAT, OVERLAP)
+    if lows is not None:
+        ranks = tl.arange(0, RANKS)[None, :]
+        result += tl.sum(ups * tl.load(lows + token * (R1 + R2 + R3) + ranks, ranks < R1 + R2 + R3, other=0), axis=1)
     if residual is not None:
-        result += tl.load(residual + token * OUT_STRIDE + row + lanes).to(tl.float32)
-    tl.store(out + token * OUT_STRIDE + row + lanes, result)
+        result += tl.load(residual + token * OUT + row + lanes).to(tl.float32)
+    tl.store(out + token * OUT + row + lanes, result)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -129,21 +148,15 @@ def _tiles(rows: int, heights: list[int], width: int, format: str) -> dict[str, 
     return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "num_warps": max(1, block // 256)}
 
 
-def _project_into(
-    out: Tensor, x: Tensor, weights: Sequence[Weight], norm: Norm | None, residual: Tensor | None, scale: float = 1.0
-) -> Tensor:
-    tokens, width = x.shape
-    heights = [weight.shape[0] for weight in weights]
-    data, levels, format = reader_of(weights[0])
-    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, width, format)
-    norm_weight, eps = norm or (None, 0.0)
-    matrices = [stored(weight) for weight in (*weights, *weights, *weights)[:3]]
-    launch(
-        _project_kernel, (tokens * sum(heights) // tiles["ROWS"],),
-        x, norm_weight, *matrices, levels, residual, out, tokens, eps, scale,
-        width, x.stride(0), data.shape[1], out.stride(0), format, heights[0], sum(heights[:2]), **tiles,
-    )  # fmt: skip
-    return out
+def _lora_arguments(x: Tensor, norm: Norm | None, adapters: Sequence[LowRank | None]) -> tuple[object, ...]:
+    """`_project_kernel`'s arguments from `lows` to `RANKS`. A matrix without a LoRA has one of rank zero."""
+    if not any(adapters):
+        return (None,) * 11
+    lows = project(x, [lora.down for lora in adapters if lora], norm, dtype=torch.float32)
+    three = (*adapters, None, None)[:3]
+    parts = [(lora.up, float(lora.scale), len(lora.down)) if lora else (lows, 0.0, 0) for lora in three]
+    ups, scales, ranks = zip(*parts, strict=True)
+    return lows, *ups, *scales, *ranks, power_of_two(sum(ranks))
 
 
 def project(
@@ -155,13 +168,18 @@ def project(
     adapters: Sequence[LowRank | None] = (),
 ) -> Tensor:
     """`residual + norm(x) @ cat(weights).T` for up to three matrices, each with its LoRA if it has one."""
+    tokens, width = x.shape
     heights = [weight.shape[0] for weight in weights]
-    out = _project_into(x.new_empty((x.shape[0], sum(heights)), dtype=dtype), x, weights, norm, residual)
-    if any(adapters):
-        adapted = [(part, lora) for part, lora in zip(out.split(heights, dim=1), adapters, strict=True) if lora]
-        lows = project(x, [lora.down for _, lora in adapted], norm, dtype=torch.float32)
-        for (part, lora), low in zip(adapted, lows.split([len(lora.down) for _, lora in adapted], 1), strict=True):
-            _project_into(part, low, [lora.up], None, part, lora.scale)
+    out = x.new_empty((tokens, sum(heights)), dtype=dtype)
+    data, levels, format = reader_of(weights[0])
+    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, width, format)
+    norm_weight, eps = norm or (None, 0.0)
+    matrices = [stored(weight) for weight in (*weights, *weights, *weights)[:3]]
+    launch(
+        _project_kernel, (out.numel() // tiles["ROWS"],),
+        x, norm_weight, *matrices, levels, residual, out, tokens, eps, *_lora_arguments(x, norm, adapters),
+        width, x.stride(0), data.shape[1], sum(heights), format, heights[0], sum(heights[:2]), **tiles,
+    )  # fmt: skip
     return out
 
 
