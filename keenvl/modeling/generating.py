@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
 from keenvl.generation.cache import CONTENT, NEXT_POSITION, adopt
 from keenvl.generation.graphs import DecodeSession, generating
 from keenvl.generation.reuse import keep_common_prefix
+from keenvl.generation.warpers import fuse
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
 from keenvl.modeling.masks import real_columns
@@ -33,7 +34,7 @@ class Generating(Batched):
             GenerationConfig.from_pretrained(folder)
         super().adjust_generation_fn(given, from_auto, task, source, **options)
 
-    # The three methods below are hooks of transformers' `generate`, in the order in which it calls them.
+    # The methods below are hooks of transformers' `generate`, in the order in which it calls them.
 
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> None:
         """None: the prompt's table has the positions."""
@@ -77,6 +78,13 @@ class Generating(Batched):
             prompt.session = self._start_session(prompt, starts.tolist())
         prompt.encode_from = cached  # not now: `generate` is about to wait for the GPU as it sets up its processors
         return model_kwargs | {"prompt": prompt}
+
+    def _get_logits_processor(self, *args: Any, model_kwargs: Any = None, **kwargs: Any) -> LogitsProcessorList:
+        processors = super()._get_logits_processor(*args, model_kwargs=model_kwargs, **kwargs)
+        if model_kwargs is None or model_kwargs["prompt"].session is None:
+            return processors
+        device = self.model.probe().device
+        return LogitsProcessorList(fuse(processor, device) for processor in processors)
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
         """True makes the loop check for the end a step late, so the host queues a token while the GPU runs one."""

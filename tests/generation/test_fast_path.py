@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
+from keenvl.generation import warpers
 from tests.support.tiny import picture, prompts, turn
 
 pytest.importorskip("triton")
@@ -45,6 +46,24 @@ def test_padded_batch(tiny_of, family):
     assert_same_answer(fast, tiny.model, inputs, max_new_tokens=12 if ON_GPU else 2)
     assert fast.backends_used()["attention"] == ["triton"]
     assert fast.backends_used()["decoding"] == ["cuda_graph" if ON_GPU else "eager"]
+
+
+def test_a_seed_samples_the_tokens_that_transformers_warpers_give(ernie, monkeypatch):
+    fast, ids = load_fast(ernie), torch.tensor([[5, 6]], device=DEVICE)
+    options = {"do_sample": True, "top_k": 9, "top_p": 0.8, "max_new_tokens": 40 if ON_GPU else 1}
+
+    def sample():
+        torch.manual_seed(1)
+        return fast.generate(ids, **options, output_scores=True, return_dict_in_generate=True)
+
+    with monkeypatch.context() as patch:
+        for warper in (TopKLogitsWarper, TopPLogitsWarper):
+            patch.delattr(warper, "__call__")
+        ours = sample()
+    monkeypatch.setattr(warpers, "MOST_ROWS", 0)
+    expected = sample()
+    assert torch.equal(ours.sequences, expected.sequences)
+    assert torch.equal(torch.stack(ours.scores), torch.stack(expected.scores))
 
 
 @pytest.mark.gpu
