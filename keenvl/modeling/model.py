@@ -205,4 +205,4 @@ class VisionLanguageModel(Splittable):
         routers = [[group.gate.weight for group in mlp.groups] for mlp in sparse] if weights[2] else []
         members = [(real & ~visual).flatten(), (real & visual).flatten()]
         losses = router_losses(out.router_logits, members, text.num_experts_per_tok, routers)
-        return losses.balance, sum(weight * loss for weight, loss in zip(weights, losses, strict=True))
+        return losses.balance, torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum()

@@ -118,7 +118,7 @@ class SparseMLP(ExpertGroup):
             return None
         if not (is_bare(group.gate, Router) and is_bare(experts, Experts)):
             return None
-        shared = self.shared_experts.operand() if is_bare(self.shared_experts, MLP) else None
+        shared = self.shared_experts.operand() if self.shared_experts and is_bare(self.shared_experts, MLP) else None
         weights = *experts.operand[:2], *(shared or ())
         if (self.shared_experts is not None and shared is None) or len(set(map(format_of, weights))) > 1:
             return None

@@ -18,6 +18,10 @@ def pin_in_place(tensor: Tensor) -> None:
     weakref.finalize(tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
 
 
+def _held_in(matrices: list[Tensor], host: ExpertWeights) -> ExpertWeights:
+    return ExpertWeights(with_data(host.gate_up, matrices[0]), with_data(host.down, matrices[1]))
+
+
 class ExpertCache:
     """Slots on the GPU for one group's experts. Only the experts that the router picked ever move."""
 
@@ -45,7 +49,7 @@ class ExpertCache:
             slots, missed = ops.assign_slots(routing.ids, self.holders, self.last_used, self.tally)
             for matrix, weight in zip(self.matrices, host[:2], strict=True):
                 ops.copy_experts(matrix, stored(weight), slots, missed)
-            return ExpertWeights(*map(with_data, host[:2], self.matrices)), routing._replace(ids=slots)
+            return _held_in(self.matrices, host), routing._replace(ids=slots)
 
         # A prompt picks more experts than there are slots, so it gets a stack of its own for the length of the call.
         experts = torch.arange(host.down.shape[0], device=device)
@@ -57,4 +61,4 @@ class ExpertCache:
             ops.copy_experts(stack, stored(weight), experts, from_host)
             if self.slots:
                 ops.copy_experts(stack, matrix, experts, from_slot)
-        return ExpertWeights(*map(with_data, host[:2], stacks)), routing
+        return _held_in(stacks, host), routing
