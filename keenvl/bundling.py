@@ -71,7 +71,7 @@ def link_code(folder: Path) -> None:
     for name in ("config.json", "processor_config.json", "preprocessor_config.json"):
         if not (file := folder / name).is_file():
             continue
-        values = json.loads(file.read_text(encoding="utf-8-sig"))
+        values = json.loads(file.read_bytes())
         auto_map = values.setdefault("auto_map", {})
         auto_map["AutoProcessor"] = f"{ENTRY}.BundledProcessor"
         if name == "config.json":

@@ -7,6 +7,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 import keenvl
+from keenvl.cli.bundle import bundle
 from keenvl.integrations.pipeline import is_ours
 from tests.support.tiny import picture, turn, video
 
@@ -85,12 +86,23 @@ def test_the_script_on_ernies_model_card(ernie, with_publishers_code, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_configs_as_windows_editors_save_them(ernie, tmp_path, encoding):
-    shutil.copytree(ernie.folder, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}', encoding=encoding)
-    (tmp_path / "config.json").write_text((ernie.folder / "config.json").read_text(), encoding=encoding)
-    model, ids = AutoModelForImageTextToText.from_pretrained(tmp_path), torch.tensor([[5, 6]])
-    assert model.generation_config.eos_token_id == [7, 9]
-    assert torch.equal(model(ids).logits, ernie.model(ids).logits)
+    ernie.model.save_pretrained(source := tmp_path / "source", max_shard_size="1MB")
+    (source / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    for name in ("config.json", "generation_config.json", "model.safetensors.index.json"):
+        (source / name).write_text((source / name).read_text(), encoding=encoding, newline="\r\n")
+    bundle(str(source), tmp_path / "bundle")
+    for folder in (source, tmp_path / "bundle"):
+        model, ids = AutoModelForImageTextToText.from_pretrained(folder), torch.tensor([[5, 6]])
+        assert model.generation_config.eos_token_id == [7, 9]
+        assert torch.equal(model(ids).logits, ernie.model(ids).logits)
+
+
+def test_a_cut_index_is_named(ernie, tmp_path):
+    ernie.model.save_pretrained(tmp_path, max_shard_size="1MB")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_bytes(index.read_bytes()[:100])
+    with pytest.raises(OSError, match=r"index\.json is cut short"):
+        AutoModelForImageTextToText.from_pretrained(tmp_path)
 
 
 def test_a_damaged_generation_config_is_not_taken_for_a_missing_one(ernie, tmp_path):
