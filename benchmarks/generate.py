@@ -42,8 +42,10 @@ def peak_gib() -> dict[str, float]:
     return {"peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1)} if ON_GPU else {}
 
 
-def time_generate(model: Any, rows: int, new_tokens: int, text_tokens: int = 32, **options: Any) -> dict[str, float]:
-    inputs = make_inputs(model, rows, text_tokens)
+def time_generate(
+    model: Any, rows: int, new_tokens: int, text_tokens: int = 32, scale: float = 1.0, **options: Any
+) -> dict[str, float]:
+    inputs = make_inputs(model, rows, text_tokens, scale)
 
     def generate(count: int) -> None:
         out = model.generate(**inputs, max_new_tokens=count, min_new_tokens=count, pad_token_id=0, **options)
@@ -61,27 +63,34 @@ def time_generate(model: Any, rows: int, new_tokens: int, text_tokens: int = 32,
     }
 
 
-def run(shape: str, contender: str, arguments: argparse.Namespace) -> None:
+def build_for(contender: str, shape: str, layers: int | None) -> Any:
     (keenvl.register if contender == "keenvl" else keenvl.unregister)()
-    model = build(shape, "cuda", arguments.layers) if ON_GPU else build(shape, "cpu", arguments.layers, torch.float32)
-    options = spread_routing(model) if arguments.even_routing else {}
+    return build(shape, "cuda", layers) if ON_GPU else build(shape, "cpu", layers, torch.float32)
+
+
+def measure(model: Any, contender: str, rows: int, new_tokens: int, **options: Any) -> dict[str, Any]:
     if contender == "stock-compiled":
         options["cache_implementation"] = "static"
+    if ON_GPU:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    try:
+        line: dict[str, Any] = time_generate(model, rows, new_tokens, **options) | peak_gib()
+    except torch.OutOfMemoryError:
+        return {"error": "out of memory"}
+    if contender == "keenvl":
+        line["backends"] = model.backends_used()
+        if rows > 1:
+            line["distinct_experts"] = distinct_experts(model, rows, **options)
+    return line
+
+
+def run(shape: str, contender: str, arguments: argparse.Namespace) -> None:
+    model = build_for(contender, shape, arguments.layers)
+    options = spread_routing(model) if arguments.even_routing else {}
     for rows in arguments.rows:
-        line: dict[str, Any] = {"shape": shape, "classes": contender, "rows": rows}
-        if ON_GPU:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        try:
-            line |= time_generate(model, rows, arguments.new_tokens, **options)
-        except torch.OutOfMemoryError:
-            line["error"] = "out of memory"
-        line |= peak_gib()
-        if contender == "keenvl":
-            line["backends"] = model.backends_used()
-            if rows > 1:
-                line["distinct_experts"] = distinct_experts(model, rows, **options)
-        print(json.dumps(line), flush=True)
+        figures = measure(model, contender, rows, arguments.new_tokens, **options)
+        print(json.dumps({"shape": shape, "classes": contender, "rows": rows, **figures}), flush=True)
 
 
 def main() -> None:

@@ -96,13 +96,14 @@ def spread_routing(model: Any) -> dict[str, Any]:
     return {"do_sample": True, "temperature": 1e9, "top_k": 0}
 
 
-def distinct_experts(model: Any, rows: int, **options: Any) -> float | None:
+def distinct_experts(model: Any, rows: int, scale: float = 1.0, **options: Any) -> float | None:
     """How many of a layer's experts the rows pick between them in a decode step, averaged over the layers."""
     top_k = getattr(model.config.text_config, "num_experts_per_tok", None)
     if top_k is None:
         return None
     lengths = {"max_new_tokens": 32, "min_new_tokens": 32}
-    out = model.generate(**make_inputs(model, rows), **lengths, pad_token_id=0, return_dict_in_generate=True, **options)
+    inputs = make_inputs(model, rows, scale=scale)
+    out = model.generate(**inputs, **lengths, pad_token_id=0, return_dict_in_generate=True, **options)
     with torch.no_grad():
         layers = model(out.sequences[:, -1:], cache=out.cache, output_router_logits=True).router_logits
     return round(sum(len(logits.topk(top_k).indices.unique()) for logits in layers) / len(layers), 1)
