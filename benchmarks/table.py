@@ -1,7 +1,7 @@
 """The table and chart of docs/performance.md: keenvl beside transformers' own classes, eager and compiled.
 
     python -m benchmarks.table results.json --chart docs/decode.svg
-    python -m benchmarks.table results.json --layers 1 --scale 0.1 --new-tokens 3    # a dry run, on a CPU too
+    python -m benchmarks.table results.json --layers 2 --scale 0.1 --new-tokens 3    # a dry run, on a CPU too
 
 It needs a GPU of 80 GB and about 10 minutes, most of them for torch.compile. Each figure goes into the results file as
 it is measured, and those already there are not measured again.

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Literal
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -92,6 +92,8 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
     return psutil.virtual_memory().available + psutil.swap_memory().free
 
 
@@ -101,8 +103,9 @@ def check_fit(parameters: Mapping[str, Tensor], places: Mapping[str, Any]) -> No
     for name, place in places.items():
         if place != "disk":
             needed[torch.device(place)] += parameters[name].nbytes
+    measurable = ("cpu", "cuda") if find_spec("psutil") else ("cuda",)  # a bundle may run without psutil
     for device, size in needed.items():
-        if device.type in ("cpu", "cuda") and size > (free := free_bytes(device)):
+        if device.type in measurable and size > (free := free_bytes(device)):
             raise ValueError(
                 f"The model needs {gib(size)} on {device}, which has {gib(free)} free. Quantise it, or pass "
                 'device_map="auto" and, if need be, an offload_folder. `keenvl plan` shows what each precision needs.'

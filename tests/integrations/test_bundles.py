@@ -13,7 +13,8 @@ from tests.support.tiny import FAMILIES, picture, turn
 # Loads each bundle, saves it again, and answers from the copy. Prints one line of JSON.
 WITHOUT_KEENVL = """
 import json, sys
-sys.modules["keenvl"] = None  # makes importing it fail
+absent = ["keenvl", "accelerate", "av", "bitsandbytes", "peft", "psutil", "pypdfium2"]
+sys.modules |= dict.fromkeys(absent)  # makes importing them fail
 from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 picture, *folders = sys.argv[1:]
@@ -28,7 +29,8 @@ for folder in folders:
     modules = [type(part).__module__ for part in (pipe, pipe.model, pipe.processor)]
     results.append({"modules": modules, "tokens": out[0][0]["generated_token_ids"].tolist()})
 
-del sys.modules["keenvl"]
+for name in absent:
+    del sys.modules[name]
 bundled = pipe.model
 import keenvl
 installed = AutoModelForImageTextToText.from_pretrained(folders[-1], trust_remote_code=True)

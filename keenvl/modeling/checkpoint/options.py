@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from accelerate.utils import get_max_memory
 from transformers import PreTrainedConfig
 
 from keenvl.kernels.backends import triton_runs_on
@@ -34,6 +33,8 @@ def _settle_dtype(options: dict[str, Any]) -> None:
 
 
 def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
+    from accelerate.utils import get_max_memory  # a bundle runs without accelerate until it is given a device_map
+
     config = options.get("config")
     if not isinstance(config, PreTrainedConfig):
         hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
