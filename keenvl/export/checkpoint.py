@@ -45,7 +45,12 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return f"{self.source.name}-{self.adapter.name}" if self.adapter else self.source.name
+        return f"{self.source.name}-{self.adapter.name}" if self.adapter and not self.own_adapter else self.source.name
+
+    @property
+    def own_adapter(self) -> bool:
+        """Whether the adapter lies in the model's folder."""
+        return self.adapter is self.source
 
     @property
     def text_config(self) -> Any:
@@ -69,6 +74,13 @@ def listed(names: Iterable[str]) -> str:
 def load_checkpoint(
     source: Repository, architecture: Architecture, adapter: Repository | None, text_only: bool
 ) -> Checkpoint:
+    if source.has("adapter_config.json"):
+        if adapter and not adapter.folder.samefile(source.folder):
+            raise ValueError(
+                f"{source.folder} holds an adapter of its own, so {adapter.name} would be a second. "
+                "Leave out --adapter, or move adapter_config.json out of the model's folder."
+            )
+        adapter = source
     config, skeleton = _build_skeleton(source, architecture)
     state = skeleton.state_dict(keep_vars=True)
     embedding = next(name for name in state if name.endswith("embed_tokens.weight"))
@@ -99,6 +111,8 @@ def load_checkpoint(
             lora = Adapter(adapter, architecture.rename, wanted, order=[*state, *own_names])
             lora.merge_into(weights, embedding, HEAD)
         checkpoint.adapter_needs_own_class = own_class is not None and not state.keys() >= set(lora.targets)
+        if checkpoint.own_adapter:
+            checkpoint.notes.append("The adapter in the model's folder was merged, as from_pretrained applies it too.")
         if text_only and any(map(architecture.is_tower, lora.targets)):
             checkpoint.notes.append("The adapter's changes to the vision and audio weights were left out with them.")
     if HEAD in weights and weights[HEAD].equals(weights[embedding]):

@@ -57,12 +57,14 @@ class Repository:
         return content
 
     def config(self) -> dict[str, Any]:
-        if self.has("config.json"):
-            return self.json("config.json")
-        if self.has("adapter_config.json"):
+        is_model = self.has("config.json") and any(self.folder.glob("model*.safetensors"))
+        # On the Hub, transformers reads an adapter's base and not the weights beside it, which may be merged already.
+        if self.has("adapter_config.json") and (self._hub_name or not is_model):
             base = self.json("adapter_config.json").get("base_model_name_or_path") or "its base model"
             raise ValueError(f"{self.folder} is an adapter. Export {base}, with this as --adapter.")
-        raise FileNotFoundError(f"{self.folder} has no config.json.")
+        if not self.has("config.json"):
+            raise FileNotFoundError(f"{self.folder} has no config.json.")
+        return self.json("config.json")
 
     def tensors(self, name: str = "model.safetensors") -> dict[str, LazyTensor]:
         """The tensors of a safetensors file, or of the shards that stand for it."""

@@ -98,6 +98,8 @@ def _load_reference(checkpoint: Checkpoint, architecture: Architecture, vocabula
         return model
     import peft  # Slow to load, and needed only here.
 
+    if checkpoint.own_adapter:  # from_pretrained has applied it.
+        return model
     if vocabulary_size > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(vocabulary_size, mean_resizing=False)
     config = peft.LoraConfig.from_peft_type(**checkpoint.adapter.json("adapter_config.json"))

@@ -206,7 +206,24 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny, tmp_path, trained_on, set
         export_gguf(tiny(merged_into).folder, tmp_path / "out", adapter=tmp_path / "lora")
 
 
-def test_an_adapter_given_as_the_model_is_explained(tiny, tmp_path):
+@pytest.mark.usefixtures("llama_cpp")
+def test_an_adapter_in_the_models_folder_is_merged(tiny, copy_of, tmp_path):
+    base, both, apart = tiny("gemma2"), copy_of("gemma2"), tmp_path / "lora"
+    train(base.model, apart, target_modules=ATTENTION).save_pretrained(both)
+    result = export_gguf(both, tmp_path, type="f32", verify=True)
+    expected = export_gguf(base.folder, tmp_path, type="f32", adapter=apart)
+    torch.testing.assert_close(read_tensors(result.model), read_tensors(expected.model), atol=0, rtol=0)
+    assert result.verification.distance < TOLERANCE
+    assert "adapter in the model's folder was merged" in result.notes[0]
+    assert export_gguf(both, tmp_path, adapter=both).model.name == "gemma2-f16.gguf"
+    with pytest.raises(ValueError, match="an adapter of its own, so lora would be a second"):
+        export_gguf(both, tmp_path / "out", adapter=apart)
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_an_adapter_given_as_the_model_is_explained(tiny, tmp_path, with_config):
     train(tiny("gemma2").model, tmp_path / "lora", target_modules=ATTENTION)
+    if with_config:
+        tiny("gemma2").model.config.save_pretrained(tmp_path / "lora")
     with pytest.raises(ValueError, match=r"is an adapter.*--adapter"):
         export_gguf(tmp_path / "lora", tmp_path / "out")
