@@ -18,6 +18,7 @@ def export_gguf(
     verify: Annotated[bool, typer.Option("--verify", help="Compare llama.cpp's results with transformers'.")] = False,
 ) -> None:
     """Export a model to GGUF for llama.cpp, with its towers, tokenizer and chat template."""
+    present = set(out.expanduser().glob("*.gguf"))
     # `kill` and job schedulers then act as Ctrl-C does, after which the partial files are removed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -25,7 +26,7 @@ def export_gguf(
     finally:
         signal.signal(signal.SIGTERM, previous)
     for path in filter(None, (result.model, result.mmproj)):
-        typer.echo(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
+        typer.echo(f"{'Kept' if path in present else 'Wrote'} {path} ({path.stat().st_size / 1e6:,.1f} MB)")
     for note in result.notes:
         typer.echo(f"Note: {note}")
     if result.verification:

@@ -1,5 +1,6 @@
 """Writing planned files: all of them or none, one chunk of one tensor at a time."""
 
+import filecmp
 import math
 import os
 import shutil
@@ -34,10 +35,15 @@ def tower_type(requested: ExportType) -> ExportType:
 
 
 def write_files(files: dict[Path, tuple[Plan, ExportType]]) -> None:
-    """Write files that share a folder. After any failure or interruption, that folder is as it was before."""
+    """Write files that share a folder. After any failure or interruption, that folder is as it was before.
+
+    Two types can have the same mmproj, so one that is there already is kept if it has the very bytes to be written.
+    """
     folder = next(iter(files)).parent
-    for path in files:
-        if os.path.lexists(path):
+    present = [path for path in files if os.path.lexists(path)]
+    new = [path for path in files if path not in present]
+    for path in present:
+        if files[path][0].metadata["general.type"] != "mmproj" or not path.is_file():
             raise FileExistsError(f"{path} already exists. Remove it, or choose another folder.")
     size = sum(_size(entry, requested) for plan, requested in files.values() for entry in plan.tensors.values())
 
@@ -48,11 +54,13 @@ def write_files(files: dict[Path, tuple[Plan, ExportType]]) -> None:
         columns = (*Progress.get_default_columns(), DownloadColumn())
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             task = progress.add_task("Writing GGUF", total=size)
-            for path, (plan, requested) in files.items():
-                _write(Path(scratch, path.name), plan, requested, lambda written: progress.advance(task, written))
+            for path in present + new:
+                _write(Path(scratch, path.name), *files[path], lambda written: progress.advance(task, written))
+                if path in present and not filecmp.cmp(path, Path(scratch, path.name), shallow=False):
+                    raise FileExistsError(f"{path} already exists, and differs. Remove it, or choose another folder.")
 
         with ExitStack() as undo:
-            for path in files:
+            for path in new:
                 # Claiming the name first fails if another program has taken it meanwhile.
                 path.touch(exist_ok=False)
                 undo.callback(path.unlink)

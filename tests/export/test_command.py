@@ -32,6 +32,17 @@ def test_it_lists_the_files_and_the_command(tiny, tmp_path):
     assert shlex.split(printed.splitlines()[-1]) == ["llama-server", "--model", str(model), "--mmproj", str(mmproj)]
 
 
+def test_two_types_share_a_folder_and_an_mmproj(tiny, tmp_path):
+    mmproj = export_gguf(tiny("smolvlm").folder, tmp_path, type="q8_0").mmproj
+    before = mmproj.stat()
+    printed = run(tiny("smolvlm").folder, "--out", tmp_path, "--type", "q4_0").stdout
+    assert set(tmp_path.iterdir()) == {tmp_path / "smolvlm-q8_0.gguf", tmp_path / "smolvlm-q4_0.gguf", mmproj}
+    assert (mmproj.stat().st_ino, mmproj.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    assert f"Kept {mmproj}" in printed
+    with pytest.raises(FileExistsError, match=r"smolvlm-q4_0\.gguf already exists"):
+        export_gguf(tiny("smolvlm").folder, tmp_path, type="q4_0")
+
+
 def test_text_only_writes_one_file(tiny, tmp_path):
     printed = run(tiny("ernie").folder, "--out", tmp_path, "--text-only").stdout
     assert [path.name for path in tmp_path.iterdir()] == ["ernie-f16.gguf"]
