@@ -135,6 +135,8 @@ class Architecture:
     """keenvl's class for this model, whose names an adapter may use for the tower."""
     model_flags: tuple[str, ...] = ("--model",)
     """What comes before the file's name in the llama.cpp command."""
+    chats: bool = True
+    """Whether llama.cpp renders conversations with this file's chat template."""
 
     def rename(self, name: str) -> str:
         for pattern, replacement in self.renames.items():
@@ -147,6 +149,8 @@ class Architecture:
     def plan(self, checkpoint: Checkpoint) -> tuple[Plan, Plan | None]:
         """The text model and the mmproj. Every tensor of the checkpoint ends up in one of them."""
         text = Plan({"general.type": "model", "general.name": checkpoint.name}, {}) | self.text(checkpoint)
+        if self.chats and not text.metadata["tokenizer.chat_template"]:
+            checkpoint.notes.append("This model has no chat template, so llama-server will use ChatML for chats.")
         mmproj = Plan({"general.architecture": "clip", "general.type": "mmproj", "general.name": checkpoint.name}, {})
         if self.towers and not checkpoint.text_only:
             for tower in self.towers(checkpoint):

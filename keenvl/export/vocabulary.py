@@ -3,11 +3,14 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
 from google.protobuf.message import DecodeError
+from jinja2 import TemplateSyntaxError
 from sentencepiece import sentencepiece_model_pb2
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from .checkpoint import Checkpoint, listed
 from .declaration import Metadata, require
@@ -19,7 +22,18 @@ _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
-_SAMPLING = {"temperature": ("temp", number), "top_k": ("top_k", whole_number), "top_p": ("top_p", number)}
+_SAMPLING = {
+    "temperature": ("temp", number),
+    "top_k": ("top_k", whole_number),
+    "top_p": ("top_p", number),
+    "min_p": ("min_p", number),
+}
+# Generation settings that GGUF has no key for, and the value at which each does nothing.
+_UNWRITTEN: dict[str, Any] = {
+    **dict.fromkeys(("num_beams", "typical_p"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+}
 
 
 @dataclass
@@ -90,7 +104,7 @@ def tokenizer_metadata(
         for index, token in enumerate(tokens)
     ]
     lowest = min(vocabulary.scores.values()) - 1
-    generation = checkpoint.source.json("generation_config.json")
+    generation = checkpoint.holding("generation_config.json").json("generation_config.json")
     settings = {
         "model": model,
         "pre": vocabulary.splitter,
@@ -105,12 +119,23 @@ def tokenizer_metadata(
     return (
         {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
         | {"tokenizer.chat_template": _chat_template(checkpoint)}
-        | {
-            f"general.sampling.{key}": convert(setting, generation[setting])
-            for setting, (key, convert) in _SAMPLING.items()
-            if generation.get("do_sample") and generation.get(setting) is not None
-        }
+        | {f"general.sampling.{key}": value for key, value in _sampling(checkpoint, generation).items()}
     )
+
+
+def _sampling(checkpoint: Checkpoint, generation: dict[str, Any]) -> Metadata:
+    settings = {
+        key: convert(setting, generation[setting])
+        for setting, (key, convert) in _SAMPLING.items()
+        if generation.get("do_sample") and generation.get(setting) is not None
+    }
+    # transformers applies this to greedy decoding too, and to the whole context. llama.cpp's default is 64 tokens.
+    if (penalty := generation.get("repetition_penalty")) not in (None, 1):
+        settings["penalty_repeat"] = number("repetition_penalty", penalty)
+        settings["penalty_last_n"] = checkpoint.text_config.max_position_embeddings
+    if lost := [name for name, neutral in _UNWRITTEN.items() if (generation.get(name) or neutral) != neutral]:
+        checkpoint.notes.append(f"GGUF has no place for {', '.join(lost)} of generation_config.json.")
+    return settings
 
 
 def _from_tokenizer_json(content: dict[str, Any]) -> Vocabulary:
@@ -229,14 +254,22 @@ def _stop_tokens(checkpoint: Checkpoint, generation: dict[str, Any], eos: int | 
 def _chat_template(checkpoint: Checkpoint) -> str | None:
     for files in filter(None, (checkpoint.adapter, checkpoint.source)):
         if files.has("chat_template.jinja"):
-            if not (text := files.text("chat_template.jinja")).strip():
-                raise ValueError(f"{files.folder / 'chat_template.jinja'} is empty.")
-            return text
+            return _checked_template(files.text("chat_template.jinja"), files.folder / "chat_template.jinja")
         # The processor's template comes before the tokenizer's, since it is the one that places pictures.
         for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
             template = files.json(name).get("chat_template")
             if isinstance(template, list):
                 template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
             if template:
-                return template
+                return _checked_template(template, files.folder / name)
     return None
+
+
+def _checked_template(template: Any, path: Path) -> str:
+    if not isinstance(template, str) or not template.strip():
+        raise ValueError(f"The chat template in {path} is empty, or is not text.")
+    try:
+        _compile_jinja_template(template)
+    except TemplateSyntaxError as error:
+        raise ValueError(f"The chat template in {path} has an error in line {error.lineno}: {error.message}") from error
+    return template

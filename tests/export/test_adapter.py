@@ -164,6 +164,13 @@ def test_an_adapter_with_the_names_of_transformers_4_merges_the_same(tiny, tmp_p
     )
 
 
+def test_generation_settings_beside_the_adapter_replace_the_models(tiny, tmp_path):
+    train(tiny("gemma2").model, tmp_path / "lora", target_modules=ATTENTION)
+    transformers.GenerationConfig(do_sample=True, top_k=7, eos_token_id=[1, 9]).save_pretrained(tmp_path / "lora")
+    metadata = read_metadata(export_gguf(tiny("gemma2").folder, tmp_path, adapter=tmp_path / "lora").model)
+    assert (metadata["general.sampling.top_k"], metadata["tokenizer.ggml.eom_token_id"]) == (7, 9)
+
+
 def test_text_only_says_that_the_adapters_tower_weights_are_left_out(tiny, tmp_path):
     train(tiny("smolvlm").model, tmp_path / "lora", target_modules=ATTENTION)
     result = export_gguf(tiny("smolvlm").folder, tmp_path, adapter=tmp_path / "lora", text_only=True)

@@ -134,9 +134,14 @@ def test_a_missing_or_truncated_file(copy_of, refused, file):
     refused(path.parent, f"(no|neither) {file}", FileNotFoundError)
 
 
-def test_an_empty_chat_template(copy_of, refused):
-    ((folder := copy_of("gemma3")) / "chat_template.jinja").write_text("")
-    refused(folder, "chat_template.jinja is empty")
+def test_a_broken_chat_template(copy_of, refused):
+    (path := copy_of("gemma3") / "chat_template.jinja").write_text("")
+    refused(path.parent, "chat_template.jinja is empty")
+    path.write_text("Hello\n{% fro message in messages %}")
+    refused(path.parent, "chat_template.jinja has an error in line 2: .*unknown tag 'fro'")
+    path.unlink()
+    edit_json(path.parent / "tokenizer_config.json", put("chat_template", "{{ messages"))
+    refused(path.parent, "tokenizer_config.json has an error in line 1")
 
 
 def test_a_missing_shard(copy_of, refused):

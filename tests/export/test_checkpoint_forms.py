@@ -11,6 +11,7 @@ from gguf import TokenType
 
 from keenvl.export import export_gguf, lazy
 from keenvl.export.files import Repository
+from keenvl.export.llama_server import serve
 
 from .comparison import read_metadata, read_tensors, read_types
 from .tiny_models import VOCAB_SIZE, edit_json, edit_tensors
@@ -163,11 +164,36 @@ def test_types(tiny, exported, tmp_path, type, matrix, embedding, tower, error):
 def test_stop_tokens_and_sampling_defaults(tiny, copy_of, tmp_path):
     folder, vocab = copy_of("qwen3_vl"), tiny("qwen3_vl").tokenizer.vocab
     stops = [vocab["<|im_end|>"], vocab["<|endoftext|>"]]
-    generation = {"eos_token_id": stops, "do_sample": True, "temperature": 1, "top_k": 20}
+    generation = {"eos_token_id": stops, "do_sample": True, "temperature": 1, "top_k": 20, "min_p": 0.25}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     metadata = read_metadata(export_gguf(folder, tmp_path).model)
     assert [metadata["tokenizer.ggml.eos_token_id"], metadata["tokenizer.ggml.eom_token_id"]] == stops
     assert repr((metadata["general.sampling.temp"], metadata["general.sampling.top_k"])) == "(1.0, 20)"
+    assert metadata["general.sampling.min_p"] == 0.25
+
+
+@pytest.mark.usefixtures("llama_cpp")
+def test_a_greedy_models_penalty_reaches_llama_cpp_and_other_settings_get_a_note(tiny, copy_of, tmp_path):
+    generation = {"repetition_penalty": 1.25, "no_repeat_ngram_size": 3, "num_beams": 1, "bad_words_ids": []}
+    ((folder := copy_of("gemma2")) / "generation_config.json").write_text(json.dumps(generation))
+    result = export_gguf(folder, tmp_path)
+    with serve(result.model) as server:
+        settings = server.request("/props")["default_generation_settings"]["params"]
+    context = tiny("gemma2").model.config.max_position_embeddings
+    assert (settings["repeat_penalty"], settings["repeat_last_n"]) == (1.25, context)
+    assert result.notes == ("GGUF has no place for no_repeat_ngram_size of generation_config.json.",)
+
+
+@pytest.mark.parametrize(("variant", "noted"), [("gemma2", True), ("embedding_gemma", False)])
+def test_a_chat_model_without_a_template_gets_a_note(copy_of, tmp_path, variant, noted):
+    ((folder := copy_of(variant)) / "chat_template.jinja").unlink()
+    assert any("ChatML" in note for note in export_gguf(folder, tmp_path).notes) == noted
+
+
+def test_a_template_may_use_transformers_own_tags(copy_of, tmp_path):
+    template = "{% for message in messages %}{% generation %}{{ message | tojson }}{% endgeneration %}{% endfor %}"
+    ((folder := copy_of("gemma2")) / "chat_template.jinja").write_text(template)
+    assert read_metadata(export_gguf(folder, tmp_path).model)["tokenizer.chat_template"] == template
 
 
 @pytest.mark.parametrize(

@@ -66,5 +66,5 @@ def _text(checkpoint: Checkpoint) -> Plan:
 
 
 EMBEDDING_GEMMA = Architecture(
-    "Gemma3TextModel", _text, renames={r"^model\.": ""}, model_flags=("--embeddings", "--model")
+    "Gemma3TextModel", _text, renames={r"^model\.": ""}, model_flags=("--embeddings", "--model"), chats=False
 )

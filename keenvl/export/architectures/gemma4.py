@@ -148,5 +148,6 @@ GEMMA4_ASSISTANT = Architecture(
     # The centroids narrow the search for the next token. llama.cpp searches the whole vocabulary.
     unused=lambda config, name: name.startswith("masked_embedding.") or is_unused_key_or_value(config, name),
     model_flags=("--model", "MAIN_MODEL.gguf", "--spec-type", "draft-mtp", "--model-draft"),
+    chats=False,
 )
 UNIFIED_ASSISTANT = replace(GEMMA4_ASSISTANT, model_class="Gemma4UnifiedAssistantForCausalLM")
