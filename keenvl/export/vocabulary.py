@@ -74,7 +74,9 @@ def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     # transformers prefers tokenizer.json too, and it is the one that fine-tuning keeps up to date.
     if files.has("tokenizer.json"):
         try:
-            vocabulary = _from_tokenizer_json(files.json("tokenizer.json"))
+            vocabulary = _from_tokenizer_json(
+                files.json("tokenizer.json"), checkpoint.holding("tokenizer.model"), config
+            )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{files.folder / 'tokenizer.json'} is not a tokenizer: {error!r}") from error
     elif files.has("tokenizer.model"):
@@ -138,9 +140,42 @@ def _sampling(checkpoint: Checkpoint, generation: dict[str, Any]) -> Metadata:
     return settings
 
 
-def _from_tokenizer_json(content: dict[str, Any]) -> Vocabulary:
-    model = content["model"]
+def _from_tokenizer_json(content: dict[str, Any], original: Repository, config: dict[str, Any]) -> Vocabulary:
+    model, added_tokens = content["model"], content.get("added_tokens", ())
     require("the tokenizer's model", model["type"], "BPE")
+    if model.get("ignore_merges") and model.get("byte_fallback"):
+        # How transformers saves a SentencePiece model with user-defined pieces. Only the original has their types.
+        vocabulary = _converted_from(original, config, model["vocab"])
+        whole = {(i, token) for i, token in vocabulary.tokens.items() if vocabulary.types[i] is not TokenType.NORMAL}
+        added_tokens = [added for added in added_tokens if (added["id"], added["content"]) not in whole]
+    else:
+        vocabulary = _from_merges(content)
+    for added in added_tokens:
+        vocabulary.add(added["id"], added["content"], added["special"])
+
+    templates = [step["single"] for step in _steps(content.get("post_processor")) if "single" in step]
+    template = templates[0] if templates else [{}]
+    for role, item in (("bos", template[0]), ("eos", template[-1])):
+        vocabulary.settings[f"add_{role}_token"] = "SpecialToken" in item
+        if "SpecialToken" in item:
+            vocabulary.settings[f"{role}_token_id"] = vocabulary.id_of(item["SpecialToken"]["id"])
+    return vocabulary
+
+
+def _converted_from(files: Repository, config: dict[str, Any], ids: dict[str, int]) -> Vocabulary:
+    """The vocabulary of the tokenizer.model in `files`, which must have the pieces `ids`."""
+    if files.has("tokenizer.model"):
+        vocabulary = _from_sentencepiece(files, config)
+        if ids == {vocabulary.tokens[index].replace(" ", _SPACE): index for index in vocabulary.scores}:
+            return vocabulary
+    raise ValueError(
+        "llama.cpp would silently ignore the tokenizer's ignore_merges=True. "
+        f"Put the tokenizer.model that its tokenizer.json was made from in {files.folder}."
+    )
+
+
+def _from_merges(content: dict[str, Any]) -> Vocabulary:
+    model = content["model"]
     require("the tokenizer's ignore_merges", bool(model.get("ignore_merges")), False)
     tokens = {whole_number("A token's id", index): token for token, index in model["vocab"].items()}
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
@@ -160,15 +195,6 @@ def _from_tokenizer_json(content: dict[str, Any]) -> Vocabulary:
         vocabulary.settings["add_space_prefix"] = _adds_space_prefix(steps)
     else:
         vocabulary.splitter = _splitter(steps)
-    for added in content.get("added_tokens", ()):
-        vocabulary.add(added["id"], added["content"], added["special"])
-
-    templates = [step["single"] for step in _steps(content.get("post_processor")) if "single" in step]
-    template = templates[0] if templates else [{}]
-    for role, item in (("bos", template[0]), ("eos", template[-1])):
-        vocabulary.settings[f"add_{role}_token"] = "SpecialToken" in item
-        if "SpecialToken" in item:
-            vocabulary.settings[f"{role}_token_id"] = vocabulary.id_of(item["SpecialToken"]["id"])
     return vocabulary
 
 

@@ -146,6 +146,37 @@ def test_added_tokens_and_a_new_chat_template_come_along(tiny, tmp_path):
     assert result.verification.distance < TOLERANCE
 
 
+@pytest.mark.usefixtures("llama_cpp")
+@pytest.mark.parametrize("saved", ["model", "adapter"])
+def test_a_saved_ernie_has_the_published_vocabulary_and_its_new_tokens(tiny_of, tmp_path, saved):
+    base, folder = tiny_of("ernie"), tmp_path / "saved"
+    processor = keenvl.AutoProcessor.from_pretrained(base.folder)
+    first_added, new = processor.tokenizer.vocab_size, len(processor.tokenizer)
+    processor.tokenizer.add_tokens(["<field>"])
+    processor.save_pretrained(folder)
+    if saved == "model":
+        base.load().save_pretrained(folder)
+    else:
+        train(base.model, folder, target_modules=ATTENTION)
+    model, adapter = (folder, None) if saved == "model" else (base.folder, folder)
+    result = export_gguf(model, tmp_path, type="f32", adapter=adapter, text_only=True, verify=True)
+
+    actual, expected = (
+        {key.removeprefix("tokenizer."): value for key, value in read_metadata(path).items() if "tokenizer." in key}
+        for path in (result.model, export_gguf(base.folder, tmp_path, text_only=True).model)
+    )
+    expected["ggml.tokens"][new] = "<field>"
+    for metadata in (actual, expected):
+        del metadata["ggml.token_type"][first_added:]  # The processor makes its picture tokens special.
+    assert actual == expected
+    assert result.verification.same_tokens
+    assert result.verification.distance < TOLERANCE
+
+    edit_json(folder / "tokenizer.json", lambda tokenizer: tokenizer["model"]["vocab"].update(other=first_added))
+    with pytest.raises(ValueError, match=r"ignore_merges=True.*Put the tokenizer\.model"):
+        export_gguf(model, tmp_path / "out", adapter=adapter, text_only=True)
+
+
 def test_an_adapter_with_the_names_of_transformers_4_merges_the_same(tiny, tmp_path):
     base, folder = tiny("gemma3"), tmp_path / "lora"
     train(base.model, folder, target_modules=ATTENTION)
