@@ -1,15 +1,19 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from keenvl.cli.ocr import command, journal, reading
-from keenvl.cli.ocr.output import has_loop
+from keenvl.cli.ocr.inputs import Inputs
+from keenvl.cli.ocr.output import Page, has_loop
 from keenvl.cli.ocr.reading import DPI, LONGEST_EDGE, Reader
 from keenvl.processing import MediaError, load_pages
 from keenvl.processing.media.pdf import Pdf
@@ -134,6 +138,81 @@ def test_what_is_read_again(ocr, out, tmp_path, monkeypatch):
     assert sorted(outputs(out)) == ["a.md", "b.md", "c.md"]
 
 
+def test_changed_weights_are_noticed(ocr, tiny, tmp_path):
+    source, model = write(tmp_path / "a.png"), shutil.copytree(tiny.folder, tmp_path / "model")
+    ocr(source, model=model)
+    for name, told in [("model.safetensors", "1/1"), ("generation_config.json", "1/1"), ("scores.json", "earlier")]:
+        (model / name).touch()
+        assert told in ocr(source, model=model)[1]
+
+
+def test_a_corrected_output_is_kept(ocr, tiny, out, tmp_path):
+    source, kept = write(tmp_path / "a.png"), {}
+    ocr(source)
+    name, tag = "a.md", hashlib.sha256(bytes(source)).hexdigest()[:12]
+    for beside in (f"a-{tag}.md", f"a-{tag}-2.md"):
+        kept[name] = f"corrected in {name}"
+        (out / name).write_text(kept[name])
+        assert ocr(source) == (0, "Documents finished earlier: 1\n")
+        source.touch()
+        code, err = ocr(source)
+        assert (code, outputs(out)) == (0, kept | {beside: markdown(tiny, source)})
+        assert f"Kept your {out / name}, and wrote {out / beside}" in err
+        name = beside
+    write(source, seed=1)
+    assert "Kept" not in ocr(source)[1]
+    assert outputs(out) == kept | {name: markdown(tiny, source)}
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+@pytest.mark.parametrize("writes", [0, 1, 2])
+def test_a_stop_at_any_write_leaves_one_output(tmp_path, out, monkeypatch, writes, is_edited):
+    source, replace, left = write(tmp_path / "a.png"), journal.Journal._replace, iter(range(writes))
+
+    def started(text):
+        (opened,) = journal.open_journals({source: Path("a.png")}, out, "markdown", {"prompt": text})
+        if not opened.pages:
+            opened.add(Page(1, text, 1, []))
+        return opened
+
+    def replace_or_stop(*arguments):
+        next(left)
+        replace(*arguments)
+
+    started("old").write_output()
+    stopped = started("new")
+    if is_edited:  # while the run is under way
+        (out / "a.md").write_text("mine")
+    with monkeypatch.context() as patch, suppress(StopIteration):
+        patch.setattr(journal.Journal, "_replace", replace_or_stop)
+        stopped.write_output()
+    started("new").write_output()
+    assert sorted(outputs(out).values()) == ["mine"] * is_edited + ["new\n"]
+
+
+def test_long_names_and_sidecars(ocr, out, tmp_path):
+    sources = [write(tmp_path / f"{'я' * 125}.{suffix}") for suffix in ("png", "gif")]
+    sources.append(write(tmp_path / ("я" * 127), format="PNG"))
+    (out / journal.FOLDER).mkdir(parents=True)
+    (out / journal.FOLDER / f"._{'0' * 32}.jsonl").write_bytes(b"\0\5\x16\7")
+    assert (ocr(*sources)[0], len(outputs(out))) == (0, 3)
+    assert all(name.startswith("я" * 100) for name in outputs(out))
+
+
+def test_a_folder_gives_what_is_read_when_named(tmp_path):
+    found = [write(tmp_path / form, format=form) for form in ("JPEG2000", "PPM", "QOI", "ICO", "PDF")]
+    found += [write(tmp_path / "a.tga"), write(tmp_path / "a.j2k"), write(tmp_path / "b.j2k").rename(tmp_path / "b")]
+    pdf = (tmp_path / "PDF").read_bytes()
+    for name, content in {"after headers": b"HTTP/1.1 200 OK\r\n\r\n" + pdf, "cut": pdf[:500]}.items():
+        found.append(tmp_path / name)
+        found[-1].write_bytes(content)
+    notes = ["A PDF opens with\n%PDF-1.4\n1 0 obj\nand ends with\n%%EOF\n", "%PDF-1.4 is a header", "P1 bugs: 2"]
+    for index, text in enumerate(notes):
+        (tmp_path / f"{index}.txt").write_text(text)
+    inputs = Inputs.find([tmp_path])
+    assert (set(inputs.documents), inputs.skipped) == (set(found), len(notes))
+
+
 @pytest.mark.parametrize("stored_pages", [2, 4])
 def test_a_stopped_run_resumes_to_the_same_sample(ocr, tiny, out, tmp_path, monkeypatch, stored_pages):
     model = tiny.load()
@@ -165,9 +244,14 @@ def test_version_1_of_the_progress_opens(ocr, tiny, out, tmp_path):
     name = hashlib.sha256(f"markdown:{source}".encode()).hexdigest()[:32]
     stored = out / ".keenvl-ocr" / f"{name}.jsonl"
     stored.parent.mkdir(parents=True)
+    model, prefixes = tiny.folder, ("model.safetensors", "chat_template", "tokenizer")
+    files = [file for file in sorted(model.iterdir()) if file.name.startswith(prefixes) or "config" in file.name]
+    facts = ", ".join(f'["{file.name}", {file.stat().st_size}, {file.stat().st_mtime_ns}]' for file in files)
+    digest = hashlib.sha256(f"[{facts}]".encode()).hexdigest()
     stored.write_text(
-        f'{{"version": 1, "source": "{source}", "format": "markdown", "output": "kept.md", "made_from": '
-        f'{{"size": {source.stat().st_size}, "modified_ns": {source.stat().st_mtime_ns}, "model": "{tiny.folder}", '
+        f'{{"version": 1, "source": "{source}", "format": "markdown", "output": "kept.md", "written": [], '
+        f'"made_from": {{"size": {source.stat().st_size}, "modified_ns": {source.stat().st_mtime_ns}, '
+        f'"model": "{model}", "model_files": "{digest}", '
         '"prompt": "", "max_new_tokens": 5}}\n{"page": 1, "text": "Earlier", "tokens": 2, "flags": []}\n'
     )
     assert ocr(source)[0] == 0

@@ -1,5 +1,7 @@
 """The options of `keenvl ocr`, and one rank's part in a run."""
 
+import hashlib
+import json
 import os
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +21,16 @@ from keenvl.processing.lightonocr import LightOnOCRProcessor
 
 DEFAULT_MODEL = "lightonai/LightOnOCR-2-1B"
 GENERAL_PROMPT = "Transcribe all the text on this page as Markdown."
+_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*config.json", "chat_template.*", "tokenizer.*")
+
+
+def _identity(model: str) -> dict[str, str]:
+    """A folder is known by its files too, since training saves new weights under the old path."""
+    if not (folder := Path(model)).is_dir():
+        return {"model": model}
+    files = {file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
+    facts = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.name[0] != ".")
+    return {"model": str(folder.resolve()), "model_files": hashlib.sha256(json.dumps(facts).encode()).hexdigest()}
 
 
 def _wait_for_other_ranks() -> None:
@@ -53,8 +65,7 @@ def ocr(
     config, processor = load_config(model), AutoProcessor.from_pretrained(model)
     if prompt is None:
         prompt = "" if isinstance(processor, LightOnOCRProcessor) else GENERAL_PROMPT
-    identity = str(Path(model).resolve()) if Path(model).is_dir() else model
-    settings = {"model": identity, "prompt": prompt, "max_new_tokens": max_new_tokens}
+    settings = {**_identity(model), "prompt": prompt, "max_new_tokens": max_new_tokens}
     if quantize is not None:
         settings["quantize"] = quantize
     # Shared out before the finished ones are dropped: ranks start at different times, and see different progress.

@@ -1,28 +1,32 @@
 """Finding the documents among a command's files and folders."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaError
-from keenvl.processing.media.sources import HEIC, PDF, PICTURE, open_source
+from keenvl.processing.media.pdf import Pdf
+from keenvl.processing.media.sources import HEAD_BYTES, HEIC, PDF, PICTURE, open_source
 
 # A file with one of these is a document even if its content is not, so that a broken one is reported.
-_SUFFIXES = {
-    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jp2", ".jpeg", ".jpg", ".pbm", ".pdf", ".pgm", ".png", ".pnm", ".ppm",
-    ".tif", ".tiff", ".webp",
+DOCUMENT_SUFFIXES = {
+    ".avif", ".bmp", ".gif", ".heic", ".heif", ".ico", ".j2k", ".jp2", ".jpeg", ".jpg", ".pbm", ".pdf", ".pgm", ".png",
+    ".pnm", ".ppm", ".psd", ".qoi", ".tga", ".tif", ".tiff", ".webp",
 }  # fmt: skip
 _OUTPUT_SUFFIXES = {".md", ".jsonl"}
 
 
 def _is_document(file: Path) -> bool:
-    if file.suffix.lower() in _SUFFIXES:
+    if file.suffix.lower() in DOCUMENT_SUFFIXES:
         return True
     if file.suffix in _OUTPUT_SUFFIXES or not file.is_file():
         return False
     try:
         with open_source(file, DEFAULT_LIMITS) as media:
+            if media.content == PDF and not re.match(rb"(?s)%PDF-.*\d\s+obj", media.file.read(HEAD_BYTES)):
+                Pdf(media, DEFAULT_LIMITS).close()  # raises for a text that only quotes the signature
             return media.content in (PICTURE, HEIC, PDF)
     except MediaError:
         return False

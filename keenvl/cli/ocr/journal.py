@@ -4,9 +4,11 @@ Every later release must open these files: a change that this code would misread
 """
 
 import hashlib
+import itertools
 import json
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,25 @@ from keenvl.cli.ocr.output import FAILED, SUFFIXES, Format, Page, render
 
 VERSION = 1
 FOLDER = ".keenvl-ocr"
+NAME_BYTES = 255  # the most that common file systems take
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()
 
 
-def _lines(records: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(record) + "\n" for record in records)
+def _names(stem: Path, source: Path, format: Format) -> Iterator[str]:
+    """Names for an output, best first. All but the first are this document's alone, whichever rank asks."""
+    tag = f"-{_digest(str(source))[:12]}"
+    for mark in itertools.chain(["", tag], (f"{tag}-{number}" for number in itertools.count(2))):
+        name, ending = re.sub(rf"{tag}(-\d+)?$", "", stem.name), mark + SUFFIXES[format]
+        while len(os.fsencode(name + ending)) > NAME_BYTES:
+            name = name[:-1]
+        yield stem.with_name(name + ending).as_posix()
+
+
+def _lines(records: Iterable[Mapping[str, Any]]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
@@ -36,7 +49,7 @@ def _read(path: Path) -> list[dict[str, Any]]:
     header = records[0] if records and isinstance(records[0], dict) else {}
     if header.get("version", VERSION) != VERSION:
         raise ValueError(f"{path} has version {header['version']}, and this keenvl reads {VERSION}. Upgrade keenvl.")
-    if not header.keys() >= {"version", "source", "format", "output", "made_from"}:
+    if not header.keys() >= {"version", "source", "format", "output", "written", "made_from"}:
         raise ValueError(f"{path} is damaged. Delete it, and its document will be read again.")
     return records
 
@@ -50,6 +63,7 @@ class Journal:
     made_from: dict[str, Any]  # all that the text depends on
     pages: dict[int, Page] = field(default_factory=dict)
     is_finished: bool = False
+    _written: list[str] = field(default_factory=list)  # hashes by which a file at `output` is known to be ours
     _is_started: bool = False
 
     @property
@@ -59,10 +73,11 @@ class Journal:
     @property
     def _header(self) -> dict[str, Any]:
         place = {"source": str(self.source), "format": self.format, "output": self.output}
-        return {"version": VERSION, **place, "made_from": self.made_from}
+        return {"version": VERSION, **place, "written": self._written, "made_from": self.made_from}
 
     def resume(self, records: list[dict[str, Any]]) -> None:
         header, *entries = records
+        self._written = header["written"]
         if header["made_from"] == self.made_from:
             self.is_finished = any("finished" in entry for entry in entries) and (self.folder / self.output).is_file()
             pages = [Page(*(entry[key.name] for key in fields(Page))) for entry in entries if "page" in entry]
@@ -71,33 +86,50 @@ class Journal:
     def add(self, page: Page) -> None:
         """A failed page is not stored, so the next run tries it again."""
         if FAILED not in page.flags:
-            self._start()
-            with self._path.open("a", encoding="utf-8") as file:
+            if not self._is_started:
+                self._store()
+            with self._path.open("ab") as file:
                 file.write(_lines([asdict(page)]))
         self.pages[page.page] = page
 
     def write_output(self) -> None:
         """Unless every page failed. The text then leaves the journal, unless some did."""
-        pages, self.pages = [page for _, page in sorted(self.pages.items())], {}
+        pages = [page for _, page in sorted(self.pages.items())]
         failures = sum(FAILED in page.flags for page in pages)
-        if failures < len(pages):
-            self._replace(self.folder / self.output, render(self.source, pages, self.format))
+        try:
+            if failures < len(pages):
+                self._publish(render(self.source, pages, self.format))
+        finally:
+            self.pages = {}
         if not failures:
             self._replace(self._path, _lines([self._header, {"finished": True}]))
             self.is_finished = True
 
-    def _start(self) -> None:
-        """Drop a torn last line, or the pages of other settings."""
-        if not self._is_started:
-            kept = [asdict(page) for page in self.pages.values() if FAILED not in page.flags]
-            self._replace(self._path, _lines([self._header, *kept]))
-            self._is_started = True
+    def _publish(self, text: str) -> None:
+        """Replace only a file that we wrote. Beside any other, take a new name."""
+        target = self.folder / self.output
+        present = [hashlib.sha256(target.read_bytes()).hexdigest()] if target.is_file() else []
+        if os.path.lexists(target) and set(present).isdisjoint(self._written):
+            names = itertools.islice(_names(Path(self.output).with_suffix(""), self.source, self.format), 1, None)
+            self.output, present = next(name for name in names if not os.path.lexists(self.folder / name)), []
+        content = text.encode(errors="backslashreplace")  # a file's name need not be valid Unicode
+        # Both hashes are stored first, so that whichever file a kill leaves there is known as ours.
+        self._written = [*present, hashlib.sha256(content).hexdigest()]
+        self._store()
+        self._replace(self.folder / self.output, content)
+        del self._written[:-1]
 
-    def _replace(self, target: Path, text: str) -> None:
+    def _store(self) -> None:
+        """Afresh, which drops a torn last line, or the pages of other settings."""
+        kept = [asdict(page) for page in self.pages.values() if FAILED not in page.flags]
+        self._replace(self._path, _lines([self._header, *kept]))
+        self._is_started = True
+
+    def _replace(self, target: Path, content: bytes) -> None:
         partial = self._path.with_suffix(f".{os.getpid()}.partial")
         try:
             with partial.open("wb") as file:
-                file.write(text.encode(errors="backslashreplace"))  # a file's name need not be valid Unicode
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -111,14 +143,13 @@ def open_journals(
 ) -> list[Journal]:
     """Give each document its output's name and its progress. A name, once used, stays with its document."""
     (folder / FOLDER).mkdir(parents=True, exist_ok=True)
-    stored = {(found[0]["source"], found[0]["format"]): found for found in map(_read, folder.glob(f"{FOLDER}/*.jsonl"))}
+    files = (folder / FOLDER).glob("[0-9a-f]" * 32 + ".jsonl")  # not the sidecars and copies that other programs leave
+    stored = {(found[0]["source"], found[0]["format"]): found for found in map(_read, files)}
     taken = {records[0]["output"].casefold() for records in stored.values()}  # some file systems ignore case
 
     def new_name(source: Path, relative: Path) -> str:
-        stem = relative.with_suffix("").as_posix()
-        name = stem + SUFFIXES[format]
-        if name.casefold() in taken or os.path.lexists(folder / name):
-            name = f"{stem}-{_digest(str(source))[:12]}{SUFFIXES[format]}"
+        names = _names(relative.with_suffix(""), source, format)
+        name = next(name for name in names if name.casefold() not in taken and not os.path.lexists(folder / name))
         taken.add(name.casefold())
         return name
 

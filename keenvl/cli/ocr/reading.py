@@ -131,9 +131,13 @@ class Reader:
             self._write(task.journal)
 
     def _write(self, journal: Journal) -> None:
+        intended = journal.output
         try:
             journal.write_output()
         except OSError as error:  # its pages stay in the journal
             self.report.failure(f"Cannot write {journal.folder / journal.output}: {error.strerror}.")
+            return
+        if journal.output != intended:
+            self.report.say(f"Kept your {journal.folder / intended}, and wrote {journal.folder / journal.output}")
         if journal.is_finished:
             self.report.document()

@@ -24,7 +24,11 @@ SPOOL_BYTES = 16 * 2**20  # Larger downloads go to disk.
 
 PICTURE, HEIC, PDF, VIDEO = "a picture", "a HEIC picture", "a PDF", "a video"
 SIGNATURES = {
-    PICTURE: rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|....ftypavi[fs]",
+    PICTURE: (
+        rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|....ftypavi[fs]"
+        rb"|\0\0\0\x0cjP  |\xff\x4f\xff\x51"  # JPEG 2000, boxed and bare.
+        rb"|P[1-6](\s|#[^\n]*\n)+\d+\s+\d+\s|8BPS\0\x01|qoif\0|\0\0\x01\0[^\0]\0"  # PPM, PSD, QOI and ICO.
+    ),
     HEIC: rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)",
     VIDEO: rb"....(ftyp|moov|mdat)|\x1aE\xdf\xa3|RIFF....AVI |FLV\x01",
     "an SVG drawing": rb"(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg",
