@@ -1,29 +1,20 @@
 """`keenvl ask` and `keenvl chat`."""
 
 import functools
+import io
+import re
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from transformers import DynamicCache, TextStreamer
 
+from keenvl.cli.attachments import attachment, looks_like_file, typed_sources
 from keenvl.cli.loading import GpuMemory, ModelOption, Quantize, default_model, load_config, load_model
 from keenvl.processing.auto import AutoProcessor
-from keenvl.processing.media.limits import DEFAULT_LIMITS
-from keenvl.processing.media.sources import VIDEO, open_source
 
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
-# For the video formats that have no signature of their own at the start of the file.
-_VIDEO_SUFFIXES = {".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv", ".ogv", ".mxf", ".y4m"}
-
-
-def _attachment(source: str) -> dict[str, Any]:
-    """A message item for a path or URL, which is read once however many turns follow."""
-    with open_source(source, DEFAULT_LIMITS) as media:
-        is_video = media.content == VIDEO or (media.content is None and Path(source).suffix.lower() in _VIDEO_SUFFIXES)
-        kind = "video" if is_video else "image"
-        return {"type": kind, kind: source if Path(source).is_file() else media.file.read()}
+_COMMANDS = '"/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves.'
 
 
 class _Printer(TextStreamer):
@@ -81,9 +72,9 @@ def ask(
 ) -> None:
     """Answer one question about pictures, documents or videos."""
     *files, question = arguments
-    if Path(question).suffix and len(question) < 256 and Path(question).is_file():
-        raise ValueError(f'The last argument is the question, and {question} is a file. Pass "" to ask nothing.')
-    attachments = [_attachment(file) for file in files]
+    if looks_like_file(question):
+        raise ValueError(f'The last argument is the question, and {question} looks like a file. Add a question, or "".')
+    attachments = [attachment(file) for file in files]
     Conversation(model, max_new_tokens, quantize, gpu_memory).say(attachments, question)
 
 
@@ -95,26 +86,31 @@ def chat(
     gpu_memory: GpuMemory = None,
 ) -> None:
     """Hold a conversation. "/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves."""
-    attachments = [_attachment(file) for file in files or ()]
+    attachments = [attachment(file) for file in files or ()]
     conversation = Conversation(model, max_new_tokens, quantize, gpu_memory)
     conversation.model  # noqa: B018 (a model that cannot load should end the command, not one turn)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so bad bytes fail their own turn, not the reading of lines
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "").strip()
+            line = input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
         except EOFError:
             return
-        command, _, argument = line.partition(" ")
+        sent: list[dict[str, Any]] = []
         try:
-            if line == "/quit":
+            if line in ("/quit", "/exit"):
                 return
             if line == "/clear":
                 conversation.messages, attachments = [], []
-            elif command == "/attach":
-                attachments.append(_attachment(str(Path(argument).expanduser()) if argument[:1] == "~" else argument))
+            elif named := re.fullmatch(r"/attach\s+(.+)", line):
+                attachments += [attachment(source) for source in typed_sources(named[1])]
+            elif re.fullmatch(r"/[\w?-]*", line):
+                typer.echo(_COMMANDS, err=True)
             elif line:
-                attachments, sent = [], attachments
+                attachments, sent = [], attachments  # if they were kept, a bad one would fail every later turn
                 conversation.say(sent, line)
         except (ValueError, OSError) as error:
-            typer.echo(f"keenvl: {error}", err=True)
+            loss = " That turn was dropped, with its attachments." if sent else ""
+            typer.echo(f"keenvl: {' '.join(str(error).split())}{loss}", err=True)
         except KeyboardInterrupt:
-            typer.echo("\nStopped. That turn was dropped.", err=True)
+            typer.echo(f"\nStopped. That turn was dropped{', with its attachments' if sent else ''}.", err=True)

@@ -14,7 +14,7 @@ def keenvl_command(monkeypatch, capsys):
     def run(*arguments, typed=""):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["keenvl", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode(errors="surrogateescape")), "utf-8"))
         with pytest.raises(SystemExit) as exit_info:
             main()
         return exit_info.value.code, *capsys.readouterr()

@@ -1,5 +1,10 @@
+import base64
+
 import pytest
 
+from keenvl.cli import converse
+from keenvl.cli.attachments import attachment
+from tests.support.media import numbered_film
 from tests.support.tiny import picture, turn
 
 
@@ -7,6 +12,25 @@ from tests.support.tiny import picture, turn
 def photo(tmp_path):
     picture(90, 60)["image"].save(tmp_path / "photo.png")
     return tmp_path / "photo.png"
+
+
+@pytest.fixture
+def said(monkeypatch, tmp_path):
+    """Each turn's attachments and text, with no model behind them."""
+    turns = []
+
+    class Listener:
+        model = None
+
+        def __init__(self, *options):
+            pass
+
+        def say(self, attachments, text):
+            turns.append([*(item[item["type"]] for item in attachments), text])
+
+    monkeypatch.setattr(converse, "Conversation", Listener)
+    monkeypatch.chdir(tmp_path)
+    return turns
 
 
 def expected_answer(tiny, messages):
@@ -38,8 +62,57 @@ def test_a_mistake_gets_one_line(keenvl_command, ernie, photo, tmp_path):
         (("missing.png", "What?", "--model", ernie.folder), "missing.png"),
         ((tmp_path / "cut.png", "What?", "--model", ernie.folder), "cut.png"),
         ((photo, "--model", ernie.folder), "The last argument is the question"),
+        (("missing.PNG", "--model", ernie.folder), "The last argument is the question"),
+        ((photo, "missing.mp4", "--model", ernie.folder), "The last argument is the question"),
+        ((ernie.folder / "config.json", "What?", "--model", ernie.folder), "no known picture or video format"),
         ((photo, "What?", "--model", tmp_path), "not a folder with a config.json"),
     ]:
         code, out, err = keenvl_command("ask", *arguments)
         assert (code, out, err.count("\n")) == (1, "", 1)
         assert cause in err
+
+
+@pytest.mark.parametrize(
+    "question", ["Что это. " * 20 + "Да", "这是什么." * 30 + "图", "什么是Node.js", "Describe a.png"]
+)
+def test_a_question_is_not_taken_for_a_file(keenvl_command, said, photo, question):
+    uri = "data:image/png;base64," + base64.urlsafe_b64encode(photo.read_bytes()).decode()
+    assert keenvl_command("ask", uri, question)[0] == 0
+    assert said == [[photo.read_bytes(), question]]
+
+
+@pytest.mark.parametrize("container", ["vob", "asf", "mpegts", "mpeg2video", "nut"])
+def test_a_video_is_known_by_its_content(tmp_path, container):
+    (tmp_path / "clip.dat").write_bytes(numbered_film(5, 25, form=container, codec="mpeg2video"))
+    picture(64, 48)["image"].save(tmp_path / "still.ts", "TGA")
+    kinds = [attachment(str(tmp_path / name))["type"] for name in ("clip.dat", "still.ts")]
+    assert kinds == ["video", "image"]
+
+
+def test_attach_takes_paths_as_terminals_write_them(keenvl_command, said, photo, tmp_path):
+    for name in ("my p.png", "it's.png", "'photo.png'", "~draft.png"):
+        (tmp_path / name).write_bytes(photo.read_bytes())
+    forms = {
+        '"photo.png"': ["photo.png"],
+        " photo.png": ["photo.png"],
+        "'my p.png' ": ["my p.png"],
+        r"my\ p.png": ["my p.png"],
+        r"my\ p.png photo.png": ["my p.png", "photo.png"],
+        **{name: [name] for name in ("my p.png", "it's.png", "'photo.png'", "~draft.png")},
+    }
+    typed = "".join(f"/attach {form}\nlook\n" for form in forms) + "/attach not here.png\n"
+    assert keenvl_command("chat", typed=typed) == (0, "", "keenvl: Cannot read not here.png: there is no such file.\n")
+    assert said == [[*files, "look"] for files in forms.values()]
+
+
+def test_commands_never_reach_the_model(keenvl_command, said):
+    code, _, err = keenvl_command("chat", typed="\ufeff/clear\n/help\n/attach\n/reset\n/etc is what?\n/exit\nunread\n")
+    assert (code, said) == (0, [["/etc is what?"]])
+    assert err.count("\n") == err.count("/attach FILE") == 3
+
+
+def test_chat_outlasts_a_failed_turn(keenvl_command, ernie, photo):
+    typed = "caf\udce9\nHello\n"
+    code, out, err = keenvl_command("chat", photo, "--model", ernie.folder, "--max-new-tokens", 4, typed=typed)
+    assert (code, out) == (0, expected_answer(ernie, [turn("Hello")]).lstrip() + "\n")
+    assert "dropped, with its attachments" in err
