@@ -1,17 +1,26 @@
 """Choosing and loading the model that a command runs."""
 
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
 import typer
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from keenvl.integrations.auto import FAMILIES
 
 SMALL_MODEL, LARGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct", "baidu/ERNIE-4.5-VL-28B-A3B-PT"
 LARGE_MODEL_BYTES = 64 * 2**30
+
+
+def _finite(gib: float | None) -> float | None:
+    if gib is not None and not math.isfinite(gib * 2**30):
+        raise typer.BadParameter(f"{gib} is not an amount of memory.")
+    return gib
+
 
 ModelOption = Annotated[
     str | None,
@@ -22,7 +31,9 @@ ModelOption = Annotated[
     ),
 ]
 Quantize = Annotated[Literal["int8", "nf4", "fp4"] | None, typer.Option(help="Quantise the decoder while loading.")]
-GpuMemory = Annotated[float | None, typer.Option(min=0, metavar="GIB", help="The most memory to use on each GPU.")]
+GpuMemory = Annotated[
+    float | None, typer.Option(min=0, callback=_finite, metavar="GIB", help="The most memory to use on each GPU.")
+]
 QUANTIZATIONS = {
     "int8": BitsAndBytesConfig(load_in_8bit=True),
     **{
@@ -41,9 +52,19 @@ def default_model() -> str:
 
 def load_config(name: str) -> Any:
     path = Path(name)
-    if (path.is_absolute() or name.startswith(".") or path.exists()) and not (path / "config.json").is_file():
+    is_local = path.is_absolute() or name.startswith(".") or path.exists()
+    if is_local and not (path / "config.json").is_file():
+        if (path / "adapter_config.json").is_file():
+            raise ValueError(f"{name} is an adapter. Merge it into its model first, with PEFT's merge_and_unload().")
         raise FileNotFoundError(f"{name} is not a folder with a config.json.")
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (StrictDataclassError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
+        raise ValueError(f"The config.json of {name} has a wrong or missing value: {error}") from error
+    except OSError as error:
+        if is_local:
+            raise
+        raise OSError(f"There is no folder {name}, and loading it from the Hub failed: {error}") from error
     if type(config) not in FAMILIES:
         raise ValueError(
             f"{name} is a {config.model_type} model. keenvl has ERNIE-4.5-VL, Qwen3-VL, LightOnOCR and SmolVLM."

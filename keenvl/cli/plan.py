@@ -27,14 +27,16 @@ def _describe(placement: Placement, footprint: Footprint, gpus: int) -> str:
 def plan(
     model: Annotated[str, typer.Argument(help="A checkpoint's folder, or its name on the Hub.")],
     gpu_memory: GpuMemory = None,
-    gpus: Annotated[int, typer.Option(min=1, help="How many GPUs of --gpu-memory each.")] = 1,
+    gpus: Annotated[int | None, typer.Option(min=1, help="How many GPUs of --gpu-memory each. By default 1.")] = None,
 ) -> None:
     """Show what each precision needs and what would be offloaded. Reads only the config."""
+    if gpus is not None and gpu_memory is None:
+        raise typer.BadParameter("it needs --gpu-memory, the size of each GPU.", param_hint="'--gpus'")
     config = load_config(model)
     if gpu_memory is None:
         budgets = [free_bytes(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
     else:
-        budgets = [int(gpu_memory * GIB)] * gpus
+        budgets = [int(gpu_memory * GIB)] * (gpus or 1)
     choices = {"bf16": None} | {name: packing_config(settings) for name, settings in QUANTIZATIONS.items()}
     if stored := getattr(config, "quantization_config", None):
         if stored.get("quant_method") != "keenvl":
