@@ -10,6 +10,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, Stati
 # picture's fingerprint, or one of these.
 CONTENT, NEXT_POSITION = range(2)
 PADDING, UNKNOWN = -1, -2
+FIRST_FINGERPRINT = 2**62
 SPARE_COLUMNS = 256
 
 
@@ -116,6 +117,7 @@ class FirstLayer(KVLayer):
         super().__init__()
         self._entries = torch.empty((0, 0, 2), dtype=torch.int64, device="cpu")
         self._decoded: list[Tensor] = []
+        self.weights: int | None = None  # the `weights_stamp` of the model that began it
 
     @property
     def ledger(self) -> Tensor:

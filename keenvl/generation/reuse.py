@@ -1,10 +1,34 @@
 """Carrying a cache over to a conversation's next turn."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache
 
-from keenvl.generation.cache import CONTENT, PADDING, UNKNOWN
+from keenvl.generation.cache import CONTENT, FIRST_FINGERPRINT, PADDING, UNKNOWN
+
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+
+
+def weights_stamp(model: nn.Module) -> int:
+    """Differs for another model, and after a change of adapter or weights. A write through `.data` goes unseen."""
+    state: list[object] = [id(model)]
+    for module in model.modules():
+        if type(module).__module__.startswith("peft."):  # its hooks choose an adapter for each row
+            state += repr([getattr(module, name, None) for name in _ADAPTER_STATE]), *module._forward_pre_hooks
+        for weight in module._parameters.values():
+            if type(weight) is nn.Parameter:
+                state += weight.data_ptr(), None if weight.is_inference() else weight._version
+    return hash(tuple(state))
+
+
+def holds_pictures_of(cache: Cache, ids: Tensor, real: Tensor, is_placeholder: Tensor) -> bool:
+    """Whether `ids` [B, L] go on from the cache's tokens, with a picture in the cache for each placeholder."""
+    past = cache.get_seq_length()
+    if not 0 < past < ids.shape[1] or len(held := cache.layers[0].ledger[..., CONTENT]) != len(ids):
+        return False
+    is_picture = held >= FIRST_FINGERPRINT
+    same = torch.where(is_placeholder[:, :past], is_picture, ~is_picture & (held % 2**32 == ids[:, :past]))
+    return bool(is_picture.any() and torch.where(real[:, :past], same, held == PADDING).all())
 
 
 def _padding(content: Tensor) -> list[int]:

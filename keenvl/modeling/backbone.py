@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from keenvl.generation.cache import CONTENT, NEXT_POSITION, UNKNOWN, KVLayer, adopt
+from keenvl.generation.reuse import weights_stamp
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import CacheTable, upload
 from keenvl.kernels.reference import ReferenceOps
@@ -108,6 +109,9 @@ class Backbone(nn.Module):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.decoder.embed_tokens
+
+    def get_encoder(self, modality: str | None = None) -> nn.Module:
+        return self.towers[0] if modality in ("image", "video") else self
 
     def embed(self, ids: Tensor) -> Tensor:
         weight = self.decoder.embed_tokens.weight
@@ -254,10 +258,14 @@ class Backbone(nn.Module):
             prompt = self.read_prompt(input_ids, inputs_embeds, attention_mask, position_ids, media, cache)
             if cache is not None:
                 self.identify_visuals(prompt)
+                if not past:
+                    cache.layers[0].weights = weights_stamp(self)
             self.encode_prompt(prompt)
         elif prompt.encode_from is not None:
             self.encode_prompt(prompt, prompt.encode_from)
             prompt.encode_from = None
+            if cache is not None and not past:
+                cache.layers[0].weights = prompt.weights
         rows, new = tokens.shape[:2]
         table = prompt.window(past, rows, new, input_ids)
         plan = plan_attention(attention_mask, position_ids, rows, past, new)
@@ -285,10 +293,13 @@ class Backbone(nn.Module):
         )
         if cache is not None:
             cache.layers[0].record(torch.from_numpy(table[..., LEDGER].copy()), past)
+        if isinstance(output_hidden_states, (list, tuple, set)):
+            raise ValueError("output_hidden_states cannot choose layers: pass True, and index the result.")
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         if output_router_logits is None:
-            output_router_logits = getattr(self.config.text_config, "output_router_logits", False)
+            configs = self.config, self.config.text_config
+            output_router_logits = any(getattr(it, "output_router_logits", False) for it in configs)
         out = self.decoder(hidden, context, deepstack, bool(output_hidden_states), bool(output_router_logits))
         return type(out)(cache=cache, **out)
 

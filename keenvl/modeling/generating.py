@@ -4,18 +4,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import Cache, GenerationConfig, LogitsProcessorList
 
 from keenvl.generation.cache import CONTENT, NEXT_POSITION, adopt
 from keenvl.generation.graphs import DecodeSession, generating
-from keenvl.generation.reuse import keep_common_prefix
+from keenvl.generation.reuse import holds_pictures_of, keep_common_prefix, weights_stamp
 from keenvl.generation.warpers import fuse
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
 from keenvl.modeling.masks import real_columns
-from keenvl.modeling.prompt import Prompt
+from keenvl.modeling.prompt import TEXT, Prompt
 from keenvl.modeling.step import DecodeStep
 
 
@@ -34,7 +35,7 @@ class Generating(Batched):
             GenerationConfig.from_pretrained(folder)
         super().adjust_generation_fn(given, from_auto, task, source, **options)
 
-    # The methods below are hooks of transformers' `generate`, in the order in which it calls them.
+    # The next five methods are hooks of transformers' `generate`, in the order in which it calls them.
 
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> None:
         """None: the prompt's table has the positions."""
@@ -57,16 +58,20 @@ class Generating(Batched):
         real = real_columns(mask, len(inputs), length)
         if not real[:, -1].all():
             raise ValueError("A row ends in padding, which generate would continue. Pad on the left.")
+        weights = weights_stamp(self.model) if cache is not None or settings.return_dict_in_generate else None
+        if cache is not None:
+            self._drop_if_unusable(cache, weights, settings, follows_cache)
+            if not follows_cache and ids is not None and self._leaves_out_cached_pictures(cache, ids, real, media):
+                ids, follows_cache = ids[:, cache.get_seq_length() :], True
         positions = model_kwargs.pop("position_ids", None)
         given_mask = torch.from_numpy(real)
         prompt = self.model.read_prompt(ids, embeds, given_mask, positions, media, cache if follows_cache else None)
 
-        if cache is not None or settings.return_dict_in_generate:
+        if weights is not None:
+            prompt.weights = weights
             self.model.identify_visuals(prompt)
         cached = prompt.first_column
         if cache is not None:
-            if not settings.use_cache:
-                raise ValueError("A cache was passed together with use_cache=False.")
             if not follows_cache:
                 cached = keep_common_prefix(cache, torch.from_numpy(prompt.table[..., CONTENT]))
             if (copies := max(settings.num_beams, settings.num_return_sequences)) > 1:
@@ -93,6 +98,25 @@ class Generating(Batched):
     def get_compiled_call(self, compile_config: object = None) -> Callable[..., Any]:
         """The model itself: `forward` replays the graphs."""
         return self.__call__
+
+    @staticmethod
+    def _drop_if_unusable(cache: Cache, weights: int | None, settings: GenerationConfig, follows_cache: bool) -> None:
+        if not settings.use_cache:
+            raise ValueError("A cache was passed together with use_cache=False.")
+        # transformers' loop for prompt lookup runs the whole input, whatever the cache holds.
+        looks_up = settings.prompt_lookup_num_tokens is not None
+        if follows_cache and looks_up:
+            raise ValueError("prompt_lookup_num_tokens needs the whole conversation, and not only its new tokens.")
+        if not follows_cache and (looks_up or cache.layers[0].weights != weights):
+            cache.reset()
+
+    def _leaves_out_cached_pictures(self, cache: Cache, ids: Tensor, real: np.ndarray, media: dict[str, Any]) -> bool:
+        """As `generate(out.sequences, cache=out.cache)` does."""
+        if any(media[name] is not None for name in self.model.pixel_arguments):
+            return False
+        ids = ids.cpu()
+        is_placeholder = torch.from_numpy(self.model.token_kinds(ids.numpy()) != TEXT)
+        return holds_pictures_of(cache, ids, torch.from_numpy(real), is_placeholder)
 
     def _start_session(self, prompt: Prompt, starts: list[int]) -> DecodeSession | None:
         step = DecodeStep(self.model, self.lm_head)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keenvl.generation.cache import CONTENT, NEXT_POSITION, PADDING, UNKNOWN
+from keenvl.generation.cache import CONTENT, FIRST_FINGERPRINT, NEXT_POSITION, PADDING, UNKNOWN
 from keenvl.generation.graphs import DecodeSession
 from keenvl.modeling.vision.blocks import Grid
 
@@ -86,6 +86,7 @@ class Prompt:
     first_column: int = 0  # the tokens before it are in the cache and not in `table`
     features: Tensor | None = None  # [levels, tokens, H]; the table's FEATURE field indexes the tokens
     encode_from: int | None = None  # until the tower has run: the column at which the cache ends
+    weights: int | None = None  # the model's `weights_stamp`, if the cache outlives the call
     session: DecodeSession | None = field(default=None, repr=False)
 
     @property
@@ -99,7 +100,8 @@ class Prompt:
         count = length - inside.shape[1]
         if not count:
             return inside
-        assert input_ids is not None
+        if input_ids is None:
+            raise ValueError("Embeddings were added to the prompt during generate: prompt tuning is not supported.")
         generated = np.zeros((rows, count, FIELDS), dtype=np.int64)
         positions = table[:, -1:, NEXT_POSITION] + max(0, column - self.end_column) + np.arange(count)
         generated[..., CONTENT] = input_ids[:, -count:].cpu().numpy()
@@ -185,4 +187,5 @@ def fingerprints(visuals: Sequence[Visual], dtype: torch.dtype) -> list[int]:
         by_row = [(part.to(dtype).float().view(torch.int32) * by_column).sum(1) for part in values.split(8192)]
         sums.append((torch.cat(by_row) * _multipliers(len(values), values.device)).sum())
     totals = torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
-    return [hash((total, visual.grid)) % 2**62 + 2**62 for total, visual in zip(totals, visuals, strict=True)]
+    hashes = [hash((total, visual.grid)) for total, visual in zip(totals, visuals, strict=True)]
+    return [FIRST_FINGERPRINT + value % FIRST_FINGERPRINT for value in hashes]

@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from peft import get_peft_model
 from transformers import DynamicCache
 
+import keenvl
 from tests.support.tiny import picture, prompts, turn
 
 OPTIONS = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
@@ -96,6 +98,46 @@ def test_passing_only_the_new_tokens(tiny):
     torch.testing.assert_close(logits[:, 0], expected.logits[1], atol=1e-4, rtol=0)
     rest = tiny.model.generate(tokens[:, 1:3], attention_mask=mask(3), cache=cache, max_new_tokens=2)
     assert torch.equal(rest, tokens[:, 1:])
+
+
+def test_going_on_from_a_result_needs_no_pictures(tiny):
+    inputs = tiny.inputs(*prompts(tiny.family)["padded"])
+    expected, first = tiny.stock.generate(**inputs, max_new_tokens=8), tiny.model.generate(**inputs, **OPTIONS)
+    options = {
+        "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 5), value=1),
+        "max_new_tokens": 3,
+    }
+    edited = first.sequences.clone()
+    edited[1, -3] += 1
+    with pytest.raises(ValueError, match="placeholders"):
+        tiny.model.generate(edited, cache=first.cache, **options)
+    assert torch.equal(tiny.model.generate(first.sequences, cache=first.cache, **options), expected)
+
+
+def test_prompt_lookup_with_an_earlier_cache(tiny):
+    inputs, cache = tiny.inputs(*prompts(tiny.family)["pictures"]), DynamicCache()
+    expected = tiny.model.generate(**inputs, cache=cache, max_new_tokens=8)
+    assert torch.equal(
+        tiny.model.generate(**inputs, cache=cache, max_new_tokens=8, prompt_lookup_num_tokens=3), expected
+    )
+
+
+def test_a_cache_is_not_reused_after_the_adapter_or_the_weights_change(ernie):
+    inputs, cache = ernie.inputs(*prompts("ernie")["pictures"]), DynamicCache()
+    tuned = get_peft_model(ernie.load(), keenvl.lora_config(ernie.model, init_lora_weights=False))
+
+    def check(model):
+        reused, fresh = model.generate(**inputs, cache=cache, **OPTIONS), model.generate(**inputs, **OPTIONS)
+        torch.testing.assert_close(reused.logits, fresh.logits, atol=1e-4, rtol=0)
+
+    check(tuned)
+    with tuned.disable_adapter():
+        check(tuned)
+    check(tuned)
+    with torch.no_grad():
+        tuned.get_input_embeddings().weight.mul_(2)
+    check(tuned)
+    check(ernie.model)
 
 
 def test_threads_do_not_disturb_each_other(tiny):

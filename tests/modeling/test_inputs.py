@@ -107,3 +107,8 @@ def test_streamer_and_stopping_criteria(tiny):
     assert torch.equal(out, tiny.stock.generate(**inputs, max_new_tokens=3))
     assert [int(token) for token in streamer[1:-1]] == out[0, length:].tolist()
     assert streamer[-1] is None
+
+
+def test_the_image_encoder_is_the_tower_alone(tiny):
+    ours, stock = (sum(map(torch.numel, it.get_encoder("image").parameters())) for it in (tiny.model, tiny.stock))
+    assert ours == stock
