@@ -21,15 +21,18 @@ def real_columns(attention_mask: Tensor | None, rows: int, length: int) -> np.nd
     return attention_mask.bool().cpu().numpy()
 
 
-def document_spans(real: np.ndarray, position_ids: Tensor | None) -> list[Span]:
-    """Each row without the padding at its ends, cut into packed documents where its text positions start again."""
+def document_spans(real: np.ndarray, position_ids: Tensor | None, at_gaps: bool = False) -> list[Span]:
+    """Each row without the padding at its ends, cut into packed documents where its text positions start again.
+
+    With `at_gaps`, also where they skip ahead, which is transformers' rule for a call with no mask.
+    """
     rows, length = real.shape
     begins = np.zeros_like(real)
     if position_ids is not None and (position_ids.ndim == 2 or len(position_ids) == 4):
         positions = (position_ids[0] if position_ids.ndim == 3 else position_ids).cpu().numpy()
         if positions.shape in ((1, length), (rows, length)):
             # Padding may have any positions, so next to it only a 0 tells that a document begins.
-            jumps = np.diff(positions) != 1
+            jumps = np.diff(positions) != 1 if at_gaps else np.diff(positions) < 1
             begins[:, 1:] = real[:, 1:] & np.where(real[:, :-1], jumps, positions[:, 1:] == 0)
     spans = []
     for row in range(rows):
@@ -46,7 +49,7 @@ def plan_attention(
     if attention_mask is not None and attention_mask.ndim == 4:
         return AttentionPlan([], causal=True, mask=attention_mask)
     real = real_columns(attention_mask, rows, past + new)
-    spans = document_spans(real, None if past else position_ids)
+    spans = document_spans(real, None if past else position_ids, at_gaps=attention_mask is None)
     if attention_mask is None or all(real[row, start:stop].all() for row, start, stop in spans):
         return AttentionPlan(spans, causal=True)
 

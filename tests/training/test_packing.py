@@ -21,6 +21,13 @@ def test_each_document_is_as_if_alone(tiny, mask):
     torch.testing.assert_close(packed[real], alone[0], atol=2e-5, rtol=0)
 
 
+def test_a_gap_in_the_positions_does_not_cut_a_masked_row(tiny):
+    ids, positions = torch.randint(3, 300, (1, 8)), torch.tensor([[0, 1, 2, 3, 14, 15, 16, 17]])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
+    ours, expected = (model(**inputs).logits for model in (tiny.model, tiny.stock))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
 def test_the_context_limits_each_document_and_not_their_sum(ernie):
     ids, positions = torch.full((1, 2100), 5), torch.arange(2100)[None]
     assert ernie.model(ids, position_ids=positions % 100, logits_to_keep=1).logits.isfinite().all()
