@@ -69,5 +69,7 @@ def lora_config(
             "PEFT has neither dropout nor DoRA for experts, the tower or the projector. "
             "Leave them out, or pass experts=False."
         )
+    if options.get("use_dora") and getattr(model, "hf_quantizer", None) is not None:
+        raise ValueError("DoRA does not work over quantised weights. Leave out use_dora, or do not quantise.")
     defaults = {"lora_alpha": r, "target_modules": DECODER_LINEARS, "target_parameters": parameters or None}
     return LoraConfig(r=r, **defaults | options)

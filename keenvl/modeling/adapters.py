@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,7 @@ from keenvl.modeling.layers.experts import Experts
 
 def refuse_unplaced(names: Iterable[str]) -> None:
     """PEFT only warns about adapter weights that fit nowhere, and the model would then run with part of an adapter."""
-    layers = sorted({name.partition(".lora_")[0] for name in names if ".lora_" in name})
+    layers = sorted({name.partition(".lora_")[0] for name in names})
     if layers:
         raise ValueError(
             f"The adapter has weights for {len(layers)} layers that it is not set up for in this model, such as "
@@ -22,8 +23,10 @@ def refuse_unplaced(names: Iterable[str]) -> None:
 
 def check_adapter_fits(model: nn.Module, state_dict: dict[str, Any], prefix: str, *unused: object) -> None:
     """A `load_state_dict` pre-hook."""
-    if names := {name.removeprefix(prefix) for name in state_dict if ".lora_" in name}:
-        refuse_unplaced(names - {name for name, _ in model.named_parameters(remove_duplicate=False)})
+    names = {name.removeprefix(prefix) for name in state_dict}
+    if hasattr(model, "peft_config") or any(".lora_" in name for name in names):
+        places = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+        refuse_unplaced(names - {name for name, _ in places})
 
 
 def warn_if_experts_left_out(decoder: nn.Module) -> None:

@@ -114,6 +114,27 @@ def test_an_adapter_on_transformers_tower_is_refused_by_name(tiny_of, tmp_path, 
             load(tiny.load())
 
 
+def test_a_projector_trained_on_transformers_class_is_not_dropped(tiny_of, tmp_path):
+    tiny, ways = tiny_of("lightonocr"), (PeftModel.from_pretrained, lambda model, name: model.load_adapter(name))
+    for saved in ("vision_projection", "patch_merger"):
+        config = LoraConfig(target_modules=".*language_model.*q_proj", modules_to_save=[saved])
+        get_peft_model(copy.deepcopy(tiny.stock), config).save_pretrained(tmp_path / saved)
+        for load in ways:
+            with pytest.raises((ValueError, KeyError), match="vision_projection"):
+                load(tiny.load(), str(tmp_path / saved))
+
+
+def test_load_adapter_takes_dora_and_saved_modules(ernie, tmp_path):
+    options = {"use_dora": True, "experts": False, "modules_to_save": ["lm_head"]}
+    tuned, ids = get_peft_model(ernie.load(), keenvl.lora_config(ernie.model, **options)), torch.tensor([[5, 6, 7]])
+    for weight in trainable(tuned).values():
+        weight.data += torch.randn_like(weight) / 20
+    tuned.save_pretrained(tmp_path)
+    model = ernie.load()
+    model.load_adapter(str(tmp_path))
+    assert_same(model(ids).logits, tuned(ids).logits)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{"target_modules": ["q_proj", "v_proj", "o_proj"], "experts": False}, {}], ids=str)
 def test_graphs_follow_each_change_of_adapter(ernie, options):

@@ -109,6 +109,15 @@ def test_qlora_matches_lora_on_the_dequantised_weights_and_merges_to_floats(erni
     assert config_in(tmp_path / "1") == config_in(tmp_path / "2")
 
 
+def test_a_model_prepared_for_kbit_training_runs_after_merging(ernie):
+    model, ids = prepare_model_for_kbit_training(quantised(ernie, dtype=torch.bfloat16)), torch.tensor([[5, 6, 7]])
+    with pytest.raises(ValueError, match="DoRA does not work"):
+        keenvl.lora_config(model, experts=False, use_dora=True)
+    tuned = get_peft_model(model, keenvl.lora_config(model)).eval()
+    before = tuned(ids).logits
+    assert (tuned.merge_and_unload()(ids).logits - before).norm() < 2**-5 * before.norm()  # bfloat16's rounding
+
+
 def test_merging_attention_alone_saves_every_weight_as_floats(ernie, tmp_path):
     tuned = get_peft_model(quantised(ernie), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     ids = torch.tensor([[5, 6, 7]])

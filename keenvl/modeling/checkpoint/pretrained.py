@@ -14,6 +14,7 @@ import torch
 from huggingface_hub import HfApi
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.accelerate import expand_device_map, load_offloaded_parameter
 
 from keenvl.bundling import bundle_after_saving
@@ -78,6 +79,9 @@ class StoredAsPublished(PreTrainedModel):
         """Hand transformers' loader the parameters under our names, each assembled when it is asked for."""
         load = PreTrainedModel._load_pretrained_model
         if expected_keys is not None:  # an adapter
+            # transformers' own renamings miss DoRA's magnitudes.
+            magnitudes = WeightRenaming(r"(lora_magnitude_vector\.[^.]+)$", r"\1.weight")
+            load_config = dataclasses.replace(load_config, weight_mapping=[*load_config.weight_mapping, magnitudes])
             report, index = load(model, state_dict, checkpoint_files, load_config, expected_keys)
             refuse_unplaced(report.unexpected_keys)
             return report, index
@@ -168,6 +172,8 @@ class StoredAsPublished(PreTrainedModel):
         `bundle_code` adds keenvl's source, which `trust_remote_code=True` then runs where keenvl is not installed.
         """
         if self._hf_peft_config_loaded:  # only the adapter is saved
+            if bundle_code:
+                raise ValueError("An adapter cannot be a bundle: merge it into the model, or bundle its base model.")
             super().save_pretrained(
                 save_directory, is_main_process, state_dict, push_to_hub, max_shard_size, variant, **kwargs
             )

@@ -58,7 +58,11 @@ class Experts(nn.Module):
         with self.on_device(Routing(ids, shares), context) as (weights, routing):
             if loras:
                 weights = weights._replace(gate_up_lora=loras.get("gate_up_proj"), down_lora=loras.get("down_proj"))
-            return context.backends.run_experts(x, routing, weights, context.gradients)
+            # Merging unpacks to the dtype of loading, and `prepare_model_for_kbit_training` widens all else.
+            was_merged = "packings" in vars(self) and isinstance(weights.down, Tensor)
+            narrowed = x.to(weights.down.dtype) if was_merged else x
+            out = context.backends.run_experts(narrowed, routing, weights, context.gradients)
+            return out.to(x.dtype) if was_merged else out
 
 
 class IdentityExperts(nn.Module):
