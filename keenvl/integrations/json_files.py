@@ -15,8 +15,15 @@ from transformers.utils.hub import get_checkpoint_shard_files
 _STOCK_READERS = {owner: vars(owner)["_dict_from_json_file"] for owner in (PreTrainedConfig, GenerationConfig)}
 
 
+def _load(file: str | os.PathLike) -> Any:
+    try:
+        return json.loads(Path(file).read_bytes())  # from bytes, `json` detects the encoding
+    except ValueError as error:
+        raise OSError(f"{file} is not a valid JSON file: {error}") from None
+
+
 def _read(cls: Any, json_file: str | os.PathLike) -> Any:
-    values = json.loads(Path(json_file).read_bytes())  # from bytes, `json` detects the encoding
+    values = _load(json_file)
     return cls._decode_special_floats(values) if issubclass(cls, PreTrainedConfig) else values
 
 
@@ -24,11 +31,7 @@ def _find_shards(source: Any, index: str, **options: Any) -> Any:
     try:
         return get_checkpoint_shard_files(source, index, **options)
     except (json.JSONDecodeError, UnicodeDecodeError):
-        pass
-    try:
-        values = json.loads(Path(index).read_bytes())
-    except ValueError as error:
-        raise OSError(f"{index} is cut short or damaged; fetch it again. ({error})") from None
+        values = _load(index)
     with tempfile.TemporaryDirectory() as folder:
         (plain := Path(folder, Path(index).name)).write_text(json.dumps(values), encoding="utf-8")
         return get_checkpoint_shard_files(source, plain, **options)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, BatchFeature, ImageTextToTextPipeline
+from transformers import AddedToken, AutoModelForImageTextToText, BatchFeature, ImageTextToTextPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 from transformers.pipelines.pt_utils import PipelineIterator
 
@@ -44,10 +44,19 @@ class _Loader(AutoModelForImageTextToText):
             raise
 
 
+def _is_savable(value: object) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return all(map(_is_savable, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, (str, int, float, AddedToken))
+
+
 def _our_processor(processor: Any, config: Any) -> Any:
     """The same settings and tokenizer, in our class. Checkpoints often name one of transformers' processors."""
     if is_ours(processor):
         return processor
+    # `pipeline` hands its `model_kwargs` to the tokenizer too, which keeps them, and cannot save them all.
+    settings = processor.tokenizer.init_kwargs
+    processor.tokenizer.init_kwargs = {name: value for name, value in settings.items() if _is_savable(value)}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         processor.save_pretrained(folder)
@@ -55,6 +64,8 @@ def _our_processor(processor: Any, config: Any) -> Any:
 
 
 class KeenvlPipeline(ImageTextToTextPipeline):
+    _load_video_processor = False  # the processor has its own, and looking for another runs ERNIE's published code
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         model = args[0] if args else kwargs.get("model")
         if model is not None and not is_ours(model.config):
@@ -63,6 +74,11 @@ class KeenvlPipeline(ImageTextToTextPipeline):
 
     def __init__(self, model: Any, *args: Any, processor: Any, **kwargs: Any) -> None:
         super().__init__(model, *args, processor=_our_processor(processor, model.config), **kwargs)
+
+    def save_pretrained(self, save_directory: Any, **kwargs: Any) -> None:
+        """The base class saves only the processor's parts."""
+        super().save_pretrained(save_directory, **kwargs)
+        self.processor.save_pretrained(save_directory)
 
     def preprocess(self, inputs: Any = None, timeout: float | None = None, **kwargs: Any) -> Any:
         limits = self.processor.limits

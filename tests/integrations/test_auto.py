@@ -36,6 +36,10 @@ def test_the_publishers_code_never_runs(with_publishers_code, auto, trust):
     assert is_ours(auto.from_pretrained(with_publishers_code, trust_remote_code=trust))
 
 
+def test_the_pipeline_does_not_run_the_publishers_code_either(with_publishers_code):
+    assert is_ours(transformers.pipeline("image-text-to-text", with_publishers_code, trust_remote_code=True).processor)
+
+
 def test_unregister_and_register(tiny_of):
     smolvlm = tiny_of("smolvlm")
     keenvl.unregister()
@@ -101,7 +105,7 @@ def test_a_cut_index_is_named(ernie, tmp_path):
     ernie.model.save_pretrained(tmp_path, max_shard_size="1MB")
     index = tmp_path / "model.safetensors.index.json"
     index.write_bytes(index.read_bytes()[:100])
-    with pytest.raises(OSError, match=r"index\.json is cut short"):
+    with pytest.raises(OSError, match=r"index\.json is not a valid JSON file: .* line 6"):
         AutoModelForImageTextToText.from_pretrained(tmp_path)
 
 

@@ -23,7 +23,8 @@ results = []
 for folder in folders:
     for auto in (AutoModelForImageTextToText, AutoProcessor):
         auto.from_pretrained(folder, trust_remote_code=True).save_pretrained(folder + "-again")
-    pipe = pipeline("image-text-to-text", folder + "-again", trust_remote_code=True, device="cpu")
+    pipeline("image-text-to-text", folder + "-again", trust_remote_code=True).save_pretrained(folder + "-thrice")
+    pipe = pipeline("image-text-to-text", folder + "-thrice", trust_remote_code=True, device="cpu")
     chats = [chat, [{"role": "user", "content": "Hello"}]]
     out = pipe(text=chats, batch_size=2, max_new_tokens=4, return_tensors=True)
     modules = [type(part).__module__ for part in (pipe, pipe.model, pipe.processor)]

@@ -67,3 +67,12 @@ def test_other_models_get_transformers_own_pipeline(tiny_of, tmp_path):
     assert type(pipe) is transformers.ImageTextToTextPipeline
     assert type(pipe.model) is transformers.Mistral3ForConditionalGeneration
     assert type(pipe.processor) is transformers.PixtralProcessor
+
+
+def test_a_quantised_pipeline_saves_and_loads_again(tiny, tmp_path):
+    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+    pipe, (messages,) = pipeline(TASK, tiny.folder, model_kwargs=options), prompts(tiny.family)["pictures"]
+    pipe.save_pretrained(tmp_path)
+    again = pipeline(TASK, tmp_path, device_map="cpu")
+    assert again.model.is_loaded_in_8bit
+    assert again(text=messages, max_new_tokens=3) == pipe(text=messages, max_new_tokens=3)
