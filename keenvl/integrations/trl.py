@@ -1,7 +1,7 @@
-"""Three look-ups in TRL's SFTTrainer that go past the Auto classes, and so past keenvl.
+"""Three look-ups in TRL's trainers that go past the Auto classes, and so past keenvl.
 
-Given a name, it loads the class in `transformers` that the config names, which misreads the published ERNIE files. Its
-default processor is the one that the files name, which for LightOnOCR is Pixtral's. And it refuses
+Given a name, they load the class in `transformers` that the config names, which misreads the published ERNIE files.
+Their default processor is the one that the files name, which for LightOnOCR is Pixtral's. And SFTTrainer refuses
 `assistant_only_loss` for a template that it does not know. TRL has no hook for these, so they are wrapped once it is
 imported. For a checkpoint that is not ours, each does what it did.
 """
@@ -17,8 +17,6 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from keenvl.integrations.pipeline import is_ours
 from keenvl.processing.auto import AutoProcessor
-
-MODULE = "trl.trainer.sft_trainer"
 
 
 def _is_our_checkpoint(name: str, options: dict[str, Any]) -> bool:
@@ -55,16 +53,18 @@ def _keeping_our_templates(find_template: Callable[..., Any]) -> Callable[..., A
     return wrapped
 
 
-WRAPPERS: dict[str, Callable[[Any], Any]] = {
-    "create_model_from_path": _loading_our_models,
-    "AutoProcessor": _loading_our_processors,
-    "get_training_chat_template": _keeping_our_templates,
+_LOADERS = {"create_model_from_path": _loading_our_models, "AutoProcessor": _loading_our_processors}
+# By module, what is wrapped in it.
+WRAPPERS: dict[str, dict[str, Any]] = {
+    "trl.trainer.sft_trainer": _LOADERS | {"get_training_chat_template": _keeping_our_templates},
+    **{f"trl.trainer.{method}_trainer": _LOADERS for method in ("dpo", "grpo", "kto", "rloo")},
 }
 
 
 def _adapt(module: ModuleType) -> None:
     if not vars(module).get("_adapted_by_keenvl"):
-        wrapped = {name: wrap(vars(module)[name]) for name, wrap in WRAPPERS.items() if name in vars(module)}
+        wrappers = WRAPPERS[module.__name__].items()
+        wrapped = {name: wrap(vars(module)[name]) for name, wrap in wrappers if name in vars(module)}
         vars(module).update(wrapped, _adapted_by_keenvl=True)
 
 
@@ -77,7 +77,7 @@ class _AdaptingLoader(SourceFileLoader):
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == MODULE else None
+        spec = PathFinder.find_spec(name, path, target) if name in WRAPPERS else None
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return None
         spec.loader = _AdaptingLoader(name, spec.loader.path)
@@ -86,7 +86,7 @@ class _Finder:
 
 def adapt_trl() -> None:
     """Now if TRL is loaded, or else when it is. Importing it here would add seconds to `import keenvl`."""
-    if MODULE in sys.modules:
-        _adapt(sys.modules[MODULE])
-    elif _Finder not in sys.meta_path:
+    for name in WRAPPERS.keys() & sys.modules.keys():
+        _adapt(sys.modules[name])
+    if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)

@@ -1,15 +1,19 @@
+import math
 import sys
 
 import pytest
 import torch
 import transformers
 from datasets import Dataset
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer import sft_trainer
 
 import keenvl
-from keenvl.integrations.trl import MODULE, WRAPPERS
+from keenvl.integrations.trl import WRAPPERS
+from tests.support.tiny import turn
 from tests.training.helpers import SETTINGS, assert_same_weights, attention_lora, losses, rows, trainer_for
+
+MODULE = sft_trainer.__name__
 
 
 def sft(tiny, folder, data, lora=False, collator=None, **settings):
@@ -84,7 +88,7 @@ def test_trl_is_adapted_whichever_is_imported_first(first, monkeypatch):
         step()
     fresh = vars(sys.modules[MODULE])
     assert fresh["SFTTrainer"] is not SFTTrainer
-    for name in WRAPPERS:
+    for name in WRAPPERS[MODULE]:
         assert name in fresh["SFTTrainer"].__init__.__code__.co_names
         assert hasattr(fresh[name], "__wrapped__") or fresh[name].__module__.startswith("keenvl")
 
@@ -97,3 +101,13 @@ def test_unregistering_gives_trl_its_own_classes_back(tiny_of, tmp_path):
         keenvl.register()
     assert type(trainer.model) is transformers.Qwen3VLForConditionalGeneration
     assert type(trainer.processing_class) is transformers.Qwen3VLProcessor
+
+
+def test_dpo_loads_its_model_and_its_reference_with_our_classes(tiny_of, tmp_path):
+    tiny, pair = tiny_of("lightonocr"), rows("completion")[:2]
+    data = [{"prompt": row["prompt"], "images": row["images"], "chosen": row["completion"]} for row in pair]
+    data = Dataset.from_list([row | {"rejected": [turn("No.", role="assistant")]} for row in data])
+    trainer = DPOTrainer(str(tiny.folder), args=DPOConfig(str(tmp_path), **SETTINGS), train_dataset=data)
+    assert type(trainer.model) is type(trainer.ref_model) is type(tiny.model)
+    first, second = losses(trainer)
+    assert second < first == pytest.approx(math.log(2), abs=1e-5)
