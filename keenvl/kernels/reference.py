@@ -88,7 +88,7 @@ class ReferenceOps:
         counts = torch.bincount(picks, minlength=count).tolist()
         gate_up = self._by_expert(weights.gate_up, weights.gate_up_lora)
         down = self._by_expert(weights.down, weights.down_lora)
-        out = torch.zeros_like(x, dtype=torch.float32)
+        out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
         for expert, slots in enumerate(picks.argsort().split(counts)[:count]):
             # The first expert always runs, so that the weights get a gradient even if no token picks them.
             if len(slots) or expert == 0:

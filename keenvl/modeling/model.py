@@ -177,6 +177,8 @@ class VisionLanguageModel(Splittable):
         loss = aux_loss = None
         if labels is not None or kwargs.get("shift_labels") is not None:
             loss, share = next_token_loss(logits, labels, kwargs.get("shift_labels"), kwargs.get("num_items_in_batch"))
+            if hasattr(self, "_loss_function"):  # the user has set `loss_function`
+                loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
             if self.training and not self._adapter_checked:
                 self._adapter_checked = True
                 warn_if_experts_left_out(self.model.decoder)

@@ -73,3 +73,10 @@ def test_accumulation_does_not_multiply_the_router_losses(ernie, weighted):
     inputs |= {"labels": inputs["input_ids"], "output_router_logits": True}
     count = inputs["input_ids"].numel() - 1
     torch.testing.assert_close(4 * weighted(**inputs, num_items_in_batch=4 * count).loss, weighted(**inputs).loss)
+
+
+def test_a_loss_function_of_the_users_is_used(ernie):
+    model, ids = ernie.load(), torch.tensor([[5, 6, 7]])
+    model.loss_function = lambda logits, labels, **unused: logits.sum() + labels.sum()
+    out = model(ids, labels=ids)
+    assert out.loss == out.logits.sum() + 18

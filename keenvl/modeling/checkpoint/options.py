@@ -42,7 +42,9 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
     stored = dict(getattr(config, "quantization_config", None) or {})
     packing = PackingConfig(**stored) if stored.get("quant_method") == METHOD else options.get("quantization_config")
     dtypes = options.get("dtype"), options.get("torch_dtype"), config.dtype, config.text_config.dtype, torch.bfloat16
-    footprint = model_class.footprint(config, next(it for it in dtypes if it not in (None, "auto")), packing)
+    dtype = next(it for it in dtypes if it not in (None, "auto"))
+    dtype = dtype.get("", torch.float32) if isinstance(dtype, dict) else dtype
+    footprint = model_class.footprint(config, dtype, packing)
 
     memory = get_max_memory(dict(options["max_memory"]) if options.get("max_memory") else None)
     memory.setdefault("cpu", free_bytes(torch.device("cpu")))
