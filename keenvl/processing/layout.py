@@ -7,6 +7,8 @@ from typing import Any
 from PIL import Image
 
 from keenvl.processing.chat import Kind, MediaItem
+from keenvl.processing.media.limits import DEFAULT_LIMITS
+from keenvl.processing.media.pictures import is_animation, name_of
 from keenvl.processing.media.pixels import is_array
 
 
@@ -56,7 +58,7 @@ def as_list(kind: Kind, sources: Any) -> list[Any]:
 
 def _is_frame(source: Any) -> bool:
     if isinstance(source, Image.Image):
-        return not getattr(source, "is_animated", False)
+        return not is_animation(source, name_of(source), DEFAULT_LIMITS)
     return is_array(source) and source.ndim < 4
 
 

@@ -1,16 +1,19 @@
+import copy
 import io
+import pickle
 import random
 import struct
 import sys
 import warnings
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
-from keenvl.processing import MediaError, MediaLimits, load_image, load_pages
+from keenvl.processing import MediaError, MediaLimits, load_image, load_pages, load_video
 from tests.support.media import STORED, difference, draw, encode, noise
 
 PIXELS = np.asarray(noise(20, 12))
@@ -129,8 +132,67 @@ def test_an_image_whose_file_is_closed(tmp_path):
         load_image(opened)
 
 
-def test_a_fax_gets_square_pixels():
-    assert load_image(encode(Image.new("1", (204, 98)), "TIFF", dpi=(204, 98))).size == (204, 204)
+@pytest.mark.parametrize("form", ["PNG", "GIF", "TIFF", "WEBP", "AVIF", "JPEG", "MPO", "JPEG2000", "BMP", "ICO", "PPM"])
+def test_a_copied_or_pickled_image_is_the_one_picture_that_it_holds(form):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    more = (
+        {"save_all": True, "append_images": [noise(32, 16, 1)]} if form in ("PNG", "GIF", "TIFF", "WEBP", "MPO") else {}
+    )
+    data = encode(noise(32, 16), form, exif=exif, **more)
+    expected, opened = next(load_pages(data)), Image.open(io.BytesIO(data))
+    for copied in (copy.deepcopy(opened), pickle.loads(pickle.dumps(opened))):
+        assert np.array_equal(load_image(copied), expected)
+        assert np.array_equal(load_video(copied).frames, [expected])
+
+
+@pytest.mark.parametrize("form", ["PNG", "TIFF"])
+def test_12_bits_stored_in_16(form):
+    data = encode(Image.fromarray((GREY * (4095 / 255)).round().astype(np.uint16)), form)
+    for source in (data, Image.open(io.BytesIO(data)).convert("I")):
+        assert np.array_equal(np.asarray(load_image(source))[..., 0], GREY)
+    dark = encode(Image.fromarray(GREY.astype(np.uint16) // 16 * 257), form)
+    assert np.array_equal(np.asarray(load_image(dark))[..., 0], GREY // 16)
+
+
+@pytest.mark.parametrize(
+    ("value", "declared", "shown"),
+    [(1023, 1023, 255), (16383, 16383, 255), (4000, 65535, 16), (30000, 30000, 117), (30000, 255, 117)],
+)
+def test_a_tiff_may_declare_its_white(value, declared, shown):
+    data = encode(Image.new("I;16", (2, 2), value), "TIFF", tiffinfo={ExifTags.Base.MaxSampleValue: declared})
+    assert load_image(data).getpixel((0, 0)) == (shown,) * 3
+
+
+def test_a_png_with_large_metadata(monkeypatch):
+    original, text = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", "x" * 2**21, zip=True)
+    data = encode(Image.fromarray(PIXELS), "PNG", pnginfo=text, icc_profile=bytes(2**21))
+    assert np.array_equal(load_image(data), PIXELS)
+    assert original == PngImagePlugin.MAX_TEXT_CHUNK
+    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_MEMORY", 2**20)
+    with pytest.raises(MediaError, match="metadata is larger"):
+        load_image(data)
+
+
+@pytest.mark.parametrize("unit", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("stored", "lines", "orientation", "shown"),
+    [
+        ((200, 280), 98, 1, (200, 583)),
+        ((200, 280), 98, 6, (583, 200)),
+        ((200, 280), 196, 1, (200, 280)),
+        ((200, 280), 391, 3, (383, 280)),
+        ((200, 280), 391, 8, (280, 383)),
+    ],
+)
+def test_a_fax_gets_square_pixels(stored, lines, orientation, shown, unit):
+    tags = {"resolution_unit": unit, "x_resolution": 204, "y_resolution": lines}
+    data = encode(Image.new("1", stored), "TIFF", tiffinfo={ExifTags.Base.Orientation: orientation}, **tags)
+    opened = Image.open(io.BytesIO(data))
+    assert [load_image(source).size for source in (data, opened, opened)] == [shown] * 3
+    if orientation < 5:
+        assert load_image(copy.deepcopy(opened)).size == shown
 
 
 def test_heic_needs_its_extra(monkeypatch):
@@ -212,6 +274,40 @@ def test_filled_in_form_fields_are_drawn():
     form = b"/AcroForm<</Fields[4 0 R]/NeedAppearances true>>"
     page = load_image(blank_pdf(b"/MediaBox[0 0 90 30]/Annots[4 0 R]", catalog=form, extra=[field]))
     assert (np.asarray(page) < 64).mean() > 0.02
+
+
+def test_a_pdf_that_was_saved_twice_is_not_read_as_its_older_version(tmp_path):
+    noise(16, 16).save(tmp_path / "a.pdf")
+    older = (tmp_path / "a.pdf").stat().st_size
+    noise(16, 16).save(tmp_path / "a.pdf", append=True)
+    data = (tmp_path / "a.pdf").read_bytes()
+    for padding in (b"", bytes(100_000), b"\r\n<p>Sent at 10 20</p>\r\n0\r\n"):
+        assert len(load_pages(data + padding)) == 2
+        for length in range(older + 12, len(data) - 6, 150):
+            with pytest.raises(MediaError, match="cut short"):
+                load_pages(data[:length] + padding)
+
+
+@pytest.mark.parametrize(("coding", "form"), [(b"DCT", "JPEG"), (b"JPX", "JPEG2000"), (b"Flate", None)])
+def test_a_damaged_scan_is_not_a_blank_page(coding, form):
+    def page(data):
+        picture = b"<</Subtype/Image/Width 16/Height 16/BitsPerComponent 8/ColorSpace/DeviceGray"
+        picture += b"/Filter/%sDecode/Length %d>>stream\n%s\nendstream" % (coding, len(data), data)
+        drawing = b"<</Length 22>>stream\n16 0 0 16 0 0 cm /I Do\nendstream"
+        entries = b"/MediaBox[0 0 16 16]/Contents 4 0 R/Resources<</XObject<</I 5 0 R>>>>"
+        return next(load_pages(blank_pdf(entries, extra=[drawing, picture]), dpi=72))
+
+    white = Image.new("L", (16, 16), 255)
+    data = encode(white, form) if form else zlib.compress(white.tobytes())
+    assert page(data).getcolors() == [(256, (255, 255, 255))]
+    with pytest.raises(MediaError, match=r"page 1 of .*a picture on it is damaged"):
+        page(bytes(len(data) // 2) + data[len(data) // 2 :])
+
+
+@pytest.mark.parametrize("mode", ["1", "P", "RGB", "RGBA", "CMYK"])
+def test_a_blank_scan_is_read(mode):
+    data = encode(Image.new("RGB", (16, 16), "white").convert(mode), "PDF")
+    assert len(next(load_pages(data, dpi=72)).getcolors()) == 1
 
 
 def test_a_password_protected_pdf():

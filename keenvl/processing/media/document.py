@@ -8,7 +8,7 @@ from PIL import ExifTags, Image
 
 from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_positive, unreadable
 from keenvl.processing.media.pdf import Pdf
-from keenvl.processing.media.pictures import decode_picture, keeping_frame, name_of, open_picture, reading_picture
+from keenvl.processing.media.pictures import borrowing, decode_picture, name_of, open_picture, reading_picture
 from keenvl.processing.media.pixels import array_size, from_array, is_array
 from keenvl.processing.media.sources import PDF, open_source
 
@@ -84,8 +84,7 @@ def load_pages(
             return Pages(name, 1, lambda _: _shrink(from_array(source, name), longest_edge), ExitStack())
 
         if isinstance(source, Image.Image):
-            name, image = name_of(source), source
-            resources.enter_context(keeping_frame(image, limits))
+            name, image = name_of(source), resources.enter_context(borrowing(source, limits))
         else:
             media = resources.enter_context(open_source(source, limits))
             name = media.name
@@ -106,7 +105,7 @@ def load_pages(
 
 def _page_frames(image: Any, name: str, limits: MediaLimits) -> list[int | None]:
     """Which frames are pages. None is the current one, which is also what a caller who has sought to a page means."""
-    if image.format != "TIFF" or image.tell() > 0 or not image.is_animated:
+    if image.format != "TIFF" or image.tell() > 0 or not getattr(image, "is_animated", False):
         return [None]
     frames: list[int | None] = []
     with reading_picture(name, limits):

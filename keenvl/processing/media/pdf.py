@@ -2,10 +2,12 @@
 
 import io
 import math
+import re
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import IO, Any
 
 from PIL import Image
 
@@ -13,7 +15,8 @@ from keenvl.processing.media.limits import MediaLimits, unreadable
 from keenvl.processing.media.sources import MediaFile
 
 POINTS_PER_INCH = 72
-TRAILER_BYTES = 2**16  # Some writers pad a file after its end marker.
+BLOCK_BYTES, OVERLAP_BYTES = 2**16, 64
+PDF_BODY = re.compile(rb"%PDF-\d|\d\s+\d+\s+obj\b|\bendobj\b|(?<!\S)xref\s+\d")
 PAGES_PER_OPENING = 16  # PDFium keeps the data of every page that it has drawn until the document is closed.
 
 _pdfium_lock = threading.RLock()  # PDFium is not thread-safe, even across documents.
@@ -24,8 +27,7 @@ class Pdf:
         self._media, self._limits = media, limits
         self._document: Any = None
         self._rendered = 0
-        media.file.seek(max(0, media.file.seek(0, io.SEEK_END) - TRAILER_BYTES))
-        if b"%%EOF" not in media.file.read():  # PDFium would repair the file, and draw the lost pages blank.
+        if not _is_whole(media.file):  # PDFium would draw the lost pages blank, or read an older version.
             raise unreadable(media.name, "the file is cut short")
         with self._pdfium(media.name) as pdfium:
             self.page_count = len(self._open(pdfium))
@@ -42,13 +44,28 @@ class Pdf:
                 scale *= 1 - 1e-9  # Sides are rounded up, so float error could add a pixel.
                 self._limits.check("max_pixels", math.prod(math.ceil(side * scale) for side in points), name)
                 with closing(page.render(scale=scale, rev_byteorder=True)) as bitmap:
-                    return bitmap.to_pil().convert("RGB")
+                    image = bitmap.to_pil().convert("RGB")
+                if image.getcolors(1):  # Blank, unless PDFium has silently left out a scan.
+                    pictures = page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE])
+                    if not all(self._decodes(picture, pdfium) for picture in pictures):
+                        raise unreadable(name, "a picture on it is damaged")
+                return image
 
     def close(self) -> None:
         with _pdfium_lock:
             if self._document is not None:
                 self._document.close()
                 self._document = None
+
+    def _decodes(self, picture: Any, pdfium: Any) -> bool:
+        try:
+            if 0 < math.prod(picture.get_px_size()) <= self._limits.max_pixels:
+                picture.get_bitmap().close()
+                if picture.get_filters()[:1] == ["FlateDecode"]:  # PDFium gives black for what it cannot inflate.
+                    zlib.decompressobj().decompress(picture.get_data(), 1)
+        except (pdfium.PdfiumError, zlib.error):
+            return False
+        return True
 
     def _open(self, pdfium: Any) -> Any:
         self.close()
@@ -69,3 +86,15 @@ class Pdf:
                 if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
                     raise unreadable(name, "it is password-protected") from None
                 raise unreadable(name, f"the PDF is damaged or has no pages ({error})") from error
+
+
+def _is_whole(file: IO[bytes]) -> bool:
+    """Each save appends objects and an end marker. Padding may follow the last marker, but no more objects."""
+    for start in reversed(range(0, file.seek(0, io.SEEK_END), BLOCK_BYTES)):
+        file.seek(start)
+        _, marker, rest = file.read(BLOCK_BYTES + OVERLAP_BYTES).rpartition(b"%%EOF")
+        if PDF_BODY.search(rest):
+            return False
+        if marker:
+            return True
+    return False

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from keenvl.processing.media.limits import MediaError, MediaLimits, unreadable
 from keenvl.processing.media.pixels import as_displayed
@@ -12,21 +12,24 @@ from keenvl.processing.media.sources import HEIC, PICTURE, MediaFile
 
 # Not all that Pillow knows: it hands EPS to Ghostscript, and claims some video files.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "AVIF", "HEIF", "BMP", "JPEG2000", "PPM", "PSD", "QOI", "ICO", "TGA")
+ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF", "TIFF")
 
 
-class _PillowLimit:
-    """Pillow's own pixel limit is process-wide and lower than ours, so lift it only while some thread reads."""
+class _PillowLimits:
+    """Pillow's own limits are process-wide and refuse sound files, so lift them only while some thread reads."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._readers = 0
-        self._original: int | None = None
+        self._original = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
 
     @contextmanager
     def at_least(self, pixels: int) -> Iterator[None]:
         with self._lock:
             if not self._readers:
-                self._original = Image.MAX_IMAGE_PIXELS
+                self._original = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+                # One colour profile or XMP block may take all the room that a PNG's metadata has.
+                PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
             self._readers += 1
             if Image.MAX_IMAGE_PIXELS is not None:
                 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, pixels)
@@ -36,22 +39,24 @@ class _PillowLimit:
             with self._lock:
                 self._readers -= 1
                 if not self._readers:
-                    Image.MAX_IMAGE_PIXELS = self._original
+                    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = self._original
 
 
-_pillow_limit = _PillowLimit()
+_pillow_limits = _PillowLimits()
 
 
 @contextmanager
 def reading_picture(name: str, limits: MediaLimits) -> Iterator[None]:
     try:
-        with _pillow_limit.at_least(limits.max_pixels):
+        with _pillow_limits.at_least(limits.max_pixels):
             yield
     except (MediaError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise unreadable(name, f"too many pixels (MediaLimits.max_pixels is {limits.max_pixels:,})") from None
     except Exception as error:  # On a broken file, Pillow's decoders raise anything from OSError to KeyError.
+        if "MAX_TEXT" in str(error):
+            raise unreadable(name, "its metadata is larger than PIL.PngImagePlugin.MAX_TEXT_MEMORY") from None
         raise unreadable(name, f"the file is damaged or cut short ({error})") from error
 
 
@@ -95,12 +100,22 @@ def name_of(image: Image.Image) -> str:
     return str(getattr(image, "filename", "") or "the given image")
 
 
+def is_animation(image: Image.Image, name: str, limits: MediaLimits) -> bool:
+    with reading_picture(name, limits):  # Pillow reads ahead in a GIF to tell.
+        return image.format in ANIMATED_FORMATS and getattr(image, "is_animated", False)
+
+
 @contextmanager
-def keeping_frame(image: Image.Image, limits: MediaLimits) -> Iterator[None]:
-    """Leave a caller's image at the frame that it came at."""
+def borrowing(image: Image.Image, limits: MediaLimits) -> Iterator[Image.Image]:
+    """Give a caller's image fit to be read, and leave it at the frame that it came at."""
+    if isinstance(image, ImageFile.ImageFile) and not hasattr(image, "fp"):
+        # A pickled or copied image keeps its pixels and its format's class, but not the state that the class needs.
+        plain = image._new(image.im)
+        plain.format = image.format
+        image = plain
     frame = image.tell()
     try:
-        yield
+        yield image
     finally:
         if image.tell() != frame:
             with reading_picture(name_of(image), limits):

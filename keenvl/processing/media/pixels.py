@@ -1,6 +1,7 @@
 """Brings any PIL image, array or tensor to what a viewer would show: upright, 8-bit RGB, on white."""
 
 import io
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ UPRIGHT_BY_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+DEEP_WHITES = tuple(2**bits - 1 for bits in range(8, 17))
 CHANNEL_COUNTS = (3, 4, 1, 2)  # Likeliest first.
 OVERSHOOT = 0.25  # Resampling leaves floats a little outside their range. Normalised pixels lie further out.
 
@@ -29,12 +31,12 @@ def is_array(source: Any) -> bool:
 
 def as_displayed(image: Image.Image, name: str) -> Image.Image:
     """Return a new image. It carries no metadata, so converting it again changes nothing."""
-    image.load()  # First, because Pillow turns a TIFF upright as it loads, and then drops the tag.
+    aspect = _pixel_aspect(image) if image.format == "TIFF" else 1
+    image.load()  # Pillow turns a TIFF upright as it loads, and then drops the tag.
     shown = on_white(_with_8_bits(image, name))
     if (turn := UPRIGHT_BY_ORIENTATION.get(_orientation(image))) is not None:
         shown = shown.transpose(turn)
-    if image.format == "TIFF":
-        shown = _with_square_pixels(shown, image.info.get("dpi", (1, 1)))
+    shown = _with_square_pixels(shown, aspect)
     shown.info = {}
     return shown
 
@@ -55,11 +57,25 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _with_square_pixels(image: Image.Image, dpi: tuple[float, float]) -> Image.Image:
-    """A standard fax has half as many lines to the inch as columns."""
-    across, down = map(float, dpi)
-    if down > 0 and 1.5 < across / down < 2.5:
-        return image.resize((image.width, round(image.height * across / down)))
+def _pixel_aspect(image: Image.Image) -> float:
+    """How many times as tall as wide a TIFF's pixels are once it is upright."""
+    tags = getattr(image, "tag_v2", {})  # A pickled image has only its `info`.
+    resolution = tags.get(Tag.XResolution), tags.get(Tag.YResolution)
+    across, down = resolution if tags else image.info.get("dpi") or image.info.get("resolution") or resolution
+    if not (across and down):
+        return 1
+    # Once the image is loaded, only its swapped sides show that it was turned.
+    is_swapped = tags.get(Tag.ImageLength) == image.width != image.height == tags.get(Tag.ImageWidth)
+    is_turned = is_swapped or tags.get(Tag.Orientation) in (5, 6, 7, 8)
+    return float(down) / float(across) if is_turned else float(across) / float(down)
+
+
+def _with_square_pixels(image: Image.Image, aspect: float) -> Image.Image:
+    """A standard fax has half as many lines to the inch as columns, and a superfine one twice as many."""
+    if 1.5 < aspect < 2.5:
+        return image.resize((image.width, round(image.height * aspect)))
+    if 1.5 < 1 / aspect < 2.5:
+        return image.resize((round(image.width / aspect), image.height))
     return image
 
 
@@ -70,16 +86,27 @@ def _with_8_bits(image: Image.Image, name: str) -> Image.Image:
         return image
     # Pillow's own conversion clips these modes at 255.
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    if image.mode.startswith("I;16"):
-        white = 2 ** tags.get(Tag.BitsPerSample, (16,))[0] - 1
-    else:
-        white = 65535 if image.format == "PPM" else white_level(values, name)
+    if image.format == "PPM" and image.mode == "I":  # Pillow has scaled it by the maximum that the file declares.
+        white = 65535
+    elif image.mode.startswith("I;16") or (white := white_level(values, name)) == 65535:
+        white = _white_in_16_bits(values, tags)
     grey = _to_uint8(values, white)
     if tags.get(Tag.PhotometricInterpretation) == 0:  # White is zero.
         grey = 255 - grey
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)
+
+
+def _white_in_16_bits(values: np.ndarray, tags: Mapping[int, Any]) -> int:
+    """Scanners and cameras often store fewer bits in 16, and seldom say so."""
+    if (bits := tags.get(Tag.BitsPerSample, (16,))[0]) < 16:
+        return 2**bits - 1
+    high, declared = values.max(), tags.get(Tag.MaxSampleValue, (0,))[0]
+    if declared in DEEP_WHITES and high <= declared:  # Any other value is only the picture's brightest.
+        return declared
+    is_12_bit = high <= 4095 and (values % 257).any()  # Multiples of 257 are a dark 8-bit picture, widened.
+    return 4095 if is_12_bit else 65535
 
 
 def _through_profile(image: Image.Image, profile: bytes) -> Image.Image:

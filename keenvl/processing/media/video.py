@@ -13,7 +13,14 @@ from keenvl.processing.media.clip import Clip
 from keenvl.processing.media.container import VideoFile
 from keenvl.processing.media.document import load_image
 from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_positive, unreadable
-from keenvl.processing.media.pictures import decode_picture, keeping_frame, name_of, open_picture, reading_picture
+from keenvl.processing.media.pictures import (
+    borrowing,
+    decode_picture,
+    is_animation,
+    name_of,
+    open_picture,
+    reading_picture,
+)
 from keenvl.processing.media.pixels import array_size, from_array, is_array, white_level
 from keenvl.processing.media.sources import HEIC, PICTURE, open_source
 
@@ -95,8 +102,8 @@ def open_clip(
     elif isinstance(source, Video):
         yield _with_times(_frames_clip(source.frames, limits, DEFAULT_FPS, {}), source.times)
     elif isinstance(source, Image.Image):
-        with keeping_frame(source, limits):
-            yield _animation_clip(source, name_of(source), limits)
+        with borrowing(source, limits) as image:
+            yield _animation_clip(image, name_of(source), limits)
     else:
         with open_source(source, limits) as media:
             if media.content in (PICTURE, HEIC):
@@ -137,7 +144,7 @@ def _with_times(clip: Clip, times: Sequence[float]) -> Clip:
 
 def _animation_clip(image: Image.Image, name: str, limits: MediaLimits) -> Clip:
     """An animated GIF, PNG, WebP or AVIF. A still picture is a video of one frame."""
-    is_animated = image.format in ("GIF", "PNG", "WEBP", "AVIF", "TIFF") and getattr(image, "is_animated", False)
+    is_animated = is_animation(image, name, limits)
 
     def read(indices: Sequence[int]) -> Iterator[Image.Image]:
         return (decode_picture(image, name, limits, index if is_animated else None) for index in indices)
