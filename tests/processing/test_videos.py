@@ -1,5 +1,6 @@
 import io
 import random
+import struct
 from fractions import Fraction
 
 import numpy as np
@@ -23,6 +24,7 @@ FORMATS = [
     {"form": "mpeg", "codec": "mpeg2video"},
     {"form": "flv"},
     {"form": "h264"},
+    {"form": "asf", "codec": "wmv2"},
 ]
 
 
@@ -122,6 +124,52 @@ def test_a_video_cut_anywhere_is_refused(options):
     for length in random.Random(0).sample(range(20, len(data) * 4 // 5), 15):
         with pytest.raises(MediaError, match="cut short"):
             load_video(data[:length], num_frames=1)
+
+
+@pytest.mark.parametrize(
+    ("form", "codec"), [("asf", "wmv2"), ("avi", "mpeg4"), ("flv", "flv"), ("matroska", "libx264")]
+)
+def test_a_video_cut_between_frames_is_refused(form, codec):
+    data = numbered_film(100, form=form, codec=codec)
+    with av.open(io.BytesIO(data)) as container:
+        starts = sorted({packet.pos for packet in container.demux() if packet.size})
+    for length in (starts[len(starts) // 2], *starts[-2:]):
+        with pytest.raises(MediaError, match="cut short"):
+            load_video(data[: length - 8 * (form == "avi")], num_frames=1)
+
+
+@pytest.mark.parametrize(("form", "codec"), [("asf", "wmv2"), ("avi", "mpeg4"), ("flv", "flv"), ("webm", "libvpx")])
+def test_a_video_written_to_a_pipe_declares_no_length(form, codec):
+    assert len(load_video(numbered_film(20, form=form, codec=codec, seekable=False), fps=100).times) == 20
+
+
+def test_a_whole_video_that_overstates_its_size():
+    avi, flv = numbered_film(20, form="avi"), numbered_film(20, form="flv")
+    avi = avi[:4] + struct.pack("<I", len(avi)) + avi[8:]
+    flv = flv.replace(struct.pack(">d", len(flv)), struct.pack(">d", len(flv) + 99))
+    assert [len(load_video(data, fps=100).times) for data in (avi, flv)] == [20, 20]
+
+
+def test_a_cut_gif_is_refused():
+    data = encode(noise(8, 8), "GIF", save_all=True, append_images=[noise(8, 8, 1)], duration=100)
+    second = data.rindex(b"!\xf9\x04")
+    for length in range(second + 9, second + 24):  # Within the second frame itself.
+        with pytest.raises(MediaError, match="cut short"):
+            load_video(data[:length])
+
+
+@pytest.mark.parametrize(("form", "codec"), [("mpegts", "libx264"), ("mpegts", "mpeg2video"), ("mpeg", "mpeg2video")])
+@pytest.mark.parametrize(("count", "clock"), [(40, 0), (10, 0), (40, 3600)])
+def test_joined_broadcast_recordings_play_in_turn(form, codec, count, clock):
+    first = numbered_film(count, 25, form=form, codec=codec, container_options={"output_ts_offset": str(clock)})
+    clip = load_video(first + numbered_film(30, 25, form=form, codec=codec), fps=100)
+    assert list(map(frame_number, clip.frames)) == [*range(count), *range(30)]
+    assert clip.times == pytest.approx([index / 25 for index in range(count + 30)])
+
+
+def test_joined_matroska_files_are_refused():
+    with pytest.raises(MediaError, match="timestamps start again"):
+        load_video(numbered_film(20, form="matroska") * 2)
 
 
 def test_a_cut_mp4_whose_index_comes_first_is_refused(tmp_path):

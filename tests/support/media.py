@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -216,16 +217,18 @@ def numbered_film(
     form: str = "mp4",
     codec: str = "libx264",
     container_options: dict[str, str] | None = None,
+    seekable: bool = True,
 ) -> bytes:
     """Encode frames that each show their index, with B-frames and a keyframe every 12 frames."""
     import av
 
     buffer = io.BytesIO()
-    with av.open(buffer, "w", form, options=container_options) as container:
+    target = buffer if seekable else SimpleNamespace(write=buffer.write)
+    with av.open(target, "w", form, options=container_options) as container:
         stream = container.add_stream(codec, rate=fps)
         (stream.width, stream.height), stream.pix_fmt, stream.bit_rate = size, "yuv420p", 1_000_000
         stream.codec_context.gop_size, stream.codec_context.thread_count = 12, 1
-        if codec != "libvpx":
+        if codec not in ("libvpx", "wmv2", "flv"):
             stream.codec_context.max_b_frames = 2
         for index in range(count):
             bits = np.array([[255 * (index >> bit & 1) for bit in range(12)]], np.uint8)

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from keenvl.processing.media.broadcast import JITTER, on_one_clock
 from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.lengths import lacks_bytes
 from keenvl.processing.media.limits import MediaLimits, unreadable
 from keenvl.processing.media.pixels import on_white
 from keenvl.processing.media.sources import VIDEO, MediaFile
@@ -52,13 +54,13 @@ class VideoFile:
     def read(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         with self._opened() as (container, stream):
             stream.thread_type = "AUTO"
-            frames = enumerate(container.decode(stream))
+            frames = enumerate(_decode(container, stream))
             frame, position = None, None
             for index in indices:
                 target = index if self._stamps is None else int(self._stamps[index])
                 if (keyframe := self._keyframe_ahead(position, target)) is not None:
                     container.seek(keyframe, stream=stream)
-                    frames = enumerate(container.decode(stream))
+                    frames = enumerate(_decode(container, stream))
                 while position is None or position < target:
                     count, frame = next(frames, (0, None))
                     if frame is None:
@@ -72,11 +74,11 @@ class VideoFile:
         return self._keyframes[found] if found > 0 and (position is None or self._keyframes[found] > position) else None
 
     def _list_frames(self, container: Any, stream: Any) -> tuple[np.ndarray, float]:
-        name, demuxer = self._media.name, container.format.name.split(",")[0]
+        name, demuxer = self._media.name, _demuxer(container)
         stamps = array("q")
         keyframes: list[int] = []
         count, video_end, file_end, ends_badly = 0, 0, 0.0, False
-        for packet in container.demux():
+        for packet in _packets(container, stream) if demuxer in BROADCAST_DEMUXERS else container.demux():
             if not packet.size:
                 continue
             ends_badly = packet.is_corrupt and demuxer not in BROADCAST_DEMUXERS
@@ -84,20 +86,23 @@ class VideoFile:
                 file_end = max(file_end, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
             if packet.stream.index != stream.index or packet.is_discard:
                 continue
-            if demuxer in BROADCAST_DEMUXERS and _precedes_first_keyframe(packet, keyframes):
-                continue
             count += 1
             if packet.pts is not None:
+                if demuxer in ("matroska", "flv") and stamps and _restarts(packet, stamps[-1]):
+                    raise unreadable(name, "its timestamps start again, as when two files are joined end to end")
                 stamps.append(packet.pts)
                 video_end = max(video_end, packet.pts + (packet.duration or 0))
                 if packet.is_keyframe:
                     keyframes.append(packet.pts)
 
-        declared = (container.duration or 0) / 1e6 if demuxer in INDEXED_DEMUXERS else 0
-        if not count or ends_badly or declared - file_end > max(0.5, 0.05 * declared):
+        period = 1 / float(stream.average_rate or stream.guessed_rate or FALLBACK_FPS)
+        declared = (container.duration or 0) / 1e6
+        lacks_time = demuxer in INDEXED_DEMUXERS and declared - file_end > max(0.5, 0.05 * declared)
+        # Writers of these two often misstate the size, so it counts only if frames are missing too.
+        has_all_frames = {"avi": count >= stream.frames, "flv": declared - file_end < period / 2}.get(demuxer)
+        if not count or ends_badly or lacks_time or (not has_all_frames and lacks_bytes(self._media.file, demuxer)):
             raise unreadable(name, "the file is cut short")
 
-        period = 1 / float(stream.average_rate or stream.guessed_rate or FALLBACK_FPS)
         if len(stamps) < count or demuxer == "avi":  # AVI stores no times, and FFmpeg guesses them out of order.
             return np.arange(count) * period, count * period
         self._stamps = np.unique(stamps)
@@ -145,8 +150,18 @@ class VideoFile:
             raise unreadable(name, f"{cause} ({error.strerror})") from error
 
 
-def _precedes_first_keyframe(packet: Any, keyframes: list[int]) -> bool:
-    """Such a frame, even if stored after the keyframe, refers to frames from before the recording began."""
-    if not keyframes:
-        return not packet.is_keyframe
-    return packet.pts is not None and packet.pts < keyframes[0]
+def _demuxer(container: Any) -> str:
+    return container.format.name.split(",")[0]
+
+
+def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    packets = container.demux(stream)
+    return on_one_clock(packets) if _demuxer(container) in BROADCAST_DEMUXERS else packets
+
+
+def _decode(container: Any, stream: Any) -> Iterator[Any]:
+    return (frame for packet in _packets(container, stream) for frame in packet.decode())
+
+
+def _restarts(packet: Any, previous_pts: int) -> bool:
+    return packet.is_keyframe and (previous_pts - packet.pts) * packet.time_base > JITTER
