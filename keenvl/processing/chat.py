@@ -74,6 +74,8 @@ def _read_item(given: Any) -> MediaItem | dict[str, str]:
     if item_type == "text":
         if not isinstance(item.get("text"), str):
             raise ValueError(f'A text item needs a string under "text", but got {given!r:.200}.')
+        if unread := [key for key in (*SOURCE_KEYS, "images", "videos") if _is_filled(item.get(key))]:
+            raise ValueError(f"A text item cannot also hold {unread}. Give each picture or video an item of its own.")
         return {"type": "text", "text": item["text"]}
     if item_type not in ITEM_KINDS:
         raise ValueError(f"This model takes text, image and video items, not {item_type!r}.")
@@ -88,6 +90,11 @@ def _read_item(given: Any) -> MediaItem | dict[str, str]:
     if item.get("detail") in ("auto", "high"):  # What happens anyway.
         del item["detail"]
     return MediaItem(ITEM_KINDS[item_type], source, item)
+
+
+def _is_filled(value: Any) -> bool:
+    """Arrow may fill an absent `{"url": ...}` with None field by field."""
+    return any(map(_is_filled, value.values())) if isinstance(value, Mapping) else value is not None
 
 
 def from_dataset(source: Any) -> Any:

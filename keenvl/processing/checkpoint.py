@@ -110,9 +110,13 @@ class Checkpoint:
         if vocabulary is None:
             raise OSError(f"{self.name} has no tokenizer: it needs tokenizer.json or tokenizer.model.")
         configs = {name: self.read_json(name) for name in TOKENIZER_FILES}
-        configs["tokenizer_config.json"].pop("auto_map", None)
-        if configs["tokenizer_config.json"].get("additional_special_tokens") is None:
-            configs["tokenizer_config.json"].pop("additional_special_tokens", None)
+        settings = configs["tokenizer_config.json"]
+        settings.pop("auto_map", None)
+        for key in ("additional_special_tokens", "model_max_length"):
+            if settings.get(key) is None:
+                settings.pop(key, None)
+        if not isinstance(length := settings.get("model_max_length", 0), int | float):
+            raise OSError(f"tokenizer_config.json in {self.name} gives model_max_length as {length!r}, not a number.")
         for token, index in configs["added_tokens.json"].items():
             if not isinstance(index, int):
                 raise OSError(f"added_tokens.json in {self.name} gives {token} the id {index!r}, which is no integer.")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jinja2 import TemplateError
 
 from keenvl.processing.base import Processor
 from keenvl.processing.examples import name_row, read_example
@@ -62,7 +61,7 @@ class Collator:
         for index, row in enumerate(rows):
             try:
                 encoded.append(self._encode(row))
-            except (ValueError, TypeError, TemplateError) as error:
+            except (ValueError, TypeError) as error:
                 kind = MediaError if isinstance(error, MediaError) else ValueError
                 raise kind(f"{name_row(row, index)}: {error}") from error
         batch = self._pad([row.tokens for row in encoded])

@@ -1,10 +1,12 @@
 """Renders conversations with a checkpoint's chat template, and refuses what the template would drop."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import TokenizersBackend
 from transformers.utils.chat_template_utils import _get_template_variables, render_jinja_template
 
@@ -13,6 +15,10 @@ from keenvl.processing.chat import MediaItem, Message, as_batch, escape_messages
 from keenvl.processing.text import Escaper
 
 RENDERER_ARGUMENTS = frozenset({"add_generation_prompt", "continue_final_message"})
+
+
+class _RenderingError(ValueError, TemplateError, TypeError):
+    """A ValueError that is still caught by TRL, which probes what a template takes by the other two."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,8 @@ class Template:
 
     def split_arguments(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments that rendering reads, and the rest."""
-        read = RENDERER_ARGUMENTS | _get_template_variables(self.source)
+        with self._naming_errors():
+            read = RENDERER_ARGUMENTS | _get_template_variables(self.source)
         for name in ("tools", "documents"):
             if name not in read and kwargs.pop(name, None):
                 raise ValueError(f"This model's chat template has no place for `{name}`.")
@@ -92,13 +99,24 @@ class Template:
     def _render(
         self, messages: list[Message], variables: dict[str, Any], find_answers: bool = False
     ) -> tuple[str, list[Span]]:
-        prompts, answers = render_jinja_template(
-            conversations=[messages],
-            chat_template=self.source,
-            return_assistant_tokens_mask=find_answers,
-            **self.tokenizer.special_tokens_map | variables,
-        )
+        with self._naming_errors():
+            prompts, answers = render_jinja_template(
+                conversations=[messages],
+                chat_template=self.source,
+                return_assistant_tokens_mask=find_answers,
+                **self.tokenizer.special_tokens_map | variables,
+            )
         return prompts[0], answers[0] if find_answers else []
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        name = f"The chat template for {self.tokenizer.name_or_path or 'this model'}"
+        try:
+            yield
+        except TemplateSyntaxError as error:
+            raise _RenderingError(f"{name} has a syntax error on line {error.lineno}: {error.message}") from error
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise _RenderingError(f"{name} cannot render this conversation: {error}") from error
 
     def _control_tokens(self) -> frozenset[str]:
         """Special tokens, and the tags in the template, such as `<tool_response>`, that are tokens of their own."""

@@ -17,6 +17,7 @@ from transformers import TokenizersBackend
 # Unicode reserves these noncharacters for a program's internal use. QUOTE makes the next character literal.
 BREAK, QUOTE = "\ufdd0", "\ufdd1"
 _ESCAPE_OR_TEXT = re.compile(f"{QUOTE}([{BREAK}{QUOTE}])|([^{BREAK}{QUOTE}]+)")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _QUOTED = str.maketrans({BREAK: QUOTE + BREAK, QUOTE: QUOTE + QUOTE})
 
 
@@ -62,6 +63,9 @@ class Tokens:
 
 
 def encode(tokenizer: TokenizersBackend, prompt: str, add_special_tokens: bool = False) -> Tokens:
+    if found := _SURROGATE.search(prompt):  # How Python keeps a byte that it could not decode.
+        around = prompt[max(0, found.start() - 20) : found.end() + 20]
+        raise ValueError(f"The text is not valid Unicode, at {around!r}. Convert it to UTF-8.")
     pieces = [(match.start(match.lastindex or 0), match[1] or match[2]) for match in _ESCAPE_OR_TEXT.finditer(prompt)]
     tokens = Tokens([], [])
     for index, (offset, piece) in enumerate(pieces or [(0, "")]):

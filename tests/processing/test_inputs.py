@@ -187,6 +187,8 @@ def test_nothing_given_is_ignored(processor):
         ([{"role": "user", "content": "Hello", "images": [SMALL]}], {}, "not under"),
         (user({"type": "audio", "path": "a.wav"}), {}, "not 'audio'"),
         (user(image(SMALL, url="a.png")), {}, "one picture or video"),
+        (user({"type": "text", "text": "Hi", "image": np.zeros((4, 4))}), {}, r"text item cannot also hold \['image"),
+        (user({"text": "Hi", "path": "a.png"}), {}, "text item cannot also hold"),
         (user(image(SMALL, fps=1)), {}, "fps: not an option of an image item"),
         (user({"type": "image"}), {}, "1 image markers, but 0"),
         (user("Hello"), {"enable_thinkng": False}, "enable_thinkng: not an option"),
@@ -197,6 +199,11 @@ def test_nothing_given_is_ignored(processor):
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             process(processor, conversation, **options)
+
+
+def test_a_text_item_may_have_the_empty_fields_of_a_dataset(qwen):
+    item = {"type": "text", "text": "Hi", "image": None, "image_url": {"url": None}}
+    assert render(qwen, user(item)) == render(qwen, user("Hi"))
 
 
 def test_threads_and_worker_processes_get_the_same_inputs(processor):

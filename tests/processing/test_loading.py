@@ -79,6 +79,12 @@ def test_files_that_a_windows_editor_saved(folder, processor, encoding):
     assert_same(process(AutoProcessor.from_pretrained(folder), CONVERSATION), process(processor, CONVERSATION))
 
 
+def test_a_null_model_max_length_is_no_limit(folder, processor):
+    edit_json(folder / "tokenizer_config.json", model_max_length=None)
+    inputs = process(AutoProcessor.from_pretrained(folder), user("Hello"), truncation=True)
+    assert_same(inputs, process(processor, user("Hello")))
+
+
 def test_whole_numbers_written_with_a_point(folder, processor):
     for path in folder.glob("*processor_config.json"):
         path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
@@ -184,6 +190,7 @@ def test_lightonocr_1025_keeps_its_picture_settings_apart(folder, processor):
         ("preprocessor_config.json", "[]", "must hold a JSON object"),
         ("preprocessor_config.json", '{"image_mean": [NaN, 0.5, 0.5]}', "`image_mean` must hold finite numbers"),
         ("added_tokens.json", '{"<|IMAGE_PLACEHOLDER|>": "420"}', "no integer"),
+        ("tokenizer_config.json", '{"model_max_length": "8192"}', "tokenizer_config.json .* not a number"),
         ("tokenizer.model", None, "has no tokenizer"),
         ("tokenizer.model", "version https://git-lfs", "not a SentencePiece model"),
         ("added_tokens.json", '{"<|IMAGE_PLACEHOLDER|>": 430}', "the id 430"),

@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jinja2 import TemplateError
 
 from keenvl.processing.text import BREAK, QUOTE
 from tests.processing.helpers import assert_same, image, process, render, seeded, user
@@ -116,6 +117,25 @@ def test_assistant_masks_survive_pictures_escapes_and_padding(qwen):
     ]
     assert answers == ["A <|image_pad|>.B", "A <|image_pad|>."]
     assert_same(inputs, process(qwen, rows))
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("a\n{% if %}", "has a syntax error on line 2"),
+        ("{{ raise_exception('Roles must alternate') }}", "cannot render this conversation: Roles must alternate"),
+        ("{{ 'a' + messages }}", "cannot render this conversation: can only concatenate"),
+    ],
+)
+def test_a_template_that_fails_is_named(qwen, template, cause):
+    with pytest.raises(ValueError, match=f"chat template for .*qwen3_vl.* {cause}") as caught:
+        render(qwen, user("Hi"), chat_template=template)
+    assert isinstance(caught.value, TemplateError)
+
+
+def test_bytes_that_were_not_utf_8(qwen):
+    with pytest.raises(ValueError, match=r"not valid Unicode, at .*caf\\udce9"):
+        process(qwen, user(b"caf\xe9".decode(errors="surrogateescape")))
 
 
 def test_a_named_template(qwen):
