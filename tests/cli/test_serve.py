@@ -16,10 +16,20 @@ import psutil
 import pytest
 
 from keenvl.processing import MediaError
-from tests.support.tiny import picture, turn
+from tests.support.tiny import picture, turn, video
 
 openai = pytest.importorskip("openai")
+CHAT = "chat/completions"
 PHOTO = picture(90, 60)
+
+
+def data_uri(format, *frames, **options):
+    frames[0].save(file := io.BytesIO(), format, save_all=True, append_images=frames[1:], **options)
+    return "data:application/octet-stream;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+PNG, PDF = data_uri("PNG", PHOTO["image"]), data_uri("PDF", *video(2, 30, 30)["video"])
+GIF = data_uri("GIF", *video(8, 56, 56)["video"], duration=500)
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +65,28 @@ def client(process):
 
 @pytest.fixture
 def ask(client, served):
-    def create(url=None, **options):
-        PHOTO["image"].save(png := io.BytesIO(), "PNG")
-        url = url or "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    def create(url=PNG, **options):
         messages = [turn({"type": "image_url", "image_url": {"url": url}}, "describe")]
         return client.chat.completions.create(model=str(served.folder), messages=messages, max_tokens=12, **options)
 
     return create
+
+
+@pytest.fixture
+def post(client):
+    """Sends any JSON, which the client's own methods would not, for a one-token answer."""
+
+    def send(path, messages=None, **fields):
+        prompt = {
+            CHAT: {"messages": messages or [turn("Hello")], "max_tokens": 1},
+            "responses": {"input": messages or [turn("Hello")], "max_output_tokens": 1},
+            "completions": {"prompt": "Hello", "max_tokens": 1},
+        }[path]
+        headers = {"Content-Type": "application/json"}
+        content = json.dumps(prompt | fields).encode()
+        return client.post(f"/{path}", content=content, cast_to=object, options={"headers": headers})
+
+    return send
 
 
 @pytest.fixture
@@ -103,7 +128,7 @@ def test_it_listens_on_the_loopback_address_alone(process):
     assert [tuple(it.laddr) for it in sockets if it.status == psutil.CONN_LISTEN] == [("127.0.0.1", port)]
 
 
-def test_no_request_opens_a_file_or_a_url(ask, client, served, photo):
+def test_no_request_opens_a_file_or_a_url(ask, post, client, served, photo):
     path, url, requests = photo
     for source in (str(path), path.as_uri(), url):
         with refused("switched off"):
@@ -112,6 +137,14 @@ def test_no_request_opens_a_file_or_a_url(ask, client, served, photo):
             client.responses.create(
                 model=str(served.folder), input=[turn({"type": "input_image", "image_url": source})]
             )
+        for item in (
+            {"type": "file", "file": {"file_data": source}},
+            {"type": "input_file", "file_url": source},
+            {"type": "image", "path": source},
+            {"type": "video", "video": [source]},
+        ):
+            with refused("switched off"):
+                post("responses", [turn(item)])
         questions = {"red": {"type": "noul", "instructions": "Is it red?"}}
         body = {"state": "photo", "assets": {"photo": {"data_base64": source}}, "questions": questions}
         with refused("does not answer /v1/systemone"):
@@ -123,10 +156,98 @@ def test_no_request_opens_a_file_or_a_url(ask, client, served, photo):
     assert not requests
 
 
-def test_audio_is_refused_and_not_dropped(client, served):
-    sound = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
-    with refused("not 'audio'"):
-        client.chat.completions.create(model=str(served.folder), messages=[turn(sound, "Hello")], max_tokens=1)
+@pytest.mark.parametrize(
+    ("path", "sent", "meant"),
+    [
+        (CHAT, {"type": "file", "file": {"file_data": PDF, "filename": "a.pdf"}}, {"image": PDF}),
+        (CHAT, {"type": "file", "file": {"file_data": PDF.partition(",")[2]}}, {"image": PDF}),
+        ("responses", {"type": "input_file", "file_data": PDF, "filename": "a.pdf"}, {"image": PDF}),
+        ("responses", {"type": "input_image", "image_url": PNG, "detail": "auto", "file_id": None}, {"image": PNG}),
+        (CHAT, {"type": "image", "url": PNG}, {"image": PNG}),
+        (CHAT, {"type": "video", "video": GIF, "num_frames": 2}, {"video": GIF, "num_frames": 2}),
+        (CHAT, {"type": "video_url", "video_url": {"url": GIF}, "fps": 1}, {"video": GIF, "fps": 1}),
+    ],
+)
+def test_an_attachment_is_read(post, served, path, sent, meant):
+    usage = post(path, [turn(sent, "read")])["usage"]
+    expected = served.inputs([turn(meant, "read")])["input_ids"].shape[1]
+    assert usage.get("prompt_tokens", usage.get("input_tokens")) == expected
+
+
+@pytest.mark.parametrize("path", [CHAT, "responses"])
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        (turn({"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}), "not 'input_audio'"),
+        (turn({"type": "image-url", "image_url": PNG}), "not 'image-url'"),
+        (turn({"type": "image_url", "image_url": {"url": PNG, "zoom": 2}}), "zoom: not an option"),
+        (turn({"type": "text", "text": "Hello", "image_url": PNG}), "cannot read image_url"),
+        (turn({"type": "file", "file": {"file_id": "file-1"}}), "stores no files"),
+        (turn({"type": "file", "file": {"file_data": "data:text/plain;base64,SGk="}}), "the data URI"),
+        (turn("Hello") | {"images": [PNG]}, "cannot read images"),
+        (turn("Hello \ud800"), "surrogate"),
+    ],
+)
+def test_a_message_that_cannot_be_read_is_refused(post, path, message, cause):
+    with refused(cause):
+        post(path, [message])
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (CHAT, {"chat_template_kwargs": {"mood": "calm"}}, "mood"),
+        (CHAT, {"generation_config": {"do_sample": True}}, "generation_config must be a string"),
+        (CHAT, {"generation_config": "[]"}, "generation_config must be a string"),
+        (CHAT, {"generation_config": '{"min_length": "long"}'}, "'str'"),
+        (CHAT, {"n": 2}, "n=2"),
+        (CHAT, {"logprobs": True}, "logprobs=true"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format="),
+        (CHAT, {"presence_penalty": 0.5}, "presence_penalty=0.5"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice="),
+        ("completions", {"echo": True}, "echo=true"),
+        ("completions", {"prompt": "\ud800"}, "surrogate"),
+        ("completions", {"prompt": "1" * 2048}, "at most 2048 for prompt and answer together."),
+        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id="),
+        ("responses", {"prompt": {"id": "stored"}}, "prompt="),
+        ("responses", {"instructions": "Be brief.", "input": [turn("Be kind.", role="system")]}, "not both"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_refused(post, path, fields, cause):
+    with refused(cause):
+        post(path, **fields)
+
+
+def test_neutral_settings_are_accepted(post):
+    neutral = {"n": 1, "logprobs": False, "response_format": {"type": "text"}, "presence_penalty": 0.0, "user": "me"}
+    assert post(CHAT, **neutral, tool_choice="none", audio=None)["choices"] == post(CHAT)["choices"]
+
+
+def test_an_answer_can_be_sent_back(post):
+    said = post(CHAT)["choices"][0]["message"] | {"refusal": None, "annotations": []}
+    assert post(CHAT, [turn("Hello"), said, turn("More")])["choices"]
+    assert post("responses", [turn("Hello"), *post("responses")["output"], turn("More")])["output"]
+
+
+def test_text_beside_a_tool_call_is_read():
+    from keenvl.cli.server import _ChatHandler
+
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    message = {"role": "assistant", "content": "Let me see.", "tool_calls": [call]}
+    (read,) = _ChatHandler(None, None).get_processor_inputs_from_messages([message], None)
+    assert read["content"] == [{"type": "text", "text": "Let me see."}]
+    assert read["tool_calls"][0]["function"]["arguments"] == {"a": 1}
+
+
+def test_logit_bias(post, served):
+    bias = {str(served.processor.tokenizer.convert_tokens_to_ids("7")): 100}
+    assert post(CHAT, logit_bias=bias)["choices"][0]["message"]["content"] == "7"
+    assert post("completions", logit_bias=bias)["choices"][0]["text"] == "7"
+
+
+def test_an_answer_ends_with_the_context(post):
+    answer = post(CHAT, [turn("1" * 2020)], max_tokens=200)
+    assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (2048, "length")
 
 
 @pytest.mark.parametrize("flag", ["--allow-files", "--allow-urls"])
