@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from huggingface_hub import snapshot_download
 from transformers.modeling_utils import _get_resolved_checkpoint_files
-from transformers.utils import CHAT_TEMPLATE_DIR
+from transformers.utils import CHAT_TEMPLATE_DIR, list_repo_templates
 
 from keenvl.bundling import bundle_after_saving
 from keenvl.cli.loading import load_config
@@ -19,15 +19,19 @@ from keenvl.modeling.checkpoint.writing import staged
 def _download(name: str) -> Path:
     """Patterns cannot say "the top level and one folder", so this takes two calls, the second for the same commit."""
     folder = Path(snapshot_download(name, ignore_patterns="*/*"))
-    snapshot_download(name, revision=folder.name, allow_patterns=f"{CHAT_TEMPLATE_DIR}/*")
+    if list_repo_templates(name, local_files_only=False, revision=folder.name):
+        snapshot_download(name, revision=folder.name, allow_patterns=f"{CHAT_TEMPLATE_DIR}/*")
     return folder
 
 
 def _check_weights(folder: Path) -> None:
     """Find and open them as loading does, which reads only their headers."""
-    files, _ = _get_resolved_checkpoint_files(
-        folder, variant=None, gguf_file=None, use_safetensors=None, user_agent=None, is_remote_code=False
-    )
+    try:
+        files, _ = _get_resolved_checkpoint_files(
+            folder, variant=None, gguf_file=None, use_safetensors=None, user_agent=None, is_remote_code=False
+        )
+    except (KeyError, TypeError) as error:
+        raise OSError(f"The index of the weights in {folder} is damaged; fetch it again. ({error!r})") from None
     for file in files or ():
         try:
             open_tensors([file], weights_only=True)

@@ -20,13 +20,15 @@ def source(tiny_of, tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("fault", ["missing", "cut", "missing shard", "cut pickle", "empty pickle"])
+@pytest.mark.parametrize("fault", ["missing", "cut", "missing shard", "bad index", "cut pickle", "empty pickle"])
 def test_bad_weights_are_refused(keenvl_command, source, tmp_path, fault):
     weights = source / "model.safetensors"
     if fault != "cut":
         weights.unlink()
     if fault == "missing shard":
         (source / "model.safetensors.index.json").write_text('{"metadata": {}, "weight_map": {"a": "1.safetensors"}}')
+    if fault == "bad index":
+        (source / "model.safetensors.index.json").write_text("{}")
     if fault.endswith("pickle"):
         torch.save({"a": torch.zeros(99)}, weights := source / "pytorch_model.bin")
     if weights.exists():
@@ -45,8 +47,10 @@ def test_the_current_folder_gets_all_that_is_read(keenvl_command, source, tmp_pa
             shutil.copyfile(source / file, tmp_path / "snapshot" / file)
         return str(tmp_path / "snapshot")
 
-    monkeypatch.setattr(sys.modules["keenvl.cli.bundle"], "snapshot_download", download)
-    monkeypatch.setattr(sys.modules["keenvl.cli.bundle"], "load_config", lambda name: load_config(str(source)))
+    module = sys.modules["keenvl.cli.bundle"]
+    monkeypatch.setattr(module, "snapshot_download", download)
+    monkeypatch.setattr(module, "list_repo_templates", lambda name, **options: ["terse"])
+    monkeypatch.setattr(module, "load_config", lambda name: load_config(str(source)))
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     assert keenvl_command("bundle", "owner/model" if is_on_hub else source, ".")[0] == 0
