@@ -88,8 +88,10 @@ def base_frequencies(theta: float, width: int) -> tuple[float, ...]:
 
 def _describe_rope(text: PreTrainedConfig, axes: Sequence[int] | None, adjacent: bool) -> RopeSpec:
     kind, width = text.rope_parameters["rope_type"], head_width(text)
+    if not isinstance(theta := text.rope_parameters["rope_theta"], (int, float)):
+        raise ValueError(f"rope_theta must be a number, not {theta!r}.")
     if kind == "default":
-        frequencies, scale = base_frequencies(text.rope_parameters["rope_theta"], width), 1.0
+        frequencies, scale = base_frequencies(theta, width), 1.0
     elif kind in ("linear", "yarn", "llama3"):
         with torch.device("cpu"):
             scaled, scale = ROPE_INIT_FUNCTIONS[kind](text)

@@ -93,6 +93,7 @@ def test_ernies_flat_fields_read_and_write_through():
         ({"moe_gate_act": "sigmoid"}, "only moe_gate_act='softmax'"),
         ({"hidden_act": "gelu"}, "only hidden_act='silu'"),
         ({"moe_num_experts": [64, 32]}, "must be equal"),
+        ({"rope_theta": "500000"}, "rope_theta must be a number"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
         ({"rope_scaling": {"type": "default", "mrope_section": [16, 16, 16]}}, "whole head of 128"),
     ],
