@@ -166,7 +166,8 @@ def _converted_from(files: Repository, config: dict[str, Any], ids: dict[str, in
     """The vocabulary of the tokenizer.model in `files`, which must have the pieces `ids`."""
     if files.has("tokenizer.model"):
         vocabulary = _from_sentencepiece(files, config)
-        if ids == {vocabulary.tokens[index].replace(" ", _SPACE): index for index in vocabulary.scores}:
+        pieces = {index: token.replace(_SPACE, " ") for token, index in ids.items()}
+        if pieces == {index: vocabulary.tokens[index].replace(_SPACE, " ") for index in vocabulary.scores}:
             return vocabulary
     raise ValueError(
         "llama.cpp would silently ignore the tokenizer's ignore_merges=True. "
