@@ -64,10 +64,7 @@ class Template:
         self, messages: list[Message], media: list[MediaItem], variables: dict[str, Any], first: int
     ) -> RenderedChat:
         """Render a conversation to train on, with the answers from message `first` on."""
-        for index, message in enumerate(messages[first:], start=first):
-            for key in ("tool_calls", "reasoning_content"):
-                if message.get(key) and key not in self.source:
-                    raise ValueError(f"This model's chat template would drop the `{key}` of message {index}.")
+        self._check_read("reasoning_content", messages, first)
         transcript, marked = self._transcribe(messages, variables, find_answers=True)
         spans = transcript.answers(first)
         if self._marks_answers:
@@ -90,6 +87,7 @@ class Template:
         if self.stand_in:
             messages = [_videos_as_pictures(message) for message in messages]
         self._check_roles(messages, variables)
+        self._check_read("tool_calls", messages)
         text, marked = self._render(messages, variables, find_answers and self._marks_answers)
         return Transcript(messages, text, lambda turns, more: self._render(turns, variables | more)[0]), marked
 
@@ -124,6 +122,11 @@ class Template:
         special = (token.content for token in backend.get_added_tokens_decoder().values() if token.special)
         tags = (tag for tag in re.findall(r"<[^<>\s]+>", self.source) if backend.token_to_id(tag) is not None)
         return frozenset({*special, *tags})
+
+    def _check_read(self, key: str, messages: list[Message], first: int = 0) -> None:
+        for index, message in enumerate(messages[first:], start=first):
+            if message.get(key) and key not in self.source:
+                raise ValueError(f"This model's chat template would drop the `{key}` of message {index}.")
 
     def _check_roles(self, messages: list[Message], variables: dict[str, Any]) -> None:
         """Templates skip a role that they don't know, and some skip all but a leading system message."""

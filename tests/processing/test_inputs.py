@@ -196,6 +196,7 @@ def test_nothing_given_is_ignored(processor):
         ([{"role": "assistant", "content": "Hi"}], {"return_assistant_tokens_mask": True}, "begins with an answer"),
         (user(image(SMALL)), {"chat_template": "{{ messages | length }}"}, "wrote markers for"),
         ([{"role": "tool", "content": "3"}], {"chat_template": "{{ messages | length }}"}, "drop message 0"),
+        ([{"role": "assistant", "content": "", "tool_calls": [{}]}], {"chat_template": "{{ 1 }}"}, "`tool_calls` of"),
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             process(processor, conversation, **options)
