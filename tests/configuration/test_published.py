@@ -7,6 +7,8 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
+import keenvl  # noqa: F401 (registers its classes)
+
 
 def ernie(hidden, mlp, layers, heads, kv_heads, widths, top_k, **rest):
     return {
