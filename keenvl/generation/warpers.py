@@ -1,4 +1,4 @@
-"""transformers' top-k and top-p on Triton. For one row, their sorting takes half as long as a small model's step."""
+"""transformers' top-k and top-p on Triton, which for a few rows takes less of the GPU's time than their sorting."""
 
 import math
 from collections.abc import Callable

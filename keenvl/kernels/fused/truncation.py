@@ -14,7 +14,7 @@ from keenvl.kernels.fused.launch import await_previous, blocks_of, launch, relea
 
 BYTES, VALUES = tl.constexpr(4), tl.constexpr(256)
 ONE = tl.constexpr(2.0**32)  # the weight of the best score, in fixed point
-WARPS, BLOCK = tl.constexpr(8), tl.constexpr(512)
+WARPS, BLOCK = tl.constexpr(4), tl.constexpr(256)
 
 
 @triton.jit
