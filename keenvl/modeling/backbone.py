@@ -248,6 +248,8 @@ class Backbone(nn.Module):
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
         refuse_unread(kwargs)
         require_packing_positions(kwargs, position_ids)
+        if isinstance(output_hidden_states, (list, tuple, set)):
+            raise ValueError("output_hidden_states cannot choose layers: pass True, and index the result.")
         tokens = input_ids if inputs_embeds is None else inputs_embeds
         if tokens is None or (input_ids is not None and inputs_embeds is not None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
@@ -258,14 +260,11 @@ class Backbone(nn.Module):
             prompt = self.read_prompt(input_ids, inputs_embeds, attention_mask, position_ids, media, cache)
             if cache is not None:
                 self.identify_visuals(prompt)
-                if not past:
-                    cache.layers[0].weights = weights_stamp(self)
+                prompt.weights = None if past else weights_stamp(self)
             self.encode_prompt(prompt)
         elif prompt.encode_from is not None:
             self.encode_prompt(prompt, prompt.encode_from)
             prompt.encode_from = None
-            if cache is not None and not past:
-                cache.layers[0].weights = prompt.weights
         rows, new = tokens.shape[:2]
         table = prompt.window(past, rows, new, input_ids)
         plan = plan_attention(attention_mask, position_ids, rows, past, new)
@@ -293,8 +292,8 @@ class Backbone(nn.Module):
         )
         if cache is not None:
             cache.layers[0].record(torch.from_numpy(table[..., LEDGER].copy()), past)
-        if isinstance(output_hidden_states, (list, tuple, set)):
-            raise ValueError("output_hidden_states cannot choose layers: pass True, and index the result.")
+            if not past:
+                cache.layers[0].weights = prompt.weights
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         if output_router_logits is None:

@@ -112,3 +112,10 @@ def test_streamer_and_stopping_criteria(tiny):
 def test_the_image_encoder_is_the_tower_alone(tiny):
     ours, stock = (sum(map(torch.numel, it.get_encoder("image").parameters())) for it in (tiny.model, tiny.stock))
     assert ours == stock
+
+
+def test_choosing_hidden_layers_is_refused_before_the_cache_is_touched(ernie):
+    cache = ernie.model(torch.tensor([[5, 6]])).cache
+    with pytest.raises(ValueError, match="cannot choose layers"):
+        ernie.model(torch.tensor([[7]]), cache=cache, output_hidden_states=[1])
+    assert cache.layers[0].ledger.shape[1] == cache.get_seq_length() == 2
