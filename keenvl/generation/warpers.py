@@ -11,7 +11,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from keenvl.kernels.backends import triton_ops
 
-MOST_ROWS = 4  # the kernels' time grows with the rows, and a sort's hardly does
+MOST_ROWS = 4  # the kernels are built for latency: each row adds hundreds of programs
 
 
 @dataclass(frozen=True)
