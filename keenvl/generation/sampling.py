@@ -9,7 +9,9 @@ import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
+from keenvl.generation.drawing import split_off_warping
 from keenvl.generation.request import Request
+from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import upload
 
 NOT_FINITE = -1  # in place of a token, for a row whose scores hold a NaN or allow nothing
@@ -52,9 +54,8 @@ class Sampler:
         needs_history = [at for at, processor in enumerate(processors) if type(processor) not in _IGNORE_HISTORY]
         self._own_count = max(needs_history, default=-1) + 1
         self._shared = processors[self._own_count :]
-        self._top_p = 2.0  # all tokens, whatever their sum rounds to
-        if uses_triton and self._shared and type(self._shared[-1]) is transformers.TopPLogitsWarper:
-            self._top_p = self._shared.pop().top_p  # the kernel applies it
+        if uses_triton:
+            self._shared, self._warping = split_off_warping(self._shared)
 
     def _processors_for(self, prompt: Tensor, limit: int) -> list[Any]:
         settings, length = copy.copy(self._settings), prompt.shape[1]
@@ -73,12 +74,15 @@ class Sampler:
             scores = processor(request.history, scores)
         return scores
 
-    def _draw(self, probabilities: Tensor, seeds: list[int]) -> Tensor:
-        if not self._uses_triton:
-            return draw(probabilities, seeds)
-        from keenvl.kernels.fused.nucleus import draw_from_nucleus
-
-        return draw_from_nucleus(probabilities, upload(seeds, self._device), self._top_p)
+    def _choose(self, scores: Tensor, requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
+        """Each row's token, and whether its scores were fit to choose from."""
+        seeds = [request.random.getrandbits(63) for request in requests] if self._settings.do_sample else []
+        if seeds and self._uses_triton:
+            ops, failed = triton_ops(), scores.new_zeros(len(scores), dtype=torch.bool)
+            noise = ops.exponential_noise(upload(seeds, self._device), scores.shape[1])
+            return ops.draw(scores.contiguous(), noise, self._warping, failed), ~failed
+        best, tokens = scores.max(dim=1)
+        return draw(scores.softmax(dim=1), seeds) if seeds else tokens, best.isfinite()
 
     def __call__(self, logits: Tensor, requests: Sequence[Request]) -> Tensor:
         """Advance each request by a token from its row of `logits` [B, V], and return those tokens."""
@@ -87,11 +91,7 @@ class Sampler:
             scores = torch.cat(list(map(self._apply_own, requests, scores.split(1))))
         for processor in self._shared:
             scores = processor(None, scores)
-        best, tokens = scores.max(dim=1)
-        if self._settings.do_sample:
-            tokens = self._draw(scores.softmax(dim=1), [request.random.getrandbits(63) for request in requests])
-
-        is_finite = best.isfinite()
+        tokens, is_finite = self._choose(scores, requests)
         for request, token in zip(requests, tokens.where(is_finite, 0).unbind(), strict=True):
             request.last_token = token
             request.sampled += 1

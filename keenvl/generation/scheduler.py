@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
+from keenvl.generation.drawing import NOT_FINITE_MESSAGE
 from keenvl.generation.graphs import generating
 from keenvl.generation.read_ahead import ReadAhead
 from keenvl.generation.request import Request
@@ -158,7 +159,7 @@ class Scheduler:
     def _receive(self, request: Request, token: int) -> None:
         output = request.output
         if token == NOT_FINITE:
-            fail(output, ValueError("The model's scores are not finite: it overflowed, or its input holds a NaN."))
+            fail(output, ValueError(NOT_FINITE_MESSAGE))
         else:
             output.generated_tokens.append(token)
             if output.timestamps is not None:

@@ -63,6 +63,14 @@ class ExpertWeights(NamedTuple):
     down_lora: LowRank | None = None
 
 
+class Warping(NamedTuple):
+    """What sampling does to the scores before the draw, in this order."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+
 class Span(NamedTuple):
     """Columns of one row that attend to each other: a prompt less its padding, a packed document or a picture."""
 

@@ -1,5 +1,6 @@
 """How `generate` runs: transformers' own loops, with the prompt laid out once and each step replayed from a graph."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, LogitsProcessorList
+from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from keenvl.generation.cache import CONTENT, NEXT_POSITION, adopt
+from keenvl.generation.drawing import Drawing
 from keenvl.generation.graphs import DecodeSession, generating
 from keenvl.generation.reuse import holds_pictures_of, keep_common_prefix, weights_stamp
-from keenvl.generation.warpers import fuse
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
 from keenvl.modeling.masks import real_columns
@@ -84,12 +85,25 @@ class Generating(Batched):
         prompt.encode_from = cached  # not now: `generate` is about to wait for the GPU as it sets up its processors
         return model_kwargs | {"prompt": prompt}
 
-    def _get_logits_processor(self, *args: Any, model_kwargs: Any = None, **kwargs: Any) -> LogitsProcessorList:
-        processors = super()._get_logits_processor(*args, model_kwargs=model_kwargs, **kwargs)
-        if model_kwargs is None or model_kwargs["prompt"].session is None:
-            return processors
-        device = self.model.probe().device
-        return LogitsProcessorList(fuse(processor, device) for processor in processors)
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers' loop for greedy decoding and sampling. Unless the scores are wanted, one kernel samples."""
+        on_triton = kwargs["prompt"].session is not None and input_ids.device == self.model.probe().device
+        if not (on_triton and generation_config.do_sample) or generation_config.output_scores:
+            return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
+
+        drawing, greedy = Drawing(logits_processor, len(input_ids), input_ids.device), copy.copy(generation_config)
+        greedy.do_sample = False
+        criteria = StoppingCriteriaList([*stopping_criteria, drawing.has_failed])
+        out = super()._sample(input_ids, drawing, criteria, greedy, **kwargs)
+        drawing.check()
+        return out
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
         """True makes the loop check for the end a step late, so the host queues a token while the GPU runs one."""

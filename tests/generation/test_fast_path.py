@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
+from transformers import DynamicCache
 
-from keenvl.generation import warpers
 from tests.support.tiny import picture, prompts, turn
 
 pytest.importorskip("triton")
@@ -48,22 +47,35 @@ def test_padded_batch(tiny_of, family):
     assert fast.backends_used()["decoding"] == ["cuda_graph" if ON_GPU else "eager"]
 
 
-def test_a_seed_samples_the_tokens_that_transformers_warpers_give(ernie, monkeypatch):
-    fast, ids = load_fast(ernie), torch.tensor([[5, 6]], device=DEVICE)
-    options = {"do_sample": True, "top_k": 9, "top_p": 0.8, "max_new_tokens": 40 if ON_GPU else 1}
+@pytest.mark.parametrize("more", [{}, pytest.param({"min_p": 0.3, "repetition_penalty": 1.5}, marks=pytest.mark.gpu)])
+def test_a_seed_samples_the_tokens_that_transformers_own_draw_gives(ernie, monkeypatch, more):
+    fast, ids = load_fast(ernie), torch.tensor([[5], [6], [7]] if ON_GPU else [[5]], device=DEVICE)
+    options = {"do_sample": True, "temperature": 2.0, "top_k": 9, "top_p": 0.8, "max_new_tokens": 40 if ON_GPU else 1}
 
-    def sample():
+    def sample(**outputs):
         torch.manual_seed(1)
-        return fast.generate(ids, **options, output_scores=True, return_dict_in_generate=True)
+        return fast.generate(ids, **options, **more, **WITH_LOGITS, **outputs)
 
-    with monkeypatch.context() as patch:
-        for warper in (TopKLogitsWarper, TopPLogitsWarper):
-            patch.delattr(warper, "__call__")
-        ours = sample()
-    monkeypatch.setattr(warpers, "MOST_ROWS", 0)
-    expected = sample()
+    expected = sample(output_scores=True)
+    assert expected.scores[0].isneginf().any()
+    monkeypatch.delattr(torch, "multinomial")
+    ours = sample()
     assert torch.equal(ours.sequences, expected.sequences)
-    assert torch.equal(torch.stack(ours.scores), torch.stack(expected.scores))
+    assert torch.equal(torch.stack(ours.logits), torch.stack(expected.logits))
+
+
+def test_sampling_from_nan_stops_with_an_error(ernie):
+    steps = []
+
+    def spoil(ids, scores):
+        steps.append(ids)
+        return scores * torch.nan
+
+    with pytest.raises(ValueError, match="not finite"):
+        load_fast(ernie).generate(
+            torch.tensor([[5]], device=DEVICE), do_sample=True, logits_processor=[spoil], max_new_tokens=9
+        )
+    assert len(steps) <= 3
 
 
 @pytest.mark.gpu
@@ -95,7 +107,8 @@ class TestGraphs:
             out = assert_same_answer(fast, ernie.model, ernie.inputs(messages), max_new_tokens=6, cache=cache)
             messages.append(turn(ernie.processor.decode(out.sequences[0, -6:]), role="assistant"))
 
-    def test_the_host_does_not_wait_for_each_token(self, ernie, fast):
+    @pytest.mark.parametrize("do_sample", [False, True])
+    def test_the_host_does_not_wait_for_each_token(self, ernie, fast, do_sample):
         inputs = ernie.inputs(*prompts("ernie")["pictures"]).to("cuda")
 
         def waits(count):
@@ -103,7 +116,7 @@ class TestGraphs:
                 warnings.simplefilter("always")
                 torch.cuda.set_sync_debug_mode("warn")
                 try:
-                    fast.generate(**inputs, max_new_tokens=count)
+                    fast.generate(**inputs, max_new_tokens=count, do_sample=do_sample)
                 finally:
                     torch.cuda.set_sync_debug_mode("default")
             return len(caught)

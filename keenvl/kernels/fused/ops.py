@@ -12,7 +12,7 @@ from keenvl.kernels.fused.matvec import feed_forward, project
 from keenvl.kernels.fused.packed import unpack
 from keenvl.kernels.fused.rotary import rotate
 from keenvl.kernels.fused.routing import route, sort_picks
-from keenvl.kernels.fused.truncation import keep_top_k, keep_top_p
+from keenvl.kernels.fused.sampling import draw, exponential_noise
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
 from keenvl.kernels.packing import Weight
 from keenvl.kernels.reference import ReferenceOps
@@ -27,8 +27,8 @@ class TritonOps(ReferenceOps):
     feed_forward = staticmethod(feed_forward)
     decode_attend = staticmethod(decode_attend)
 
-    keep_top_k = staticmethod(keep_top_k)
-    keep_top_p = staticmethod(keep_top_p)
+    draw = staticmethod(draw)
+    exponential_noise = staticmethod(exponential_noise)
     assign_slots = staticmethod(assign_slots)
     sort_picks = staticmethod(sort_picks)
     copy_experts = staticmethod(copy_experts)

@@ -1,0 +1,124 @@
+"""Temperature, top-k, top-p and the draw in one kernel, without sorting the vocabulary.
+
+Tokens race as they do in `torch.multinomial`: each one's probability is divided by exponential noise, and the largest
+wins. If the likelier tokens already make up top-p, the winner is outside the nucleus, and only they stay in the race.
+So the same noise gives the token that masking first would, and most rows need two rounds.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keenvl.kernels.fused.launch import blocks_of, launch, power_of_two
+from keenvl.kernels.operands import Warping
+
+INF = tl.constexpr(float("inf"))
+_FLOAT32 = torch.finfo(torch.float32)
+LANES, WARPS = 8192, 32
+
+
+@triton.jit
+def _split(values, pivot):
+    higher = values > pivot
+    return higher.to(tl.int32), tl.where(higher, values, INF), tl.where(higher, -INF, values)
+
+
+@triton.jit
+def _kth_best(held, scores, k, low, high, V: tl.constexpr, LANES: tl.constexpr):
+    """The k-th best, which lies from `low` to `high`: of the row at `scores`, or if that is None, of `held`."""
+    steps = 0 if scores is None else 3  # a row's `low` is within a few scores of the answer, so step before halving
+    while low < high:
+        middle = low / 2 + high / 2
+        pivot = tl.where((steps <= 0) & (low < middle) & (middle < high), middle, low)
+        if scores is None:
+            counts, above, below = _split(held, pivot)
+        else:
+            counts, above, below = _split(tl.full((LANES,), -INF, tl.float32), pivot)
+            for start in range(0, V, LANES):
+                tokens = start + tl.arange(0, LANES)
+                count, over, under = _split(tl.load(scores + tokens, mask=tokens < V, other=-INF), pivot)
+                counts, above, below = counts + count, tl.minimum(above, over), tl.maximum(below, under)
+        if tl.sum(counts) >= k:
+            low = tl.min(above)
+        else:
+            high = tl.max(below)
+        steps -= 1
+    return low
+
+
+@triton.jit
+def _race(scores, noise, peak, sharpness, floor, last, V: tl.constexpr, LANES: tl.constexpr):
+    """The winner and the total weight of the tokens that rank above token `last`, whose score is `floor`.
+
+    Of equal scores, the later token ranks higher, as in transformers' top-p.
+    """
+    weights, best = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    best_token = tl.zeros((LANES,), tl.int32)
+    for start in range(0, V, LANES):
+        tokens = start + tl.arange(0, LANES)
+        score = tl.load(scores + tokens, mask=tokens < V, other=-INF)
+        racing = tl.where(tokens > last, score >= floor, score > floor)
+        weight = tl.where(racing, tl.exp((score - peak) * sharpness), 0.0)
+        speed = weight / tl.load(noise + tokens, mask=tokens < V, other=1)
+        weights += weight
+        best, best_token = tl.where(speed > best, speed, best), tl.where(speed > best, tokens, best_token)
+    return tl.min(tl.where(best == tl.max(best), best_token, V)), tl.sum(weights)
+
+
+@triton.jit(do_not_specialize=["top_k"])
+def _draw_kernel(scores, noise, winners, failed, sharpness, top_k, top_p, V: tl.constexpr, LANES: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    scores, noise = scores + row * V, noise + row * V
+    peaks = tl.full((LANES,), -INF, tl.float32)
+    for start in range(0, V, LANES):
+        tokens = start + tl.arange(0, LANES)
+        score = tl.load(scores + tokens, mask=tokens < V, other=-INF)
+        peaks = tl.maximum(peaks, tl.where(score == score, score, INF))
+    peak = tl.max(peaks)
+    if tl.abs(peak) == INF:
+        tl.store(winners + row, 0)
+        tl.store(failed + row, True)
+        return
+
+    floor = tl.full((), -INF, tl.float32)
+    if top_k < V:  # the best k seldom share a lane, so the lanes' k-th best is close below the row's
+        floor = _kth_best(peaks, scores, top_k, _kth_best(peaks, None, top_k, floor, peak, V, LANES), peak, V, LANES)
+    winner, total = _race(scores, noise, peak, sharpness, floor, -1, V, LANES)
+    outside = top_p < 1
+    while outside:
+        rival, likelier = _race(scores, noise, peak, sharpness, tl.load(scores + winner), winner, V, LANES)
+        outside = (likelier >= top_p * total) & (likelier > 0)
+        winner = tl.where(outside, rival, winner)
+    tl.store(winners + row, winner)
+
+
+def draw(scores: Tensor, noise: Tensor, warping: Warping, failed: Tensor) -> Tensor:
+    """A token for each row of contiguous float32 `scores` [B, V], given exponential `noise` of that shape.
+
+    A row whose best score is not finite, or that holds a NaN, gets token 0 and sets its flag in `failed` [B].
+    """
+    rows, vocabulary = scores.shape
+    winners, lanes = scores.new_empty(rows, dtype=torch.int64), min(LANES, power_of_two(vocabulary))
+    sharpness = min(max(1 / warping.temperature, _FLOAT32.tiny), _FLOAT32.max / 2)
+    limits = min(warping.top_k or vocabulary, vocabulary), float(warping.top_p)
+    launch(
+        _draw_kernel, (rows,), scores, noise, winners, failed, sharpness, *limits, vocabulary, lanes, num_warps=WARPS
+    )
+    return winners
+
+
+@triton.jit
+def _noise_kernel(seeds, out, V: tl.constexpr, BLOCK: tl.constexpr):
+    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    uniform = tl.rand(tl.load(seeds + row), tokens) + 2.0**-32
+    # Small values decide the race, and `1 - uniform` would round them away.
+    noise = tl.where(uniform < 1e-3, uniform + uniform * uniform / 2, -tl.log(1 - tl.maximum(uniform, 1e-3)))
+    tl.store(out + row * V + tokens, noise, mask=tokens < V)
+
+
+def exponential_noise(seeds: Tensor, vocabulary: int) -> Tensor:
+    """Float32 [B, V], in which a row depends on its own seed alone."""
+    out = seeds.new_empty((len(seeds), vocabulary), dtype=torch.float32)
+    launch(_noise_kernel, (len(seeds), blocks_of(vocabulary, 1024)), seeds, out, vocabulary, 1024)
+    return out
