@@ -12,19 +12,19 @@ from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import Warping
 
 NOT_FINITE_MESSAGE = "The model's scores are not finite: it overflowed, or its input holds a NaN."
+_WARPERS = {TemperatureLogitsWarper: "temperature", TopKLogitsWarper: "top_k", TopPLogitsWarper: "top_p"}
+
+
+def _has_defaults(warper: Any) -> bool:
+    return getattr(warper, "filter_value", -math.inf) == -math.inf and getattr(warper, "min_tokens_to_keep", 1) == 1
 
 
 def split_off_warping(processors: Sequence[Any]) -> tuple[list[Any], Warping]:
     """The processors that must still run, and the settings of the last ones, which the kernel applies."""
     rest, found = list(processors), {}
-    for kind, name in (
-        (TopPLogitsWarper, "top_p"),
-        (TopKLogitsWarper, "top_k"),
-        (TemperatureLogitsWarper, "temperature"),
-    ):
-        if rest and type(last := rest[-1]) is kind:
-            if (getattr(last, "filter_value", -math.inf), getattr(last, "min_tokens_to_keep", 1)) == (-math.inf, 1):
-                found[name] = getattr(rest.pop(), name)
+    for kind, name in reversed(_WARPERS.items()):
+        if rest and type(rest[-1]) is kind and _has_defaults(rest[-1]):
+            found[name] = getattr(rest.pop(), name)
     return rest, Warping(**found)
 
 
