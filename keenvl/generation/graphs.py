@@ -92,8 +92,9 @@ class GraphPool:
         if self._last_stream is not None and self._last_stream != stream:
             stream.wait_stream(self._last_stream)
         self._last_stream = stream
-        if signature != self.signature:
-            self.signature, self.graphs = signature, OrderedDict()
+        if signature is not self.signature and signature != self.signature:
+            self.graphs = OrderedDict()
+        self.signature = signature  # the request's later steps need not compare thousands of entries
         if rows in self.graphs:
             self.graphs.move_to_end(rows)
         elif len(set(_running_threads)) <= 1:

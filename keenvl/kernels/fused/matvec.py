@@ -36,11 +36,9 @@ def _accumulate(total, rows, levels, x, norm, factor, IN: tl.constexpr, FORMAT: 
 
 
 @triton.jit
-def _products(
-    rows, levels, x, norm, eps, IN: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr, OVERLAP: tl.constexpr
-):  # fmt: skip
-    """The dot product of each of `rows` (pointers, [rows, 1]) with `x`, normalised if there is a `norm`."""
-    total = _accumulate(tl.zeros((rows.shape[0], BLOCK), tl.float32), rows, levels, x, norm, 1.0, IN, FORMAT, OVERLAP)
+def _reduce(total, x, norm, eps, IN: tl.constexpr):
+    """The sums of `total`'s rows, divided by the size of `x` if there is a `norm`."""
+    BLOCK: tl.constexpr = total.shape[1]
     scale = 1.0
     if norm is not None:  # after the sum, this would take a thread past 128 registers, and fewer would run at once
         squares = tl.zeros((1, BLOCK), tl.float32)
@@ -83,14 +81,14 @@ def _project_kernel(
         ups = first_scale * _load_up(first_up, outputs, FIRST_END, R1, 0, RANKS)
         ups += second_scale * _load_up(second_up, outputs - FIRST_END, SECOND_END - FIRST_END, R2, R1, RANKS)
         ups += third_scale * _load_up(third_up, outputs - SECOND_END, OUT - SECOND_END, R3, R1 + R2, RANKS)
-    rows = weights + lanes[:, None] * STRIDE
-    result = _products(rows, levels, x + token * X_STRIDE, norm, eps, IN, BLOCK, FORMAT, OVERLAP)
+    rows, x = weights + lanes[:, None] * STRIDE, x + token * X_STRIDE
+    total = _accumulate(tl.zeros((ROWS, BLOCK), tl.float32), rows, levels, x, norm, 1.0, IN, FORMAT, OVERLAP)
+    # No load moves ahead of a sum's barrier, so all come first.
+    added = 0.0 if residual is None else tl.load(residual + token * OUT + row + lanes).to(tl.float32)
     if lows is not None:
         ranks = tl.arange(0, RANKS)[None, :]
-        result += tl.sum(ups * tl.load(lows + token * (R1 + R2 + R3) + ranks, ranks < R1 + R2 + R3, other=0), axis=1)
-    if residual is not None:
-        result += tl.load(residual + token * OUT + row + lanes).to(tl.float32)
-    tl.store(out + token * OUT + row + lanes, result)
+        added += tl.sum(ups * tl.load(lows + token * (R1 + R2 + R3) + ranks, ranks < R1 + R2 + R3, other=0), axis=1)
+    tl.store(out + token * OUT + row + lanes, _reduce(total, x, norm, eps, IN) + added)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -111,7 +109,9 @@ def _gate_up_kernel(
         up = gate + W * STRIDE
     lanes = tl.arange(0, 2 * ROWS)[:, None]
     rows = tl.where(lanes % 2 == 0, gate, up) + lanes // 2 * STRIDE
-    gates, ups = _products(rows, levels, x + token * H, norm, eps, H, BLOCK, FORMAT, OVERLAP).reshape(ROWS, 2).split()
+    x += token * H
+    total = _accumulate(tl.zeros((2 * ROWS, BLOCK), tl.float32), rows, levels, x, norm, 1.0, H, FORMAT, OVERLAP)
+    gates, ups = _reduce(total, x, norm, eps, H).reshape(ROWS, 2).split()
     tl.store(out + token * (DENSE + K * W) + row + tl.arange(0, ROWS), gates * tl.sigmoid(gates) * ups)
 
 
@@ -133,19 +133,19 @@ def _down_kernel(
         share = tl.load(shares + token * K + slot)
         total = _accumulate(total, weights, levels, inner + DENSE + slot * W, None, share, W, FORMAT, False)
     offsets = token * H + rows
-    tl.store(out + offsets, tl.sum(total, axis=1) + tl.load(residual + offsets).to(tl.float32))
+    tl.store(out + offsets, tl.load(residual + offsets).to(tl.float32) + tl.sum(total, axis=1))
 
 
-def _tiles(rows: int, heights: list[int], width: int, format: str) -> dict[str, int]:
+def _tiles(rows: int, heights: list[int], width: int, format: str, step: int = 512) -> dict[str, int]:
     """`rows` weight rows a program, or as many as divide every matrix.
 
     On an H100, steps of 512 columns over 2 to 4 rows stream 2.8 TB/s. Quantised rows take more registers, and half
     as many a program decodes 7% faster.
     """
-    block = min(512, power_of_two(width if format == "float" else max(width, 64)))
+    block = min(step, power_of_two(width if format == "float" else max(width, 64)))
     rows = rows if format == "float" else max(1, rows // 2)
-    rows = min(128, rows * (512 // block) ** 2)  # narrow matrices would make programs too small to be worth starting
-    return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "num_warps": max(1, block // 256)}
+    rows = min(128, rows * max(1, 512 // block) ** 2)  # or a narrow matrix's programs would not be worth starting
+    return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "num_warps": min(8, max(1, block // 256))}
 
 
 def _lora_arguments(x: Tensor, norm: Norm | None, adapters: Sequence[LowRank | None]) -> tuple[object, ...]:
@@ -172,7 +172,9 @@ def project(
     heights = [weight.shape[0] for weight in weights]
     out = x.new_empty((tokens, sum(heights)), dtype=dtype)
     data, levels, format = reader_of(weights[0])
-    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, width, format)
+    # A router or a LoRA factor costs latency, not bandwidth. Read in one step, its rows are in before the input is.
+    step = 4096 if sum(heights) <= 256 and format == "float" else 512
+    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, width, format, step)
     norm_weight, eps = norm or (None, 0.0)
     matrices = [stored(weight) for weight in (*weights, *weights, *weights)[:3]]
     launch(
