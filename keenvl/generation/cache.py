@@ -51,20 +51,33 @@ class KVLayer(CacheLayerMixin):
             self.buffer = grown
         self.length = needed
 
-    def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Add [B, T, G, D], and return all keys and values as [B, L, G, D]."""
+    def make_room(self, key: Tensor, rows: int, count: int) -> int:
+        """Take `count` more columns for heads like `key` [..., G, D], and return the first."""
         past = self.length
         if not past:
-            self.buffer = key.new_empty((len(key), 0, 2, *key.shape[2:]))
-        elif self.buffer.dtype != key.dtype or self.buffer.device != key.device:
+            self.buffer, self.length = key.new_empty((rows, count + SPARE_COLUMNS, 2, *key.shape[-2:])), count
+            return 0
+        if self.buffer.dtype != key.dtype or self.buffer.device != key.device:
             raise ValueError(
                 f"The cache is {self.buffer.dtype} on {self.buffer.device}, and the model {key.dtype} on {key.device}."
             )
+        if len(self.buffer) != rows:
+            raise ValueError(f"The cache holds {len(self.buffer)} rows, and the input has {rows}.")
         # Autograd may still need the old buffer, and one made in inference mode cannot be written outside it.
-        self.extend(key.shape[1], fresh=self.buffer.requires_grad or self.is_read_only)
+        self.extend(count, fresh=self.buffer.requires_grad or self.is_read_only)
+        return past
+
+    def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add [B, T, G, D], and return all keys and values."""
+        past = self.make_room(key, *key.shape[:2])
         self.buffer[:, past : self.length, 0] = key
         self.buffer[:, past : self.length, 1] = value
-        return self.buffer[:, : self.length, 0], self.buffer[:, : self.length, 1]
+        return self.contents()
+
+    def contents(self) -> tuple[Tensor, Tensor]:
+        """The keys and the values, each [B, L, G, D]."""
+        filled = self.buffer.narrow(1, 0, self.length)
+        return filled.select(2, 0), filled.select(2, 1)
 
     @property
     def is_read_only(self) -> bool:
@@ -78,7 +91,7 @@ class KVLayer(CacheLayerMixin):
     # transformers' interface
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """Nothing to do: `append` allocates."""
+        """Nothing to do: `make_room` allocates."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
         raise TypeError("This cache belongs to a keenvl model, and another model cannot add to it.")

@@ -87,9 +87,13 @@ class Backends:
     def allows_triton_experts(self) -> bool:
         return self.experts in ("auto", "triton")
 
+    def takes_hub(self, x: Tensor, weights: ExpertWeights) -> bool:
+        if self.experts != "auto":
+            return self.experts == "hub"
+        return self.use_hub and hub_suits(x, weights) and hub_is_available(x.device)
+
     def run_experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool) -> Tensor:
-        automatic = self.experts == "auto" and self.use_hub and hub_suits(x, weights) and hub_is_available(x.device)
-        if automatic or self.experts == "hub":
+        if self.takes_hub(x, weights):
             self.record("experts", "hub")
             return hub_experts(x, routing, weights)
         ops = _choose(self.experts, x, gradients)

@@ -32,7 +32,7 @@ class Rotation(NamedTuple):
     adjacent: bool  # a channel's partner is its neighbour, not the one half a head away
 
     def on(self, device: torch.device) -> "Rotation":
-        return Rotation(self.cos.to(device), self.sin.to(device), self.adjacent)
+        return self if self.cos.device == device else Rotation(self.cos.to(device), self.sin.to(device), self.adjacent)
 
 
 class Routing(NamedTuple):

@@ -15,12 +15,12 @@ from keenvl.modeling.layers.experts import SparseMLP
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.layers.norm import RMSNorm
 
-_FUSING = Attention, MLP, SparseMLP
-
 
 def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
-    """`hidden + block(norm(hidden))` in a few kernels, where there are few tokens and no module has to be called."""
-    if context.takes_matvec() and is_bare(norm, RMSNorm) and any(is_bare(block, kind) for kind in _FUSING):
+    """`hidden + block(norm(hidden))` in a few kernels, where no module has to be called."""
+    kind = type(block)
+    has_kernels = context.ops.fuses if kind is SparseMLP else kind in (Attention, MLP) and context.takes_matvec()
+    if has_kernels and is_bare(norm, RMSNorm) and is_bare(block, kind):
         return block.fused(hidden, norm, context)
     return None
 

@@ -52,8 +52,8 @@ class DecodeStep:
         with triton_ops().rehearsal(device):
             if prompt.placed:
                 self.backbone.encode_in_chunks([prompt.placed[0].visual])
-            for length in (1, FEW_TOKENS + 1):
-                self.backbone(zeros(1, length), use_cache=False, moe_mm_token_type_ids=zeros(1, length) + (length > 1))
+            for length, is_visual in ((1, 0), (FEW_TOKENS + 1, 0), (FEW_TOKENS + 1, 1)):
+                self.backbone(zeros(1, length), use_cache=True, moe_mm_token_type_ids=zeros(1, length) + is_visual)
             self(zeros(1, 1), zeros(1), CacheTable(zeros(1, 1), zeros(1), zeros(1)))
 
     def signature(self) -> Hashable:
@@ -62,7 +62,8 @@ class DecodeStep:
         if not (decoder.norm.weight.is_cuda and backends.allows_triton_experts) or torch.is_autocast_enabled("cuda"):
             return None
         signature: list[object] = []
-        for module in (*decoder.modules(), *self.head.modules()):
+        for module in (modules := [decoder, self.head]):  # `modules()` spends as long on their names
+            modules.extend(child for child in module._modules.values() if child is not None)
             if is_observed(module) or (state := _state_of(module)) is None:
                 return None
             signature.append(state)

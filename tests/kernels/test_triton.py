@@ -86,6 +86,18 @@ def test_rotation(draw, width, adjacent, normed):
     check_operation("rotate", x, draw_rotation(7, width, adjacent), draw_norm(draw, width) if normed else None)
 
 
+@pytest.mark.parametrize(("width", "adjacent", "normed"), [(128, True, False), (24, False, True)])
+def test_rotation_into_the_cache_writes_only_the_new_columns(draw, width, adjacent, normed):
+    query, key, value = draw(2 * 3, 12, width).split([6, 3, 3], dim=1)
+    rotation, cache = draw_rotation(6, width, adjacent), draw(2, 9, 2, 3, width).fill_(torch.nan)
+    norms = (draw_norm(draw, width), draw_norm(draw, width)) if normed else (None, None)
+    out = triton_ops().rotate_into(cache, 4, query, key, value, rotation, norms if normed else None)
+    check(out.flatten(0, 1), REFERENCE.rotate, query, rotation, norms[0])
+    check(cache[:, 4:7, 0].flatten(0, 1), REFERENCE.rotate, key, rotation, norms[1])
+    assert torch.equal(cache[:, 4:7, 1].flatten(0, 1), value)
+    assert cache[:, [0, 1, 2, 3, 7, 8]].isnan().all()
+
+
 @pytest.mark.parametrize("width", [8, 72, 80])
 def test_tower_attention_stays_within_each_picture(draw, width):
     query, key, value = draw(1, 170, 3, 2, width).unbind(2)
@@ -155,6 +167,23 @@ def in_format(weight, format):
         return type(weight)(*(in_format(part, format) for part in weight))
     packing = Packing(*format, weight.shape[-1], weight.dtype)
     return Packed(pack(weight, packing), packing)
+
+
+@pytest.mark.parametrize("tokens", [7, pytest.param(3000, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("format", FORMATS[:2], ids=str)
+def test_two_groups_of_experts_in_one_pass(draw, tokens, format):
+    x, shared, residual = draw(3, tokens, 72)
+    in_second = torch.arange(tokens, device=DEVICE) % 3 > 0
+    groups = [in_format(draw_experts(draw, 5, 72, width), format) for width in (40, 24)]
+    scores = [(torch.randn(tokens, 5, device=DEVICE), torch.randn(1, 5, device=DEVICE) / 5) for _ in groups]
+
+    def reference(x, shared, residual, groups):
+        for (logits, bias), weights, members in zip(scores, groups, (~in_second, in_second), strict=True):
+            shared = shared + REFERENCE.experts(x, REFERENCE.route(logits, bias, 2, 0.0, members), weights)
+        return residual + shared
+
+    routing = triton_ops().route_groups(scores, 2, 0.0, in_second)
+    check(triton_ops().run_groups(x, routing, groups, shared, residual), reference, x, shared, residual, groups)
 
 
 @pytest.mark.parametrize("format", FORMATS[1:], ids=str)

@@ -47,6 +47,6 @@ def activate(x: Tensor, activation: str, factor: Tensor | None) -> Tensor:
     x = x.reshape(-1, width)
     factor = None if factor is None else factor.reshape(-1, width)
     strides = x.stride(0), 0 if factor is None else factor.stride(0)
-    grid = len(x), blocks_of(width, 1024)
+    grid = x.shape[0], blocks_of(width, 1024)
     launch(_activation_kernel, grid, x, factor, out, *strides, SIGMOID_SLOPES[activation], width, 1024)
     return out

@@ -1,5 +1,6 @@
 """Experts for many tokens, forward and backward, with LoRA as two thin grouped products on the routed tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,19 +51,20 @@ def _gate(gate_up: Tensor, ids: Tensor, experts: int, backward: tuple[Tensor | N
     return out
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype, memory_format=torch.contiguous_format)).contiguous()
+
+
 class _Matrix:
     """`weight + scale * up @ down`, which is never formed. A quantised weight is unpacked for one product at a time."""
 
     def __init__(self, weight: Weight, lora: LowRank | None, dtype: torch.dtype) -> None:
         self.weight, self.lora, self.dtype = weight, lora, dtype
         if lora is not None:
-            self.down, self.up, self.scale = self._cast(lora.down), self._cast(lora.up), float(lora.scale)
-
-    def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype, memory_format=torch.contiguous_format).contiguous()
+            self.down, self.up, self.scale = _cast(lora.down, dtype), _cast(lora.up, dtype), float(lora.scale)
 
     def floats(self, picks: Picks) -> Tensor:
-        return self._cast(unpack(self.weight, picks.counts))
+        return _cast(unpack(self.weight, picks.counts), self.dtype)
 
     def _low(self, x: Tensor, picks: Picks) -> Tensor:
         return grouped_product(x, self.down, picks, scale=self.scale)
@@ -70,7 +72,7 @@ class _Matrix:
     def times(self, x: Tensor, picks: Picks) -> Tensor:
         out = grouped_product(x, self.floats(picks), picks)
         if self.lora is not None:
-            grouped_product(self._low(x, picks), self.up, picks, add_to=out)
+            grouped_product(self._low(x, picks), self.up, picks, out=out, add=True)
         return out
 
     def back(self, d_out: Tensor, picks: Picks) -> tuple[Tensor, Tensor | None]:
@@ -78,7 +80,7 @@ class _Matrix:
         d_in, d_low = grouped_product(d_out, self.floats(picks).mT, picks), None
         if self.lora is not None:
             d_low = grouped_product(d_out, self.up.mT, picks, scale=self.scale)
-            grouped_product(d_low, self.down.mT, picks, add_to=d_in)
+            grouped_product(d_low, self.down.mT, picks, out=d_in, add=True)
         return d_in, d_low
 
     def gradients(
@@ -126,7 +128,7 @@ class _Experts(torch.autograd.Function):
 
 
 def experts(x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool) -> Tensor:
-    ids, shares, count = routing.ids.contiguous(), routing.weights.contiguous(), weights.down.shape[0]
+    ids, shares = routing.ids.contiguous(), routing.weights.contiguous()
     device = x.device.type
     tokens = x.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weights.down.dtype)
     if gradients or weights.gate_up_lora or weights.down_lora:
@@ -134,6 +136,26 @@ def experts(x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool
         tensors = [tensor for weight, lora in pairs for tensor in (stored(weight), *(lora or (None, None))[:2])]
         return _Experts.apply(tokens.contiguous(), ids, shares, weights, *tensors).to(x.dtype)
 
-    (first, second), picks = _matrices(weights, tokens.dtype), sort_picks(ids, count)
-    inner = grouped_product(tokens.contiguous(), first.floats(picks), picks, gated=True)
-    return sum_picks(second.times(inner, picks), ids, shares, count).to(x.dtype)
+    return run_groups(tokens.contiguous(), Routing(ids, shares), [weights]).to(x.dtype)
+
+
+def run_groups(
+    x: Tensor,
+    routing: Routing,
+    groups: Sequence[ExpertWeights],
+    shared: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`residual + shared + experts(x)` for one or two groups without LoRA, routed as `route_groups` does."""
+    count = groups[0].down.shape[0]
+    picks, results = sort_picks(routing.ids, count * len(groups)), None
+
+    def floats(weight: Weight, group: int) -> Tensor:
+        stack = weight if isinstance(weight, Tensor) else unpack(weight, picks.counts[group * count :])
+        return _cast(stack, x.dtype)
+
+    for group, weights in enumerate(groups):
+        inner = grouped_product(x, floats(weights.gate_up, group), picks, gated=True, group=group)
+        results = grouped_product(inner, floats(weights.down, group), picks, out=results, group=group)
+    assert results is not None
+    return sum_picks(results, *routing, count * len(groups), shared, residual)

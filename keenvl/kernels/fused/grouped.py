@@ -16,9 +16,9 @@ from keenvl.kernels.fused.launch import blocks_of, dot_width, is_rehearsal, laun
 from keenvl.kernels.fused.routing import Picks
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group"])
 def _product_kernel(
-    x, weights, out, order, counts, scale,
+    x, weights, out, order, counts, group, scale,
     E: tl.constexpr, REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
     OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -26,6 +26,9 @@ def _product_kernel(
     # The host launches as many tiles as any routing could need. Each finds its expert from the counts.
     tile = tl.program_id(0) // tl.cdiv(OUT, BLOCK_N)
     experts = tl.arange(0, BLOCK_E)
+    if group > 0:
+        order += tl.sum(tl.load(counts + experts, mask=experts < E, other=0))
+        counts += E
     loads = tl.load(counts + experts, mask=experts < E, other=0)
     tiles = (loads + BLOCK_M - 1) // BLOCK_M
     before = tl.cumsum(tiles, axis=0) <= tile
@@ -72,15 +75,23 @@ _FLOAT32_TILES = (_Tile(math.inf, 16, 64, 32, 4),)  # no tensor cores
 
 
 def grouped_product(
-    x: Tensor, weights: Tensor, picks: Picks, gated: bool = False, add_to: Tensor | None = None, scale: float = 1.0
+    x: Tensor,
+    weights: Tensor,
+    picks: Picks,
+    gated: bool = False,
+    out: Tensor | None = None,
+    add: bool = False,
+    scale: float = 1.0,
+    group: int = 0,
 ) -> Tensor:
     """`x @ weights[expert].T` for each pick. `x` has a row for each token or each pick; `weights` may be transposed.
 
-    `gated` gives `silu(first half) * second half`.
+    `gated` gives `silu(first half) * second half`. Where `picks` are those of two groups, `group` is the one that has
+    these weights.
     """
-    count, experts = picks.order.numel(), picks.counts.numel()
-    height, depth = weights.shape[1] // (2 if gated else 1), x.shape[1]
-    out = x.new_empty((count, height)) if add_to is None else add_to
+    count, (experts, height, depth) = picks.order.numel(), weights.shape
+    height //= 2 if gated else 1
+    out = x.new_empty((count, height)) if out is None else out
     tiles = _FLOAT32_TILES if x.dtype == torch.float32 else _TILES
     # A rehearsal compiles every tile, so that no later prompt has to.
     for tile in tiles if is_rehearsal() else [next(tile for tile in tiles if count <= tile.most_picks * experts)]:
@@ -88,8 +99,8 @@ def grouped_product(
         stages = stages_that_fit(x.device, (tile.rows + tile.columns) * step * x.element_size(), most=4)
         launch(
             _product_kernel, ((count // tile.rows + min(experts, count)) * blocks_of(height, columns),),
-            x, weights, out, *picks, scale, experts, count // x.shape[0], height, depth, *weights.stride()[1:],
-            gated, add_to is not None, power_of_two(experts), tile.rows, columns, step,
+            x, weights, out, *picks, group, scale, experts, count // x.shape[0], height, depth, *weights.stride()[1:],
+            gated, add, power_of_two(experts), tile.rows, columns, step,
             num_warps=tile.warps, num_stages=stages,
         )  # fmt: skip
     return out
@@ -139,7 +150,7 @@ def grouped_outer(left: Tensor, right: Tensor, picks: Picks, like: Tensor) -> Te
 
 @triton.jit
 def _sum_picks_kernel(
-    results, ids, shares, out, E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr
+    results, ids, shares, shared, residual, out, E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -148,12 +159,24 @@ def _sum_picks_kernel(
         pick = token * K + slot
         values = tl.load(results + pick * H + columns, mask=(columns < H) & (tl.load(ids + pick) < E), other=0)
         total += values.to(tl.float32) * (1.0 if shares is None else tl.load(shares + pick).to(tl.float32))
+    if shared is not None:
+        total += tl.load(shared + token * H + columns, mask=columns < H, other=0).to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + token * H + columns, mask=columns < H, other=0).to(tl.float32)
     tl.store(out + token * H + columns, total, mask=columns < H)
 
 
-def sum_picks(results: Tensor, ids: Tensor, shares: Tensor | None, experts: int) -> Tensor:
-    """Each token's sum over its picks, weighted by `shares`."""
+def sum_picks(
+    results: Tensor,
+    ids: Tensor,
+    shares: Tensor | None,
+    experts: int,
+    shared: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Each token's sum over its picks, weighted by `shares`, plus its contiguous `shared` and `residual`."""
     (tokens, top_k), width = ids.shape, results.shape[1]
-    out = results.new_empty((tokens, width))
-    launch(_sum_picks_kernel, (tokens, blocks_of(width, 1024)), results, ids, shares, out, experts, top_k, width, 1024)
+    out = results.new_empty((tokens, width)) if residual is None else torch.empty_like(residual)
+    tensors = results, ids, shares, shared, residual, out
+    launch(_sum_picks_kernel, (tokens, blocks_of(width, 1024)), *tensors, experts, top_k, width, 1024)
     return out

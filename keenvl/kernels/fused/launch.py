@@ -69,33 +69,34 @@ def rehearsal(device: torch.device) -> Iterator[None]:
 # Triton takes as long to find a compiled kernel as to launch it, and prefill and training wait on the host.
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 _MOST_REMEMBERED = 4096
+_PLAIN = {int, float, bool, str, type(None)}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument; Triton itself would use the current device."""
-    device, rehearsed = arguments[0].device, _rehearsed.get()
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+    index, rehearsed = arguments[0].get_device(), _rehearsed.get()  # -1 in Triton's interpreter
+    if index >= 0 and index != torch._C._cuda_getDevice():
+        with torch.cuda.device(index):
             return launch(kernel, grid, *arguments, **options)
 
     # The key holds all that Triton could specialise on: each number, and each tensor's type and alignment.
-    traits = [(it.dtype, it.data_ptr() & 15) if isinstance(it, torch.Tensor) else it for it in arguments]
-    key = id(kernel), device, *traits, *options.items()
+    traits = [it if type(it) in _PLAIN else (it.dtype, it.data_ptr() & 15) for it in arguments]
+    key = id(kernel), index, *traits, *options.items()
     if rehearsed is None and (known := _compiled.get(key)):
         compiled, constants = known
-        stream, no_hooks = torch._C._cuda_getCurrentRawStream(device.index), (None, None, None)
+        stream, no_hooks = torch._C._cuda_getCurrentRawStream(index), (None, None, None)
         handles = stream, compiled.function, compiled.packed_metadata
         return compiled.run(*(*grid, 1, 1)[:3], *handles, *no_hooks, *arguments, *constants)
 
     if "OVERLAP" in kernel.arg_names:
-        options["OVERLAP"] = limits(device).overlaps
+        options["OVERLAP"] = limits(arguments[0].device).overlaps
         if options["OVERLAP"]:
             options["launch_pdl"] = True
     with _loading:
         compiled = kernel.run(*arguments, grid=grid, warmup=rehearsed is not None, **options)
     if rehearsed is not None:
         rehearsed.append(compiled)
-    elif device.type == "cuda":
+    elif index >= 0:
         if len(_compiled) >= _MOST_REMEMBERED:
             _compiled.clear()
         _compiled[key] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]

@@ -5,13 +5,13 @@ from torch import Tensor
 from keenvl.kernels.fused.attention import attend
 from keenvl.kernels.fused.decode_attention import decode_attend
 from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, rms_norm
-from keenvl.kernels.fused.experts import experts
+from keenvl.kernels.fused.experts import experts, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.launch import rehearsal
 from keenvl.kernels.fused.matvec import feed_forward, project
 from keenvl.kernels.fused.packed import unpack
-from keenvl.kernels.fused.rotary import rotate
-from keenvl.kernels.fused.routing import route, sort_picks
+from keenvl.kernels.fused.rotary import rotate, rotate_into
+from keenvl.kernels.fused.routing import route, route_groups, sort_picks
 from keenvl.kernels.fused.sampling import draw, exponential_noise
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
 from keenvl.kernels.packing import Weight
@@ -26,6 +26,10 @@ class TritonOps(ReferenceOps):
     project = staticmethod(project)
     feed_forward = staticmethod(feed_forward)
     decode_attend = staticmethod(decode_attend)
+    # And for prompts, which wait on the host for every launch.
+    rotate_into = staticmethod(rotate_into)
+    route_groups = staticmethod(route_groups)
+    run_groups = staticmethod(run_groups)
 
     draw = staticmethod(draw)
     exponential_noise = staticmethod(exponential_noise)

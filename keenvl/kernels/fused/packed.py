@@ -72,7 +72,7 @@ else:
         return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [addresses], tl.float32, True, 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["counts"])
 def _unpack_kernel(
     data, levels, counts, out,
     HEIGHT: tl.constexpr, IN: tl.constexpr, STRIDE: tl.constexpr, FORMAT: tl.constexpr,

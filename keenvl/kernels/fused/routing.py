@@ -1,5 +1,6 @@
 """Picking each token's experts, and sorting the picks by expert."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,12 +14,19 @@ from keenvl.kernels.operands import Routing
 
 @triton.jit
 def _route_kernel(
-    logits, bias, members, ids, weights, floor,
+    logits, bias, members, second_logits, second_bias, in_second, ids, weights, floor,
     E: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     experts = tl.arange(0, BLOCK_E)
+    first_id = 0
+    if in_second is not None:
+        await_previous(OVERLAP)
+        if tl.load(in_second + token):
+            logits, first_id = second_logits, E
+            if bias is not None:
+                bias = second_bias
     offset = tl.zeros((BLOCK_E,), tl.float32)
     if bias is not None:
         offset = tl.load(bias + experts, mask=experts < E, other=0).to(tl.float32)
@@ -38,16 +46,30 @@ def _route_kernel(
     if members is not None:
         member = tl.load(members + token)
         experts, shares = tl.where(member, experts, E), tl.where(member, shares, 0.0)
-    tl.store(ids + token * K + ranks, experts, mask=picked)
+    tl.store(ids + token * K + ranks, first_id + experts, mask=picked)
     tl.store(weights + token * K + ranks, shares, mask=picked)
 
 
-def route(logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
+def _route(logits: Tensor, *others: Tensor | None, top_k: int, floor: float) -> Routing:
     tokens, count = logits.shape
     routing = Routing(logits.new_empty((tokens, top_k), dtype=torch.int64), logits.new_empty((tokens, top_k)))
-    block = power_of_two(count)
-    launch(_route_kernel, (tokens,), logits, bias, members, *routing, floor, count, top_k, block, num_warps=8)
+    launch(_route_kernel, (tokens,), logits, *others, *routing, floor, count, top_k, power_of_two(count), num_warps=8)
     return routing
+
+
+def route(logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
+    return _route(logits, bias, members, None, None, None, top_k=top_k, floor=floor)
+
+
+def route_groups(
+    scores: Sequence[tuple[Tensor, Tensor | None]], top_k: int, floor: float, in_second: Tensor | None
+) -> Routing:
+    """Route each token within its own of one or two groups, given their logits and biases.
+
+    The second group's ids follow the first's.
+    """
+    first, second, *_ = *scores, (None, None)
+    return _route(*first, None, *second, in_second, top_k=top_k, floor=floor)
 
 
 @triton.jit(do_not_specialize=["picks"])

@@ -38,7 +38,7 @@ class Attention(Adaptable):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         ops, rotation, rows = context.ops, context.rotation, query.shape[:2]
-        query, key, value = (x.flatten(0, 1).unflatten(1, (-1, self.head_width)) for x in (query, key, value))
+        query, key, value = (x.reshape(rows.numel(), -1, self.head_width) for x in (query, key, value))
         norms = None
         if self.q_norm is not None and self.k_norm is not None:
             if is_bare(self.q_norm, RMSNorm) and is_bare(self.k_norm, RMSNorm):
@@ -49,6 +49,12 @@ class Attention(Adaptable):
         if isinstance(context.attention, CacheTable):
             mixed = context.triton.decode_attend(query, key, value, rotation, norms, context.attention, self.layer)
             return mixed.view(*rows, -1)
+
+        if ops.fuses and context.cache is not None:
+            cache = context.cache[self.layer]
+            past = cache.make_room(key, *rows)
+            query = context.triton.rotate_into(cache.buffer, past, query, key, value, rotation, norms)
+            return ops.attend(query, *cache.contents(), context.attention).flatten(2)
 
         query_norm, key_norm = norms or (None, None)
         query = ops.rotate(query, rotation, query_norm).unflatten(0, rows)

@@ -40,14 +40,16 @@ class Context:
         return cast("TritonOps", self.ops)
 
     def takes_matvec(self, most_tokens: int = FEW_TOKENS) -> bool:
-        return self.ops.fuses and len(self.rotation.cos) <= most_tokens
+        return self.ops.fuses and self.rotation.cos.shape[0] <= most_tokens
 
 
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook or a replaced `forward` (accelerate's, say) relies on `module` being called."""
+    if module._forward_pre_hooks or "forward" in vars(module):
+        return True
     # Gradient checkpointing leaves a hook on the embeddings that does nothing without gradients.
-    hooks = [hook for hook in module._forward_hooks.values() if "inputs_require_grad" not in repr(hook)]
-    return bool(hooks or module._forward_pre_hooks) or "forward" in vars(module)
+    hooks = module._forward_hooks
+    return bool(hooks) and any("inputs_require_grad" not in repr(hook) for hook in hooks.values())
 
 
 def is_bare(module: Any, kind: type[nn.Module]) -> bool:

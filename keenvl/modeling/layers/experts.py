@@ -116,19 +116,48 @@ class SparseMLP(ExpertGroup):
         return out if self.shared_experts is None else out + self.shared_experts(x, context), logits
 
     def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
-        """`hidden + self(norm(hidden))` on the matrix-vector kernels, which take text tokens."""
-        group, (experts, loras) = self.groups[0], unwrap_experts(self.groups[0].experts)
-        if context.is_visual is not None or loras or not context.backends.allows_triton_experts:
+        """`hidden + self(norm(hidden))` in fewer kernels; None if a router or a group of experts has to be called."""
+        if not context.backends.allows_triton_experts:
             return None
-        if not (is_bare(group.gate, Router) and is_bare(experts, Experts)):
-            return None
+        parts = []
+        for group in self.groups[: 1 if context.is_visual is None else None]:
+            router, (experts, loras) = group.gate, unwrap_experts(group.experts)
+            if loras or not (is_bare(router, Router) and is_bare(experts, Experts)):
+                return None
+            parts.append((router, experts))
+        if context.takes_matvec() and context.is_visual is None:
+            return self._on_matvec(hidden, norm, context, *parts[0])
+        return self._in_one_pass(hidden, norm, context, parts)
+
+    def _on_matvec(
+        self, hidden: Tensor, norm: RMSNorm, context: Context, router: Router, experts: Experts
+    ) -> Tensor | None:
         shared = self.shared_experts.operand() if self.shared_experts and is_bare(self.shared_experts, MLP) else None
         weights = *experts.operand[:2], *(shared or ())
         if (self.shared_experts is not None and shared is None) or len(set(map(format_of, weights))) > 1:
             return None
 
         x = hidden.flatten(0, 1)
-        logits = context.triton.project(x, [group.gate.weight], norm.operand, dtype=torch.float32)
+        logits = context.triton.project(x, [router.weight], norm.operand, dtype=torch.float32)
         context.backends.record("experts", "triton")
-        with experts.on_device(group.gate.pick(logits, context), context) as routed:
+        with experts.on_device(router.pick(logits, context), context) as routed:
             return context.triton.feed_forward(x, norm.operand, shared, routed).view_as(hidden)
+
+    def _in_one_pass(
+        self, hidden: Tensor, norm: RMSNorm, context: Context, parts: list[tuple[Router, Experts]]
+    ) -> Tensor | None:
+        """Both groups share one routing, one sort and one sum, which also adds the shared experts and the residual."""
+        ops, norm_operand, spec = context.triton, norm.operand, parts[0][0].spec
+        groups, flat = [experts.operand for _, experts in parts], hidden.flatten(0, 1)
+        for (_, experts), weights in zip(parts, groups, strict=True):
+            same_dtype = weights.down.dtype == norm_operand.weight.dtype == hidden.dtype
+            if not same_dtype or experts.cache is not None or context.backends.takes_hub(flat, weights):
+                return None
+
+        normed = ops.rms_norm(hidden, norm_operand)
+        x, mlp = normed.flatten(0, 1), self.shared_experts
+        scores = [(router.score(x, context), router.offsets()) for router, _ in parts]
+        routing = ops.route_groups(scores, spec.top_k, spec.weight_floor, context.is_visual)
+        context.backends.record("experts", "triton")
+        shared = None if mlp is None else mlp(normed, context).contiguous()
+        return ops.run_groups(x, routing, groups, shared, hidden)

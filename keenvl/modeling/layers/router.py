@@ -1,3 +1,4 @@
+import contextlib
 from collections.abc import Callable
 from typing import Self
 
@@ -41,16 +42,21 @@ class Router(nn.Module):
         self.moe_statics = CorrectionBias(spec.experts) if spec.correction_bias else None
 
     def forward(self, x: Tensor, context: Context, members: Tensor | None) -> tuple[Tensor, Routing]:
-        if context.takes_matvec(_MATVEC_TOKENS):
-            logits = context.triton.project(x.contiguous(), [self.weight.contiguous()], dtype=torch.float32)
-        else:
-            with torch.autocast(x.device.type, enabled=False):
-                logits = F.linear(x.float(), self.weight.float())
+        logits = self.score(x, context)
         return logits, self.pick(logits, context, members)
 
+    def score(self, x: Tensor, context: Context) -> Tensor:
+        if context.takes_matvec(_MATVEC_TOKENS):
+            return context.triton.project(x.contiguous(), [self.weight.contiguous()], dtype=torch.float32)
+        kind = x.device.type
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
+            return F.linear(x.float(), self.weight.float())
+
+    def offsets(self) -> Tensor | None:
+        return None if self.moe_statics is None else self.moe_statics()
+
     def pick(self, logits: Tensor, context: Context, members: Tensor | None = None) -> Routing:
-        bias = None if self.moe_statics is None else self.moe_statics()
-        return context.ops.route(logits, bias, self.spec.top_k, self.spec.weight_floor, members)
+        return context.ops.route(logits, self.offsets(), self.spec.top_k, self.spec.weight_floor, members)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `model.to(...)` to another device but not to a narrower dtype, which would change the picks."""

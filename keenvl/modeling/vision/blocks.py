@@ -26,7 +26,8 @@ class TowerLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        weight = self.weight
+        return F.linear(x if x.dtype == weight.dtype else x.to(weight.dtype), weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"a tower's layer, {self.weight.shape[1]} -> {self.weight.shape[0]}, bias={self.bias is not None}"
@@ -64,7 +65,8 @@ class TowerAttention(nn.Module):
         self.proj = TowerLinear(spec.hidden, spec.hidden, bias=not spec.llama_style)
 
     def forward(self, x: Tensor, ops: ReferenceOps, plan: AttentionPlan, rotation: Rotation | None) -> Tensor:
-        query_key, value = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).split([2 * self.heads, self.heads], dim=2)
+        heads = self.qkv(x).view(*x.shape[:2], 3 * self.heads, -1)
+        query_key, value = heads.split_with_sizes([2 * self.heads, self.heads], dim=2)
         if rotation is not None:
             query_key = ops.rotate(query_key.flatten(0, 1), rotation.on(x.device)).view_as(query_key)
         query, key = query_key.chunk(2, dim=2)
