@@ -76,7 +76,7 @@ def levels_on(kind: str, device: torch.device) -> Tensor:
 def _pack_rows(rows: Tensor, packing: Packing) -> Tensor:
     rows = F.pad(rows.float(), (0, packing.blocks * BLOCK - packing.width)).contiguous()
     if packing.kind == "int8":
-        scales = rows.abs().amax(1, keepdim=True) / 127
+        scales = rows.abs().amax(1, keepdim=True) * (1 / 127)  # as a GPU divides, so a CPU gives the same bytes
         parts = [(rows / scales).nan_to_num().round().to(torch.int8), scales]
     else:
         from bitsandbytes.functional import quantize_4bit

@@ -29,6 +29,12 @@ def test_8_bit_weights_are_within_half_a_step():
     assert ((round_trip(weight, "int8") - weight).abs() <= weight.abs().amax(1, keepdim=True) / 254 + 1e-6).all()
 
 
+@pytest.mark.gpu
+def test_8_bit_weights_are_the_same_bytes_on_a_cpu_and_a_gpu():
+    weight, packing = torch.randn(1000, 70), Packing("int8", False, 70, torch.float32)
+    assert torch.equal(pack(weight.cuda(), packing).cpu(), pack(weight, packing))
+
+
 @pytest.mark.parametrize(("kind", "double"), [("nf4", False), ("nf4", True), ("fp4", True), ("int8", False)])
 def test_zeros_stay_zeros(kind, double):
     weight = torch.zeros(2, 100)

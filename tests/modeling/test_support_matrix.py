@@ -22,7 +22,7 @@ def pair(ernie, name, place, tmp_path):
     if name:
         options["quantization_config"] = BitsAndBytesConfig(**SETTINGS[name])
     # Quantised where the other one is, because a CPU and a GPU round a tie differently.
-    plain = ernie.load(**options, device_map="cpu" if place in ("cpu", "disk") else 0).cpu()
+    plain = ernie.load(**options, device_map=0 if place != "cpu" and torch.cuda.is_available() else "cpu").cpu()
     if place == "experts":
         size = Footprint.of(plain)
         room = size.dense + size.working + size.largest_group + 2 * size.slot
