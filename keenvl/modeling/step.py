@@ -15,7 +15,7 @@ from keenvl.modeling.layers.context import FEW_TOKENS, is_bare, is_observed
 from keenvl.modeling.layers.weights import is_plain_lora
 from keenvl.modeling.prompt import Prompt
 
-_CAPTURABLE = (nn.Linear, nn.Embedding, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity)
+_CAPTURABLE = {nn.Linear, nn.Embedding, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity}
 _OWN_PACKAGE = __name__.rpartition(".")[0]
 
 
@@ -61,14 +61,15 @@ class DecodeStep:
         backends, decoder = self.backbone.backends, self.backbone.decoder
         if not (decoder.norm.weight.is_cuda and backends.allows_triton_experts) or torch.is_autocast_enabled("cuda"):
             return None
-        signature: list[object] = []
-        for module in (modules := [decoder, self.head]):  # `modules()` spends as long on their names
-            modules.extend(child for child in module._modules.values() if child is not None)
-            if is_observed(module) or (state := _state_of(module)) is None:
-                return None
-            signature.append(state)
-            signature.extend((w.data_ptr(), w.dtype, w.shape) for w in module._parameters.values() if w is not None)
-        return tuple(signature)
+        modules: list[Any] = [decoder, self.head]
+        for module in modules:  # every request pays for this walk, and `modules()` spends as long again on names
+            if module._modules:
+                modules += [child for child in module._modules.values() if child is not None]
+        states = list(map(_state_of, modules))
+        if None in states or any(map(is_observed, modules)):
+            return None
+        weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
+        return *states, *[(weight.data_ptr(), weight.dtype, weight.shape) for weight in weights]
 
 
 def _state_of(module: Any) -> object:
