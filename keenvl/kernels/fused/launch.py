@@ -23,8 +23,8 @@ class Limits(NamedTuple):
 
 @functools.cache
 def limits(device: torch.device) -> Limits:
-    if device.type != "cuda":  # Triton's interpreter
-        return Limits(processors=8, shared_bytes=100 * 1024, overlaps=False)
+    if device.type != "cuda":  # Triton's interpreter, with the least shared memory of any supported card
+        return Limits(processors=8, shared_bytes=99 * 1024, overlaps=False)
     properties: Any = torch.cuda.get_device_properties(device)
     return Limits(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
 

@@ -1,0 +1,82 @@
+"""Every kernel compiles in float16 for the cards with the least shared memory, and fits in it. This needs no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from keenvl.kernels.backends import triton_ops
+from keenvl.kernels.operands import AttentionPlan, CacheTable, ExpertWeights, LowRank, Norm, Rotation, Span, Warping
+from keenvl.kernels.packing import Packed, Packing
+
+triton = pytest.importorskip("triton")
+ROOT = Path(__file__).parents[2]
+CAPABILITY, SHARED_BYTES = 86, 99 * 1024  # an RTX 3090. Ada has the same limit, and an A100 a higher one
+
+
+def blank(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype)  # never read or written, so it takes no memory
+
+
+def launch_at_ernies_widths():
+    from keenvl.kernels.fused.training import DifferentiableOps
+
+    ops, x, norm = triton_ops(), blank(2, 2560), Norm(blank(2560), 1e-5)
+    integers, logits = blank(2, dtype=torch.int64), blank(2, 64, dtype=torch.float32)
+    rotation, heads = Rotation(*blank(2, 2, 128, dtype=torch.float32), True), (blank(2, 20, 128), *blank(2, 2, 4, 128))
+    experts, packing = ExpertWeights(blank(64, 3072, 2560), blank(64, 2560, 1536)), Packing("nf4", True, 2560, x.dtype)
+    packed = Packed(blank(2560, packing.row_bytes, dtype=torch.uint8), packing)
+
+    ops.activate(ops.rms_norm(x, norm), "silu", x)
+    ops.rotate(heads[0], rotation)
+    ops.rotate_into(blank(1, 9, 2, 4, 128), 0, *heads, rotation, None)
+    for width, causal in ((128, True), (80, False)):
+        ops.attend(*blank(3, 1, 256, 16, width), AttentionPlan([Span(0, 0, 256)], causal))
+    ops.decode_attend(*heads, rotation, None, CacheTable(integers[None], integers, integers), 0)
+    ops.project(x, [packed], norm)
+    ops.unpack(packed)
+    ops.feed_forward(x, norm, None, (experts, routing := ops.route(logits, None, 6, 0.0, None)))
+    ops.experts(x, routing, experts)
+    ops.assign_slots(routing.ids, integers, integers, integers)
+    ops.copy_experts(experts.down, experts.down, integers, integers)
+    ops.draw(noise := ops.exponential_noise(integers, 103424), noise, Warping(), integers.bool())
+
+    training, lora = DifferentiableOps(), LowRank(blank(64, 16, 1536).requires_grad_(), blank(64, 2560, 16), 1.0)
+    routing = training.route(logits.requires_grad_(), None, 6, 0.0, None)
+    training.experts(x.requires_grad_(), routing, experts._replace(down_lora=lora)).sum().backward()
+
+
+def shared_bytes_by_kernel():
+    from triton.backends.compiler import GPUTarget
+
+    from keenvl.kernels.fused import launch
+
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", CAPABILITY, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(card)
+    launch._rehearsed.set(compiled := [])  # compile every tile, and run nothing
+    launch_at_ernies_widths()
+    return {it.name: it.metadata.shared for it in sorted(compiled, key=lambda it: it.metadata.shared)}
+
+
+def test_every_kernel_compiles_for_ampere_and_fits_in_its_shared_memory():
+    # In another process, because Triton chooses its interpreter once, on import.
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    out = subprocess.check_output([sys.executable, "-m", __name__], cwd=ROOT, env=environment)
+    shared = json.loads(out.splitlines()[-1])
+    source = "".join(file.read_text() for file in ROOT.glob("keenvl/kernels/fused/*.py"))
+    assert shared.keys() == set(re.findall(r"^def (_\w+_kernel)\(", source, re.MULTILINE))
+    assert max(shared.values()) <= SHARED_BYTES, shared
+
+
+if __name__ == "__main__":
+    print(json.dumps(shared_bytes_by_kernel()))
