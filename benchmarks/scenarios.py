@@ -1,9 +1,13 @@
 """How keenvl's speed and memory hold up away from the plain greedy workload.
 
-python -m benchmarks.scenarios ernie-28b
+    python -m benchmarks.scenarios ernie-28b
+    python -m benchmarks.scenarios ernie-28b qwen3-vl-2b --only decoding
+
+Triton's cache is left as it is, so a second run's `first_call` is that of a full cache.
 """
 
 import argparse
+import gc
 import json
 import random
 from collections.abc import Callable, Iterator
@@ -31,6 +35,10 @@ class Sink(BaseStreamer):
 
 def generate(model: Any, inputs: dict[str, Any], count: int) -> None:
     model.generate(**inputs, max_new_tokens=count, min_new_tokens=count, pad_token_id=0)
+
+
+def first_call(model: Any) -> Iterator[dict[str, Any]]:
+    yield {"first_call_s": round(seconds(partial(generate, model, make_inputs(model, 1), 65), 1), 1)}
 
 
 def decoding(model: Any) -> Iterator[dict[str, Any]]:
@@ -75,19 +83,25 @@ def varied_calls(model: Any) -> Iterator[dict[str, Any]]:
 
 
 SCENARIOS: dict[str, Callable[[Any], Iterator[dict[str, Any]]]] = {
-    scenario.__name__: scenario for scenario in (decoding, prompt_memory, varied_calls)
+    scenario.__name__: scenario for scenario in (first_call, decoding, prompt_memory, varied_calls)
 }
+
+
+def run(shape: str, scenarios: list[str]) -> None:
+    model = build(shape, "cuda")
+    for name in scenarios:
+        for line in SCENARIOS[name](model):
+            print(json.dumps({"shape": shape, **line}), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     arguments = parser.parse_args()
-    model = build(arguments.shape, "cuda")
-    for name in arguments.only:
-        for line in SCENARIOS[name](model):
-            print(json.dumps(line), flush=True)
+    for shape in arguments.shapes:
+        run(shape, arguments.only)
+        gc.collect()
 
 
 if __name__ == "__main__":
