@@ -78,9 +78,9 @@ class Sampler:
         """Each row's token, and whether its scores were fit to choose from."""
         seeds = [request.random.getrandbits(63) for request in requests] if self._settings.do_sample else []
         if seeds and self._uses_triton:
-            ops, failed = triton_ops(), scores.new_zeros(len(scores), dtype=torch.bool)
-            noise = ops.exponential_noise(upload(seeds, self._device), scores.shape[1])
-            return ops.draw(scores.contiguous(), noise, self._warping, failed), ~failed
+            noise = triton_ops().exponential_noise(upload(seeds, self._device), scores.shape[1])
+            tokens, failed = triton_ops().draw(scores.contiguous(), noise, self._warping)
+            return tokens, ~failed
         best, tokens = scores.max(dim=1)
         return draw(scores.softmax(dim=1), seeds) if seeds else tokens, best.isfinite()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from keenvl.generation.cache import CONTENT, NEXT_POSITION, adopt
-from keenvl.generation.drawing import Drawing
+from keenvl.generation.drawing import CheckedStreamer, Drawing
 from keenvl.generation.graphs import DecodeSession, generating
 from keenvl.generation.reuse import holds_pictures_of, keep_common_prefix, weights_stamp
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
@@ -98,11 +98,13 @@ class Generating(Batched):
         if not (on_triton and generation_config.do_sample) or generation_config.output_scores:
             return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
 
-        drawing, greedy = Drawing(logits_processor, len(input_ids), input_ids.device), copy.copy(generation_config)
+        drawing, greedy = Drawing(logits_processor), copy.copy(generation_config)
         greedy.do_sample = False
         criteria = StoppingCriteriaList([*stopping_criteria, drawing.has_failed])
+        if kwargs.get("streamer") is not None:
+            kwargs["streamer"] = CheckedStreamer(kwargs["streamer"], drawing)
         out = super()._sample(input_ids, drawing, criteria, greedy, **kwargs)
-        drawing.check()
+        drawing.check(getattr(out, "sequences", out).shape[1] - input_ids.shape[1])
         return out
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:

@@ -3,11 +3,16 @@
 import copy
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from transformers import DynamicCache
+from transformers.generation.utils import DeferredStopCheck
 
+from keenvl.modeling.layers.norm import RMSNorm
+from keenvl.modeling.vision.blocks import TowerLinear
 from tests.support.tiny import picture, prompts, turn
 
 pytest.importorskip("triton")
@@ -28,6 +33,14 @@ def assert_same_answer(fast, plain, inputs, **options):
     return ours
 
 
+def around_the_picture(inputs):
+    """The first row's picture and a token on either side of it, with no padding."""
+    kept = inputs["mm_token_type_ids"][0].nonzero()
+    inputs |= {name: x[:, kept.min() - 1 : kept.max() + 2] for name, x in inputs.items() if "_ids" in name}
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    return inputs
+
+
 def on_every_family_with_a_gpu(test):
     """The interpreter is slow, so it takes the two families that between them have every feature."""
     others = [pytest.param(name, marks=pytest.mark.gpu) for name in ("smolvlm", "qwen3_vl", "lightonocr")]
@@ -38,10 +51,9 @@ def on_every_family_with_a_gpu(test):
 def test_padded_batch(tiny_of, family):
     tiny = tiny_of(family)
     fast, inputs = load_fast(tiny), tiny.inputs([turn(picture(60, 60))], [turn("Hello")])
-    if not ON_GPU:  # keep the picture and a token on either side of it
-        kept = inputs["mm_token_type_ids"][0].nonzero()
-        inputs |= {name: x[:, kept.min() - 1 : kept.max() + 2] for name, x in inputs.items() if "_ids" in name}
-        inputs["attention_mask"] = (torch.arange(inputs["input_ids"].shape[1]) >= torch.tensor([[0], [3]])).long()
+    if not ON_GPU:
+        inputs = around_the_picture(inputs)
+        inputs["attention_mask"][1, :3] = 0
     assert_same_answer(fast, tiny.model, inputs, max_new_tokens=12 if ON_GPU else 2)
     assert fast.backends_used()["attention"] == ["triton"]
     assert fast.backends_used()["decoding"] == ["cuda_graph" if ON_GPU else "eager"]
@@ -50,7 +62,8 @@ def test_padded_batch(tiny_of, family):
 @pytest.mark.parametrize("more", [{}, pytest.param({"min_p": 0.3, "repetition_penalty": 1.5}, marks=pytest.mark.gpu)])
 def test_a_seed_samples_the_tokens_that_transformers_own_draw_gives(ernie, monkeypatch, more):
     fast, ids = load_fast(ernie), torch.tensor([[5], [6], [7]] if ON_GPU else [[5]], device=DEVICE)
-    options = {"do_sample": True, "temperature": 2.0, "top_k": 9, "top_p": 0.8, "max_new_tokens": 40 if ON_GPU else 1}
+    options = {"do_sample": True, "temperature": np.float64(2), "top_k": 9, "top_p": 0.8}
+    options["max_new_tokens"] = 40 if ON_GPU else 1
 
     def sample(**outputs):
         torch.manual_seed(1)
@@ -64,18 +77,49 @@ def test_a_seed_samples_the_tokens_that_transformers_own_draw_gives(ernie, monke
     assert torch.equal(torch.stack(ours.logits), torch.stack(expected.logits))
 
 
-def test_sampling_from_nan_stops_with_an_error(ernie):
-    steps = []
+class TestSamplingFromNaN:
+    @pytest.fixture(autouse=True)
+    def stop_a_step_late_as_on_a_gpu(self, monkeypatch):
+        if not ON_GPU:
+            monkeypatch.setattr(DeferredStopCheck, "is_supported", lambda *args, **kwargs: True)
+            monkeypatch.setattr(torch, "Event", Mock())
 
-    def spoil(ids, scores):
-        steps.append(ids)
-        return scores * torch.nan
+    def sample(self, ernie, streamer, **options):
+        """Token 7, and then NaN in the first row."""
 
-    with pytest.raises(ValueError, match="not finite"):
-        load_fast(ernie).generate(
-            torch.tensor([[5]], device=DEVICE), do_sample=True, logits_processor=[spoil], max_new_tokens=9
-        )
-    assert len(steps) <= 3
+        def spoil(ids, scores):
+            scores = torch.full_like(scores, -torch.inf)
+            scores[:, 7] = 0
+            scores[0, 9] = torch.nan if ids.shape[1] > 1 else -torch.inf
+            return scores
+
+        options |= {"do_sample": True, "logits_processor": [spoil], "max_new_tokens": 9, "streamer": streamer}
+        return load_fast(ernie).generate(torch.tensor([[5]], device=DEVICE), **options)
+
+    def test_is_an_error(self, ernie):
+        with pytest.raises(ValueError, match="not finite"):
+            self.sample(ernie, None)
+
+    def test_streams_no_made_up_token_and_no_end(self, ernie):
+        with pytest.raises(ValueError, match="not finite"):
+            self.sample(ernie, streamer := Mock())
+        assert [(name, *map(int, args)) for name, args, _ in streamer.method_calls] == [("put", 5), ("put", 7)]
+
+    def test_is_harmless_in_the_step_after_the_end(self, ernie):
+        assert self.sample(ernie, streamer := Mock(), eos_token_id=7).tolist() == [[5, 7]]
+        assert [name for name, *_ in streamer.method_calls] == ["put", "put", "end"]
+
+
+def test_hooks_may_return_any_layout(ernie):
+    fast, plain = load_fast(ernie), ernie.load()
+    for module in fast.modules():
+        if isinstance(module, torch.nn.Linear | TowerLinear | RMSNorm):
+            module.register_forward_hook(lambda module, args, out: out.mT.contiguous().mT)
+    for layers in (model.get_decoder().layers for model in (fast, plain)):
+        for module in (layers[0].mlp.up_proj, layers[1].mlp.shared_experts):
+            module.register_forward_hook(lambda module, args, out: out.mean(1, keepdim=True))
+    inputs = around_the_picture(ernie.inputs([turn(picture(60, 60))]))
+    assert_same_answer(fast, plain, inputs, max_new_tokens=3 if ON_GPU else 1)
 
 
 @pytest.mark.gpu

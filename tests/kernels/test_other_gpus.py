@@ -45,7 +45,7 @@ def launch_at_ernies_widths():
     ops.experts(x, routing, experts)
     ops.assign_slots(routing.ids, integers, integers, integers)
     ops.copy_experts(experts.down, experts.down, integers, integers)
-    ops.draw(noise := ops.exponential_noise(integers, 103424), noise, Warping(), integers.bool())
+    ops.draw(noise := ops.exponential_noise(integers, 103424), noise, Warping())
 
     training, lora = DifferentiableOps(), LowRank(blank(64, 16, 1536).requires_grad_(), blank(64, 2560, 16), 1.0)
     routing = training.route(logits.requires_grad_(), None, 6, 0.0, None)

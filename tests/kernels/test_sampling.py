@@ -18,8 +18,8 @@ def several_steps_a_row(monkeypatch):
 
 
 def draw(scores, noise, **warping):
-    failed = torch.zeros(len(scores), dtype=torch.bool, device=DEVICE)
-    return triton_ops().draw(scores, noise, Warping(**warping), failed).tolist(), failed.tolist()
+    tokens, failed = triton_ops().draw(scores, noise, Warping(**warping))
+    return tokens.tolist(), failed.tolist()
 
 
 def warped(scores, temperature=1.0, top_k=None, top_p=1.0):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import blocks_of, dot_width, launch, stages_that_fit
+from keenvl.kernels.fused.launch import blocks_of, dot_width, launch, stages_that_fit, with_dense_heads
 from keenvl.kernels.operands import AttentionPlan
 
 # Finite, so that a row with no visible key yet gives no NaN.
@@ -112,7 +112,7 @@ def _tiles(query: Tensor, padded_width: int) -> dict[str, int]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
-    """Each token's heads must be contiguous; rows and tokens may have any stride."""
+    query, key, value = map(with_dense_heads, (query, key, value))
     rows, new, heads, width = query.shape
     past = key.shape[1] - new
     lengths = [max(0, stop - max(start, past)) for _, start, stop in plan.spans]

@@ -9,7 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.attention import VERY_NEGATIVE, score_scale, softmax_step
-from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, release_next
+from keenvl.kernels.fused.launch import (
+    await_previous,
+    blocks_of,
+    dot_width,
+    launch,
+    limits,
+    release_next,
+    with_dense_heads,
+)
 from keenvl.kernels.fused.rotary import load_rotated
 from keenvl.kernels.operands import CacheTable, Norm, Rotation
 
@@ -97,6 +105,7 @@ def decode_attend(
     table: CacheTable,
     layer: int,
 ) -> Tensor:
+    query, key, value = map(with_dense_heads, (query, key, value))
     rows, heads, width = query.shape
     kv_heads = key.shape[1]
     splits = min(MAX_SPLITS, blocks_of(2 * limits(query.device).processors, rows * kv_heads))

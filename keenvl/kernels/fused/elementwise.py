@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import blocks_of, launch, power_of_two
+from keenvl.kernels.fused.launch import blocks_of, launch, power_of_two, with_dense_rows
 from keenvl.kernels.operands import Norm
 
 # Activations of the form x * sigmoid(slope * x). PyTorch's GELUs are single kernels already.
@@ -43,9 +43,11 @@ def _activation_kernel(x, factor, out, x_stride, factor_stride, slope, W: tl.con
 
 def activate(x: Tensor, activation: str, factor: Tensor | None) -> Tensor:
     """The inputs may be column slices of a wider tensor."""
+    if factor is not None and factor.shape != x.shape:
+        x, factor = torch.broadcast_tensors(x, factor)
     out, width = torch.empty_like(x, memory_format=torch.contiguous_format), x.shape[-1]
-    x = x.reshape(-1, width)
-    factor = None if factor is None else factor.reshape(-1, width)
+    x = with_dense_rows(x.reshape(-1, width))
+    factor = None if factor is None else with_dense_rows(factor.reshape(-1, width))
     strides = x.stride(0), 0 if factor is None else factor.stride(0)
     grid = x.shape[0], blocks_of(width, 1024)
     launch(_activation_kernel, grid, x, factor, out, *strides, SIGMOID_SLOPES[activation], width, 1024)

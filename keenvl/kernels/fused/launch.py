@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
@@ -32,6 +33,16 @@ def limits(device: torch.device) -> Limits:
 def stages_that_fit(device: torch.device, stage_bytes: int, most: int, other_bytes: int = 0) -> int:
     """The deepest load pipeline that shared memory holds."""
     return max(1, min(most, (limits(device).shared_bytes - other_bytes) // stage_bytes))
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    """`x`, copied unless its last axis is contiguous. A user's hook can hand a kernel any layout."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def with_dense_heads(x: Tensor) -> Tensor:
+    """The same for the last two axes of [..., heads, D]."""
+    return x if x.stride()[-2:] == (x.shape[-1], 1) else x.contiguous()
 
 
 _rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
@@ -69,7 +80,7 @@ def rehearsal(device: torch.device) -> Iterator[None]:
 # Triton takes as long to find a compiled kernel as to launch it, and prefill and training wait on the host.
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 _MOST_REMEMBERED = 4096
-_PLAIN = {int, float, bool, str, type(None)}
+_PLAIN = int, float, str, type(None)  # asking whether these are tensors is slow
 
 
 def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
@@ -80,7 +91,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: An
             return launch(kernel, grid, *arguments, **options)
 
     # The key holds all that Triton could specialise on: each number, and each tensor's type and alignment.
-    traits = [it if type(it) in _PLAIN else (it.dtype, it.data_ptr() & 15) for it in arguments]
+    traits = [it if isinstance(it, _PLAIN) else (it.dtype, it.data_ptr() & 15) for it in arguments]
     key = id(kernel), index, *traits, *options.items()
     if rehearsed is None and (known := _compiled.get(key)):
         compiled, constants = known

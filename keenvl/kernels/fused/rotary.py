@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import launch
+from keenvl.kernels.fused.launch import launch, with_dense_heads
 from keenvl.kernels.operands import Norm, Rotation
 
 
@@ -46,7 +46,7 @@ def _rotate_kernel(x, cos, sin, norm, out, x_stride, eps, HEADS: tl.constexpr, D
 
 
 def rotate(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:
-    tokens, heads, width = x.shape
+    x, (tokens, heads, width) = with_dense_heads(x), x.shape
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     weight, eps = norm or (None, 0.0)
     tensors = x, rotation.cos, rotation.sin, weight, out
@@ -82,6 +82,7 @@ def rotate_into(
 
     The heads are [B * T, heads, D], and the rotated queries are returned as [B, T, Q, D].
     """
+    query, key, value = map(with_dense_heads, (query, key, value))
     (rows, capacity, _, kv_heads, width), (tokens, heads, _) = cache.shape, query.shape
     out = query.new_empty((rows, tokens // rows, heads, width))
     query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)

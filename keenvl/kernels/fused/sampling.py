@@ -76,9 +76,9 @@ def _draw_kernel(scores, noise, winners, failed, sharpness, top_k, top_p, V: tl.
         score = tl.load(scores + tokens, mask=tokens < V, other=-INF)
         peaks = tl.maximum(peaks, tl.where(score == score, score, INF))
     peak = tl.max(peaks)
+    tl.store(failed + row, tl.abs(peak) == INF)
     if tl.abs(peak) == INF:
         tl.store(winners + row, 0)
-        tl.store(failed + row, True)
         return
 
     floor = tl.full((), -INF, tl.float32)
@@ -93,19 +93,20 @@ def _draw_kernel(scores, noise, winners, failed, sharpness, top_k, top_p, V: tl.
     tl.store(winners + row, winner)
 
 
-def draw(scores: Tensor, noise: Tensor, warping: Warping, failed: Tensor) -> Tensor:
+def draw(scores: Tensor, noise: Tensor, warping: Warping) -> tuple[Tensor, Tensor]:
     """A token for each row of contiguous float32 `scores` [B, V], given exponential `noise` of that shape.
 
-    A row whose best score is not finite, or that holds a NaN, gets token 0 and sets its flag in `failed` [B].
+    Also returns which rows failed, because their best score is not finite or they hold a NaN. Those get token 0.
     """
     rows, vocabulary = scores.shape
-    winners, lanes = scores.new_empty(rows, dtype=torch.int64), min(LANES, power_of_two(vocabulary))
-    sharpness = min(max(1 / warping.temperature, _FLOAT32.tiny), _FLOAT32.max / 2)
+    winners, failed = scores.new_empty(rows, dtype=torch.int64), scores.new_empty(rows, dtype=torch.bool)
+    lanes = min(LANES, power_of_two(vocabulary))
+    sharpness = min(max(1 / float(warping.temperature), _FLOAT32.tiny), _FLOAT32.max / 2)
     limits = min(warping.top_k or vocabulary, vocabulary), float(warping.top_p)
     launch(
         _draw_kernel, (rows,), scores, noise, winners, failed, sharpness, *limits, vocabulary, lanes, num_warps=WARPS
     )
-    return winners
+    return winners, failed
 
 
 @triton.jit
