@@ -18,7 +18,7 @@ from keenvl.kernels.fused.launch import (
     release_next,
     with_dense_heads,
 )
-from keenvl.kernels.fused.rotary import load_rotated
+from keenvl.kernels.fused.rotary import head_norm_arguments, load_rotated
 from keenvl.kernels.operands import CacheTable, Norm, Rotation
 
 MAX_SPLITS = 64
@@ -111,7 +111,7 @@ def decode_attend(
     splits = min(MAX_SPLITS, blocks_of(2 * limits(query.device).processors, rows * kv_heads))
     sums = query.new_empty((rows, heads, splits, width), dtype=torch.float32)
     levels = query.new_empty((rows, heads, splits), dtype=torch.float32)
-    query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
+    query_norm, key_norm, eps = head_norm_arguments(norms)
     launch(
         _partial_kernel, (splits, kv_heads, rows),
         query, key, value, rotation.cos, rotation.sin, query_norm, key_norm, *table, sums, levels,

@@ -69,6 +69,11 @@ def _rotate_into_kernel(
     tl.store(cache + G * D + lanes, tl.load(value + token * value_stride + lanes, lanes < G * D), mask=lanes < G * D)
 
 
+def head_norm_arguments(norms: tuple[Norm, Norm] | None) -> tuple[Tensor | None, Tensor | None, float]:
+    """The query's and the key's weights, and the one epsilon that a kernel takes for both."""
+    return (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
+
+
 def rotate_into(
     cache: Tensor,
     past: int,
@@ -85,7 +90,7 @@ def rotate_into(
     query, key, value = map(with_dense_heads, (query, key, value))
     (rows, capacity, _, kv_heads, width), (tokens, heads, _) = cache.shape, query.shape
     out = query.new_empty((rows, tokens // rows, heads, width))
-    query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
+    query_norm, key_norm, eps = head_norm_arguments(norms)
     launch(
         _rotate_into_kernel, (tokens // rows, rows),
         query, key, value, rotation.cos, rotation.sin, query_norm, key_norm, out, cache, capacity, past,
