@@ -28,11 +28,11 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks.workloads import build
 from keenvl.cli.loading import SMALL_MODEL
-from keenvl.cli.ocr.journal import FOLDER, open_journals
-from keenvl.cli.ocr.reading import LONGEST_EDGE, Reader
-from keenvl.cli.ocr.report import Report
 from keenvl.modeling.batch_runner import BatchRunner
 from keenvl.modeling.batched import MEMORY_SHARE
+from keenvl.ocr.journal import FOLDER, open_journals
+from keenvl.ocr.reading import LONGEST_EDGE, Reader
+from keenvl.ocr.report import Report
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 from tests.support.processor_files import write_processor_files
 

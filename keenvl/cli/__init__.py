@@ -9,7 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from keenvl.cli.bundle import bundle
 from keenvl.cli.converse import ask, chat
 from keenvl.cli.export_gguf import export_gguf
-from keenvl.cli.ocr.command import ocr
+from keenvl.cli.ocr import ocr
 from keenvl.cli.plan import plan
 from keenvl.cli.serve import serve
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-from keenvl.cli.ocr.inputs import DOCUMENT_SUFFIXES
+from keenvl.ocr.inputs import DOCUMENT_SUFFIXES
 from keenvl.processing.media.container import VideoFile
 from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaError, unreadable
 from keenvl.processing.media.pictures import open_picture

@@ -10,9 +10,9 @@ from rich.table import Table
 
 from keenvl.cli.loading import QUANTIZATIONS, GpuMemory, load_config
 from keenvl.integrations.auto import FAMILIES
-from keenvl.modeling.placement import GIB, Footprint, Placement, free_bytes, gib
-from keenvl.modeling.placement import plan as place
-from keenvl.modeling.quantization import PackingConfig, packing_config
+from keenvl.modeling.checkpoint.placement import GIB, Footprint, Placement, free_bytes, gib
+from keenvl.modeling.checkpoint.placement import plan as place
+from keenvl.modeling.checkpoint.quantizer import PackingConfig, packing_config
 
 
 def _describe(placement: Placement, footprint: Footprint, gpus: int) -> str:

@@ -13,7 +13,6 @@ import functools
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 64
@@ -28,7 +27,7 @@ LEVELS = {
     "fp4": tuple(sign * level / 12 for sign in (1, -1) for level in _FP4),
 }  # fmt: skip
 KINDS = (*LEVELS, "int8")
-_CHUNK = 2**24  # weights converted at a time, which bounds the temporaries
+CHUNK = 2**24  # weights converted at a time, which bounds the temporaries
 
 
 class Packing(NamedTuple):
@@ -73,24 +72,6 @@ def levels_on(kind: str, device: torch.device) -> Tensor:
         return torch.tensor(LEVELS[kind], dtype=torch.float32, device=device)
 
 
-def _pack_rows(rows: Tensor, packing: Packing) -> Tensor:
-    rows = F.pad(rows.float(), (0, packing.blocks * BLOCK - packing.width)).contiguous()
-    if packing.kind == "int8":
-        scales = rows.abs().amax(1, keepdim=True) * (1 / 127)  # as a GPU divides, so a CPU gives the same bytes
-        parts = [(rows / scales).nan_to_num().round().to(torch.int8), scales]
-    else:
-        from bitsandbytes.functional import quantize_4bit
-
-        codes, state = quantize_4bit(rows, blocksize=BLOCK, quant_type=packing.kind)
-        scales = state.absmax.view(len(rows), -1)
-        parts = [codes.view(len(rows), -1), scales]
-        if packing.double:
-            largest = scales.amax(1, keepdim=True)
-            parts[1:] = largest, ((scales / largest).nan_to_num().sqrt() * 255).round().to(torch.uint8)
-    packed = torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
-    return F.pad(packed, (0, packing.row_bytes - packed.shape[1]))
-
-
 def _unpack_rows(rows: Tensor, packing: Packing) -> Tensor:
     codes, rest = rows[:, : packing.code_bytes], rows[:, packing.code_bytes :]
     first = rest[:, :4].view(torch.float32)
@@ -105,19 +86,11 @@ def _unpack_rows(rows: Tensor, packing: Packing) -> Tensor:
     return (pairs.view(len(rows), -1, BLOCK) * scales[..., None]).flatten(1)[:, : packing.width]
 
 
-def pack(weight: Tensor, packing: Packing) -> Tensor:
-    out = weight.new_empty((*weight.shape[:-1], packing.row_bytes), dtype=torch.uint8)
-    step = max(1, _CHUNK // packing.width)
-    for source, target in zip(weight.flatten(0, -2).split(step), out.flatten(0, -2).split(step), strict=True):
-        target.copy_(_pack_rows(source, packing))
-    return out
-
-
 def unpack(weight: Weight) -> Tensor:
     if isinstance(weight, Tensor):
         return weight
     out = weight.data.new_empty(weight.shape, dtype=weight.dtype)
-    step = max(1, _CHUNK // weight.packing.width)
+    step = max(1, CHUNK // weight.packing.width)
     for source, target in zip(weight.data.flatten(0, -2).split(step), out.flatten(0, -2).split(step), strict=True):
         target.copy_(_unpack_rows(source, weight.packing))
     return out

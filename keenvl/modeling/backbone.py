@@ -10,12 +10,13 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from keenvl.generation.cache import CONTENT, NEXT_POSITION, UNKNOWN, KVLayer, adopt
-from keenvl.generation.reuse import weights_stamp
+from keenvl.engine.cache import CONTENT, NEXT_POSITION, UNKNOWN, KVLayer, adopt
+from keenvl.engine.reuse import weights_stamp
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import CacheTable, upload
 from keenvl.kernels.reference import ReferenceOps
-from keenvl.modeling.arguments import (
+from keenvl.modeling.decoder import Decoder
+from keenvl.modeling.inputs.arguments import (
     check_context,
     read_expert_types,
     read_ids,
@@ -23,12 +24,8 @@ from keenvl.modeling.arguments import (
     refuse_unread,
     require_packing_positions,
 )
-from keenvl.modeling.decoder import Decoder
-from keenvl.modeling.layers.context import Context
-from keenvl.modeling.layers.rope import rotation_for
-from keenvl.modeling.masks import plan_attention, real_columns
-from keenvl.modeling.parallel.peers import Peers
-from keenvl.modeling.prompt import (
+from keenvl.modeling.inputs.masks import plan_attention, real_columns
+from keenvl.modeling.inputs.prompt import (
     FEATURE,
     IMAGE,
     IS_VISUAL,
@@ -44,6 +41,9 @@ from keenvl.modeling.prompt import (
     place,
     tabulate,
 )
+from keenvl.modeling.layers.context import Context
+from keenvl.modeling.layers.rope import rotation_for
+from keenvl.modeling.parallel.peers import Peers
 from keenvl.modeling.ranks import device_of, is_sharded, shares_gradients
 
 # Every argument that describes a prompt's pictures and videos, in any family.

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from keenvl.generation.cache import KVLayer
-from keenvl.generation.graphs import GraphPool
-from keenvl.generation.request import Request
-from keenvl.generation.rows import PaddedRows, Rows, SeparateRows
+from keenvl.engine.cache import KVLayer
+from keenvl.engine.graphs import GraphPool
+from keenvl.engine.request import Request
+from keenvl.engine.rows import PaddedRows, Rows, SeparateRows
 from keenvl.kernels.operands import AttentionPlan, upload
 from keenvl.modeling.backbone import Backbone
+from keenvl.modeling.checkpoint.placement import free_bytes
+from keenvl.modeling.inputs.prompt import Placed, Prompt, Visual
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.rope import rotation_for
-from keenvl.modeling.placement import free_bytes
-from keenvl.modeling.prompt import Placed, Prompt, Visual
 from keenvl.modeling.step import DecodeStep
 
 _PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids")

@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 from transformers import ContinuousBatchingConfig, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
-from keenvl.generation.cache import NEXT_POSITION
-from keenvl.generation.graphs import GraphPool
-from keenvl.generation.request import Request
-from keenvl.generation.sampling import Sampler
-from keenvl.generation.scheduler import Room, Scheduler, fail
+from keenvl.engine.cache import NEXT_POSITION
+from keenvl.engine.graphs import GraphPool
+from keenvl.engine.request import Request
+from keenvl.engine.sampling import Sampler
+from keenvl.engine.scheduler import Room, Scheduler, fail
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.batch_runner import BatchRunner
 

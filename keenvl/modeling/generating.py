@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from keenvl.generation.cache import CONTENT, NEXT_POSITION, adopt
-from keenvl.generation.drawing import CheckedStreamer, Drawing
-from keenvl.generation.graphs import DecodeSession, generating
-from keenvl.generation.reuse import holds_pictures_of, keep_common_prefix, weights_stamp
+from keenvl.engine.cache import CONTENT, NEXT_POSITION, adopt
+from keenvl.engine.drawing import CheckedStreamer, Drawing
+from keenvl.engine.graphs import DecodeSession, generating
+from keenvl.engine.reuse import holds_pictures_of, keep_common_prefix, weights_stamp
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
-from keenvl.modeling.masks import real_columns
-from keenvl.modeling.prompt import TEXT, Prompt
+from keenvl.modeling.inputs.masks import real_columns
+from keenvl.modeling.inputs.prompt import TEXT, Prompt
 from keenvl.modeling.step import DecodeStep
 
 

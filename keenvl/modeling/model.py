@@ -12,16 +12,16 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, Multimodal
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
-from keenvl.generation.graphs import GraphPool
+from keenvl.engine.graphs import GraphPool
 from keenvl.kernels.backends import ATTENTION_NAMES, EXPERTS_NAMES
 from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_out
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.decoder import DecoderOutput
+from keenvl.modeling.inputs.prompt import Prompt
 from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.router import CorrectionBias, Router
 from keenvl.modeling.losses import next_token_loss, router_losses
 from keenvl.modeling.parallel.model import Splittable
-from keenvl.modeling.prompt import Prompt
 from keenvl.modeling.vision.blocks import TowerLinear
 from keenvl.modeling.vision.qwen3_vl import InterpolatedPositions
 

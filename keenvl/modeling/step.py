@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keenvl.generation.graphs import GraphPool
+from keenvl.engine.graphs import GraphPool
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import CacheTable
 from keenvl.modeling.backbone import Backbone
+from keenvl.modeling.inputs.prompt import Prompt
 from keenvl.modeling.layers.context import FEW_TOKENS, is_bare, is_observed
 from keenvl.modeling.layers.weights import is_plain_lora
-from keenvl.modeling.prompt import Prompt
 
 _CAPTURABLE = {nn.Linear, nn.Embedding, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity}
 _OWN_PACKAGE = __name__.rpartition(".")[0]
@@ -49,7 +49,7 @@ class DecodeStep:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int64, device=device)
 
-        with triton_ops().rehearsal(device):
+        with triton_ops().warm_up(device):
             if prompt.placed:
                 self.backbone.encode_in_chunks([prompt.placed[0].visual])
             for length, is_visual in ((1, 0), (FEW_TOKENS + 1, 0), (FEW_TOKENS + 1, 1)):

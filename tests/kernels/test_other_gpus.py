@@ -63,7 +63,7 @@ def shared_bytes_by_kernel():
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(card)
-    launch._rehearsed.set(compiled := [])  # compile every tile, and run nothing
+    launch._warmed.set(compiled := [])  # compile every tile, and run nothing
     launch_at_ernies_widths()
     return {it.name: it.metadata.shared for it in sorted(compiled, key=lambda it: it.metadata.shared)}
 

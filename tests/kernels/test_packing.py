@@ -2,7 +2,8 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-from keenvl.kernels.packing import Packed, Packing, pack, unpack
+from keenvl.kernels.packing import Packed, Packing, unpack
+from keenvl.quantization.blockwise import pack
 
 
 def round_trip(weight, kind, double=False):

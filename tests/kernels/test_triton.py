@@ -15,8 +15,9 @@ from keenvl.kernels.operands import (
     Rotation,
     Span,
 )
-from keenvl.kernels.packing import Packed, Packing, pack, unpack
+from keenvl.kernels.packing import Packed, Packing, unpack
 from keenvl.kernels.reference import REFERENCE
+from keenvl.quantization.blockwise import pack
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

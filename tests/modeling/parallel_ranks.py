@@ -86,7 +86,7 @@ def refusals(folder, model, batches):
 
     def load_with_room_for(share):
         room = share * sum(weight.nbytes for weight in model.parameters())
-        with mock.patch("keenvl.modeling.placement.free_bytes", return_value=room):
+        with mock.patch("keenvl.modeling.checkpoint.placement.free_bytes", return_value=room):
             load(folder, "ernie")
 
     def tower_fails_on_rank_1():

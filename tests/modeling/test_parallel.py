@@ -14,9 +14,9 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig, DistributedConfig
 
 from keenvl.modeling.checkpoint.reading import LazyParameter, open_tensors
+from keenvl.modeling.inputs.prompt import IMAGE, Visual
 from keenvl.modeling.parallel.limits import check_sizes
 from keenvl.modeling.parallel.peers import divide
-from keenvl.modeling.prompt import IMAGE, Visual
 from tests.modeling.parallel_ranks import DECODINGS, GREEDY, SCENARIOS, answers, bytes_held
 from tests.support.tiny import FAMILIES, picture, prompts, randomise, turn
 

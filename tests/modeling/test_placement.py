@@ -8,9 +8,9 @@ from transformers import BitsAndBytesConfig
 
 import keenvl
 from keenvl.integrations.auto import FAMILIES
-from keenvl.modeling import placement
-from keenvl.modeling.placement import GIB, Footprint, hit_rate, offload_experts, plan
-from keenvl.modeling.quantization import PackingConfig
+from keenvl.modeling.checkpoint import placement
+from keenvl.modeling.checkpoint.placement import GIB, Footprint, hit_rate, offload_experts, plan
+from keenvl.modeling.checkpoint.quantizer import PackingConfig
 from tests.configuration.test_published import ERNIE_28B, config_of
 from tests.modeling.test_checkpoints import assert_same_tensors, tensors_in
 from tests.modeling.test_quantization import SETTINGS, assert_same_answer

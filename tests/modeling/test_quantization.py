@@ -6,8 +6,9 @@ from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoModelForImageTextToText, BitsAndBytesConfig, GPTQConfig
 
 import keenvl
-from keenvl.kernels.packing import Packed, pack, unpack
-from keenvl.modeling.quantization import packings_of
+from keenvl.kernels.packing import Packed, unpack
+from keenvl.modeling.checkpoint.quantizer import packings_of
+from keenvl.quantization.blockwise import pack
 from tests.modeling.test_checkpoints import assert_same_tensors, config_in, edited, tensors_in
 from tests.support.tiny import picture, prompts, turn
 

@@ -6,7 +6,7 @@ from peft import get_peft_model
 from transformers import BitsAndBytesConfig
 
 import keenvl
-from keenvl.modeling.placement import Footprint
+from keenvl.modeling.checkpoint.placement import Footprint
 from tests.modeling.test_checkpoints import assert_same_tensors, tensors_in
 from tests.modeling.test_quantization import SETTINGS, assert_same_answer
 from tests.support.tiny import prompts

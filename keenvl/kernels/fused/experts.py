@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.grouped import grouped_outer, grouped_product, sum_picks
 from keenvl.kernels.fused.launch import launch
-from keenvl.kernels.fused.packed import unpack
 from keenvl.kernels.fused.routing import Picks, sort_picks
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.kernels.packing import Packed, Weight, stored

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import blocks_of, dot_width, is_rehearsal, launch, power_of_two, stages_that_fit
+from keenvl.kernels.fused.launch import blocks_of, dot_width, is_warming_up, launch, power_of_two, stages_that_fit
 from keenvl.kernels.fused.routing import Picks
 
 
@@ -93,8 +93,8 @@ def grouped_product(
     height //= 2 if gated else 1
     out = x.new_empty((count, height)) if out is None else out
     tiles = _FLOAT32_TILES if x.dtype == torch.float32 else _TILES
-    # A rehearsal compiles every tile, so that no later prompt has to.
-    for tile in tiles if is_rehearsal() else [next(tile for tile in tiles if count <= tile.most_picks * experts)]:
+    # A warm-up compiles every tile, so that no later prompt has to.
+    for tile in tiles if is_warming_up() else [next(tile for tile in tiles if count <= tile.most_picks * experts)]:
         columns, step = min(tile.columns // (2 if gated else 1), dot_width(height)), min(tile.depth, dot_width(depth))
         stages = stages_that_fit(x.device, (tile.rows + tile.columns) * step * x.element_size(), most=4)
         launch(

@@ -45,17 +45,17 @@ def with_dense_heads(x: Tensor) -> Tensor:
     return x if x.stride()[-2:] == (x.shape[-1], 1) else x.contiguous()
 
 
-_rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
+_warmed: ContextVar[list[Any] | None] = ContextVar("warmed", default=None)
 # Triton 3.6 loads every launcher as a C module of one name, so two threads that load at once can get each other's.
 _loading = threading.RLock()
 
 
-def is_rehearsal() -> bool:
-    return _rehearsed.get() is not None
+def is_warming_up() -> bool:
+    return _warmed.get() is not None
 
 
 @contextlib.contextmanager
-def rehearsal(device: torch.device) -> Iterator[None]:
+def warm_up(device: torch.device) -> Iterator[None]:
     """Within this, kernels are compiled on all cores and not run, so their outputs hold rubbish."""
 
     def build_launcher(kernel: Any) -> None:
@@ -63,7 +63,7 @@ def rehearsal(device: torch.device) -> Iterator[None]:
         triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
     kernels: list[Any] = []
-    token = _rehearsed.set(kernels)
+    token = _warmed.set(kernels)
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             with triton.AsyncCompileMode(pool):
@@ -74,7 +74,7 @@ def rehearsal(device: torch.device) -> Iterator[None]:
                 for kernel in compiled:
                     kernel[1, 1, 1]  # indexing loads it
     finally:
-        _rehearsed.reset(token)
+        _warmed.reset(token)
 
 
 # Triton takes as long to find a compiled kernel as to launch it, and prefill and training wait on the host.
@@ -85,7 +85,7 @@ _PLAIN = int, float, str, type(None)  # asking whether these are tensors is slow
 
 def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument; Triton itself would use the current device."""
-    index, rehearsed = arguments[0].get_device(), _rehearsed.get()  # -1 in Triton's interpreter
+    index, warmed = arguments[0].get_device(), _warmed.get()  # -1 in Triton's interpreter
     if index >= 0 and index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
             return launch(kernel, grid, *arguments, **options)
@@ -93,7 +93,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: An
     # The key holds all that Triton could specialise on: each number, and each tensor's type and alignment.
     traits = [it if isinstance(it, _PLAIN) else (it.dtype, it.data_ptr() & 15) for it in arguments]
     key = id(kernel), index, *traits, *options.items()
-    if rehearsed is None and (known := _compiled.get(key)):
+    if warmed is None and (known := _compiled.get(key)):
         compiled, constants = known
         stream, no_hooks = torch._C._cuda_getCurrentRawStream(index), (None, None, None)
         handles = stream, compiled.function, compiled.packed_metadata
@@ -104,9 +104,9 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: An
         if options["OVERLAP"]:
             options["launch_pdl"] = True
     with _loading:
-        compiled = kernel.run(*arguments, grid=grid, warmup=rehearsed is not None, **options)
-    if rehearsed is not None:
-        rehearsed.append(compiled)
+        compiled = kernel.run(*arguments, grid=grid, warmup=warmed is not None, **options)
+    if warmed is not None:
+        warmed.append(compiled)
     elif index >= 0:
         if len(_compiled) >= _MOST_REMEMBERED:
             _compiled.clear()

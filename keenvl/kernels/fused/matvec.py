@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keenvl.kernels.fused.dequantize import load_weights, reader_of
 from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
-from keenvl.kernels.fused.packed import load_weights, reader_of
 from keenvl.kernels.operands import DenseWeights, ExpertWeights, LowRank, Norm, Routing
 from keenvl.kernels.packing import Weight, stored
 

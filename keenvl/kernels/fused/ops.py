@@ -4,12 +4,12 @@ from torch import Tensor
 
 from keenvl.kernels.fused.attention import attend
 from keenvl.kernels.fused.decode_attention import decode_attend
+from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, rms_norm
 from keenvl.kernels.fused.experts import experts, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
-from keenvl.kernels.fused.launch import rehearsal
+from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.matvec import feed_forward, project
-from keenvl.kernels.fused.packed import unpack
 from keenvl.kernels.fused.rotary import rotate, rotate_into
 from keenvl.kernels.fused.routing import route, route_groups, sort_picks
 from keenvl.kernels.fused.sampling import draw, exponential_noise
@@ -36,7 +36,7 @@ class TritonOps(ReferenceOps):
     assign_slots = staticmethod(assign_slots)
     sort_picks = staticmethod(sort_picks)
     copy_experts = staticmethod(copy_experts)
-    rehearsal = staticmethod(rehearsal)
+    warm_up = staticmethod(warm_up)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)

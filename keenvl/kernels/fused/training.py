@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.experts import experts
-from keenvl.kernels.fused.packed import unpack
 from keenvl.kernels.fused.rotary import rotate
 from keenvl.kernels.fused.routing import route, route_backward
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, LowRank, Norm, Rotation, Routing

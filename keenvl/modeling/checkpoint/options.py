@@ -6,8 +6,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from keenvl.kernels.backends import triton_runs_on
-from keenvl.modeling.placement import Placement, free_bytes, gib, plan
-from keenvl.modeling.quantization import METHOD, PackingConfig, packing_config
+from keenvl.modeling.checkpoint.placement import Placement, free_bytes, gib, plan
+from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, packing_config
 
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")

@@ -22,11 +22,11 @@ from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.adapters import refuse_unplaced
 from keenvl.modeling.checkpoint.layout import Layout
 from keenvl.modeling.checkpoint.options import settle_options
+from keenvl.modeling.checkpoint.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
+from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, make_room_for_packed, packings_of
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
 from keenvl.modeling.checkpoint.writing import staged, stored_tensors, write_shards
 from keenvl.modeling.parallel.shards import shaped_as_whole, shard_of
-from keenvl.modeling.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
-from keenvl.modeling.quantization import METHOD, PackingConfig, make_room_for_packed, packings_of
 
 _placement: ContextVar[Placement | None] = ContextVar("placement", default=None)
 

@@ -9,9 +9,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from keenvl.kernels.packing import Packing, pack
+from keenvl.kernels.packing import Packing
 from keenvl.modeling.checkpoint.layout import Layout
 from keenvl.modeling.parallel.shards import read_shard
+from keenvl.quantization.blockwise import pack
 
 # Constants that old versions of transformers saved.
 _OBSOLETE = (".inv_freq", ".position_ids")

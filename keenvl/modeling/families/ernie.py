@@ -15,8 +15,8 @@ from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.families.ernie_compat import BaiduScripts
 from keenvl.modeling.families.grids import GRID_ARGUMENTS, split_by_grid
+from keenvl.modeling.inputs.prompt import IMAGE, TEXT, VIDEO, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel
-from keenvl.modeling.prompt import IMAGE, TEXT, VIDEO, Visual, pixels_of
 from keenvl.modeling.vision.ernie import ErnieTower, Resampler
 
 _TO_TRANSFORMERS = {r"\.patch_embed\.": ".patch_embed.proj."}

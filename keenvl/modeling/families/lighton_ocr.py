@@ -11,8 +11,8 @@ from keenvl.configuration.lighton_ocr import LightOnOcrConfig
 from keenvl.kernels.reference import ReferenceOps
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
+from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel
-from keenvl.modeling.prompt import IMAGE, Visual, pixels_of
 from keenvl.modeling.vision.pixtral import PixtralTower, Projector
 
 _TO_PUBLISHED = {

@@ -12,8 +12,8 @@ from keenvl.kernels.reference import ReferenceOps
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.families.grids import GRID_ARGUMENTS, split_by_grid
+from keenvl.modeling.inputs.prompt import IMAGE, VIDEO, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel
-from keenvl.modeling.prompt import IMAGE, VIDEO, Visual, pixels_of
 from keenvl.modeling.vision.qwen3_vl import QwenTower
 
 _TO_PUBLISHED = {r"\.patch_embed\.": ".patch_embed.proj.", r"\.fc([12])\.": r".linear_fc\1."}

@@ -10,8 +10,8 @@ from keenvl.configuration.smolvlm import Idefics3Config
 from keenvl.kernels.reference import ReferenceOps
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
+from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel
-from keenvl.modeling.prompt import IMAGE, Visual, pixels_of
 from keenvl.modeling.vision.blocks import cut_patches
 from keenvl.modeling.vision.siglip import PixelShuffle, SiglipTower
 

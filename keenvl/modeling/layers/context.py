@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
-from keenvl.generation.cache import KVLayer
+from keenvl.engine.cache import KVLayer
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import AttentionPlan, CacheTable, Rotation
 from keenvl.kernels.reference import ReferenceOps

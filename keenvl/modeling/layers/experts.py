@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from keenvl.configuration.description import DecoderSpec, SparseSpec
-from keenvl.generation.graphs import step_lock
+from keenvl.engine.graphs import step_lock
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.mlp import MLP

@@ -9,9 +9,11 @@ import torch
 from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 
-from keenvl.generation.graphs import DecodeSession
+from keenvl.engine.graphs import DecodeSession
 from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
+from keenvl.modeling.checkpoint.quantizer import packings_of
 from keenvl.modeling.generating import Generating
+from keenvl.modeling.inputs.prompt import Prompt
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.layers.weights import Adaptable
 from keenvl.modeling.parallel.limits import (
@@ -34,8 +36,6 @@ from keenvl.modeling.parallel.plan import (
     for_any_layer,
     rules_for,
 )
-from keenvl.modeling.prompt import Prompt
-from keenvl.modeling.quantization import packings_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from keenvl.modeling.prompt import Prompt, Visual, fingerprints, in_chunks
+from keenvl.modeling.inputs.prompt import Prompt, Visual, fingerprints, in_chunks
 
 
 def divide(visuals: Sequence[Visual], ranks: int, frames_per_token: int) -> list[list[Visual]]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 
-from keenvl.generation.cache import CONTENT, FIRST_FINGERPRINT, PADDING, UNKNOWN
+from keenvl.engine.cache import CONTENT, FIRST_FINGERPRINT, PADDING, UNKNOWN
 
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 

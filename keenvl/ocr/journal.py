@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from keenvl.cli.ocr.output import FAILED, SUFFIXES, Format, Page, render
+from keenvl.ocr.output import FAILED, SUFFIXES, Format, Page, render
 
 VERSION = 1
 FOLDER = ".keenvl-ocr"

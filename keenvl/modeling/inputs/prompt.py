@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keenvl.generation.cache import CONTENT, FIRST_FINGERPRINT, NEXT_POSITION, PADDING, UNKNOWN
-from keenvl.generation.graphs import DecodeSession
+from keenvl.engine.cache import CONTENT, FIRST_FINGERPRINT, NEXT_POSITION, PADDING, UNKNOWN
+from keenvl.engine.graphs import DecodeSession
 from keenvl.modeling.vision.blocks import Grid
 
 TEXT, IMAGE, VIDEO = range(3)  # the values of `mm_token_type_ids`

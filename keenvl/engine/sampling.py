@@ -9,8 +9,8 @@ import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
-from keenvl.generation.drawing import split_off_warping
-from keenvl.generation.request import Request
+from keenvl.engine.drawing import split_off_warping
+from keenvl.engine.request import Request
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import upload
 

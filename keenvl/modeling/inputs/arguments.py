@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from keenvl.modeling.masks import document_spans
+from keenvl.modeling.inputs.masks import document_spans
 
 # What transformers and its trainers pass to every model, and what changes nothing here.
 _INERT_ARGUMENTS = {

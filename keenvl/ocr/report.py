@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from keenvl.cli.ocr.output import FAILED, Page
+from keenvl.ocr.output import FAILED, Page
 
 LOG_SECONDS = 30  # between progress lines where they cannot be redrawn
 

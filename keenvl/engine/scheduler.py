@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from keenvl.generation.drawing import NOT_FINITE_MESSAGE
-from keenvl.generation.graphs import generating
-from keenvl.generation.read_ahead import ReadAhead
-from keenvl.generation.request import Request
-from keenvl.generation.rows import Rows
-from keenvl.generation.sampling import NOT_FINITE, Sampler
+from keenvl.engine.drawing import NOT_FINITE_MESSAGE
+from keenvl.engine.graphs import generating
+from keenvl.engine.read_ahead import ReadAhead
+from keenvl.engine.request import Request
+from keenvl.engine.rows import Rows
+from keenvl.engine.sampling import NOT_FINITE, Sampler
 
 READ_AHEAD = 16  # requests; a page's pixels are 20 MB
 # Queueing one page's prefill takes the host 65 ms and running it takes an H100 40. Steps in hand bridge the gap.

@@ -11,11 +11,11 @@ import torch.distributed
 import typer
 
 from keenvl.cli.loading import GpuMemory, Quantize, load_config, load_model
-from keenvl.cli.ocr.inputs import Inputs
-from keenvl.cli.ocr.journal import open_journals
-from keenvl.cli.ocr.output import Format
-from keenvl.cli.ocr.reading import Reader
-from keenvl.cli.ocr.report import Report
+from keenvl.ocr.inputs import Inputs
+from keenvl.ocr.journal import open_journals
+from keenvl.ocr.output import Format
+from keenvl.ocr.reading import Reader
+from keenvl.ocr.report import Report
 from keenvl.processing.auto import AutoProcessor
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 

@@ -10,12 +10,12 @@ from transformers import BitsAndBytesConfig, ContinuousBatchingConfig, Generatio
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 import keenvl
-from keenvl.generation import scheduler
-from keenvl.generation.rows import PaddedRows
-from keenvl.generation.scheduler import READ_AHEAD
+from keenvl.engine import scheduler
+from keenvl.engine.rows import PaddedRows
+from keenvl.engine.scheduler import READ_AHEAD
 from keenvl.modeling import batch_runner
 from keenvl.modeling.batch_runner import BatchRunner
-from tests.generation.test_fast_path import DEVICE, ON_GPU, load_fast
+from tests.engine.test_fast_path import DEVICE, ON_GPU, load_fast
 from tests.support.tiny import picture, prompts, turn
 
 TEXTS = [[5, 6, 7], [9], [8, 4, 11, 12, 13, 20], [30, 31]]

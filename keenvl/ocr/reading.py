@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 from transformers import ContinuousBatchingConfig
 
-from keenvl.cli.ocr.journal import Journal
-from keenvl.cli.ocr.output import FAILED, LOOP, TOKEN_LIMIT, Page, has_loop
-from keenvl.cli.ocr.report import Report
-from keenvl.generation.read_ahead import ReadAhead
+from keenvl.engine.read_ahead import ReadAhead
 from keenvl.modeling.batched import MEMORY_SHARE
-from keenvl.modeling.placement import GIB, free_bytes
+from keenvl.modeling.checkpoint.placement import GIB, free_bytes
+from keenvl.ocr.journal import Journal
+from keenvl.ocr.output import FAILED, LOOP, TOKEN_LIMIT, Page, has_loop
+from keenvl.ocr.report import Report
 from keenvl.processing.media.document import load_pages
 from keenvl.processing.media.limits import MediaError
 

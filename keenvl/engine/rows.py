@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keenvl.generation.cache import SPARE_COLUMNS, KVLayer
-from keenvl.generation.graphs import GraphPool, Step
-from keenvl.generation.request import Request
+from keenvl.engine.cache import SPARE_COLUMNS, KVLayer
+from keenvl.engine.graphs import GraphPool, Step
+from keenvl.engine.request import Request
 from keenvl.kernels.operands import AttentionPlan, Span, upload
 
 # (tokens [B, 1], positions [B], who attends to whom, the cache) -> logits [B, 1, vocabulary]

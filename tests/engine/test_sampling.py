@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from keenvl.generation.drawing import split_off_warping
-from keenvl.generation.sampling import draw
+from keenvl.engine.drawing import split_off_warping
+from keenvl.engine.sampling import draw
 from keenvl.kernels.operands import Warping
 
 HEAT, TOP_K, TOP_P = TemperatureLogitsWarper(0.7), TopKLogitsWarper(5), TopPLogitsWarper(0.9)

@@ -1,0 +1,1 @@
+"""Making quantised weights, in the layouts that the kernels read."""
