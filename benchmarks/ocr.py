@@ -24,12 +24,11 @@ import numpy as np
 import pypdfium2
 import torch
 from PIL import Image, ImageDraw, ImageFont
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from benchmarks.workloads import build
 from keenvl.cli.loading import SMALL_MODEL
-from keenvl.modeling.batch_runner import BatchRunner
-from keenvl.modeling.batched import MEMORY_SHARE
+from keenvl.engine.request import Request, Token
 from keenvl.ocr.journal import FOLDER, open_journals
 from keenvl.ocr.reading import LONGEST_EDGE, Reader
 from keenvl.ocr.report import Report
@@ -37,7 +36,7 @@ from keenvl.processing.lightonocr import LightOnOCRProcessor
 from tests.support.processor_files import write_processor_files
 
 A4_AT_200_DPI = 1654, 2339
-PAGE_TOKENS, DEFAULT_LIMIT = 2145, 4096
+DEFAULT_LIMIT = 4096
 SENTENCES = ["The harbour opens at seven.", "Twelve crates arrived on Monday.", "The total due is 81.50 euros."]
 
 
@@ -50,18 +49,22 @@ def scan(texts: list[str], font_size: int) -> bytes:
     return file.getvalue()
 
 
-class WithLengths:
-    """A model that ends each page at a set length, in a batch no larger than pages of unknown length would get."""
+class EndAt:
+    """A stopping rule that the engine cannot plan for, as it cannot for a page's end token."""
 
-    def __init__(self, model: Any, lengths: list[int]) -> None:
-        self.model, self.lengths, self.generation_config = model, lengths, model.generation_config
-        columns = BatchRunner(model.model, model.lm_head, model._graphs).cache_columns(MEMORY_SHARE)
-        self.rows = max(1, columns // (PAGE_TOKENS + DEFAULT_LIMIT))
+    def __init__(self, lengths: list[int]) -> None:
+        self._lengths, self._receive = lengths, Request.receive
 
-    def stream_batch(self, inputs: Any, **options: Any) -> Any:
-        requests = (page | {"max_new_tokens": length} for page, length in zip(inputs, self.lengths, strict=True))
-        batching = ContinuousBatchingConfig(max_requests_per_batch=self.rows)
-        return self.model.stream_batch(requests, **options | {"continuous_batching_config": batching})
+    def __enter__(self) -> None:
+        def receive(request: Request, *choice: Any) -> Token:
+            token, result = self._receive(request, *choice), request.result
+            is_last = len(result.generated_tokens) == self._lengths[int(result.request_id.removeprefix("req_"))]
+            return token._replace(finish_reason="stop") if is_last else token
+
+        Request.receive = receive
+
+    def __exit__(self, *unused: object) -> None:
+        Request.receive = self._receive
 
 
 class Quiet(Report):
@@ -82,18 +85,19 @@ def speed(folder: Path, arguments: argparse.Namespace) -> None:
     one_page = pypdfium2.PdfDocument(scan([(" ".join(SENTENCES) + "\n") * 48], 30))
 
     def read(name: str, lengths: list[int]) -> dict[str, Any]:
-        document, limited = pypdfium2.PdfDocument.new(), WithLengths(model, lengths)
+        document = pypdfium2.PdfDocument.new()
         for _ in lengths:
             document.import_pages(one_page)
         document.save(source := folder / f"{name}.pdf")
 
         start = time.perf_counter()
         journals = open_journals({source: Path(source.name)}, folder, "jsonl", {})
-        Reader(limited, processor, "", DEFAULT_LIMIT, Quiet()).read(journals)
+        with EndAt(lengths):
+            Reader(model, processor, "", DEFAULT_LIMIT, Quiet()).read(journals)
         seconds = time.perf_counter() - start
         pages = [json.loads(line) for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
         assert [page["tokens"] for page in pages] == lengths
-        return {"pages": len(pages), "new_tokens": sum(lengths), "rows": limited.rows, "seconds": round(seconds, 2)}
+        return {"pages": len(pages), "new_tokens": sum(lengths), "seconds": round(seconds, 2)}
 
     first_call = read("first", [2])
     lengths = np.linspace(*arguments.new_tokens, arguments.pages).round().astype(int)

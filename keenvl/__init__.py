@@ -5,6 +5,7 @@ Importing the package makes transformers' Auto classes and pipeline give keenvl'
 
 from importlib.metadata import PackageNotFoundError, version
 
+from keenvl.engine.api import Engine
 from keenvl.export import export_gguf
 from keenvl.integrations.auto import register, unregister
 from keenvl.integrations.lora import lora_config
@@ -22,6 +23,7 @@ from keenvl.processing import (
 __all__ = [
     "AutoProcessor",
     "Collator",
+    "Engine",
     "MediaError",
     "MediaLimits",
     "Video",

@@ -1,7 +1,8 @@
 """What the shared decoder needs to know of a family. Families differ in this data and in nothing else."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ class RopeSpec:
 
 
 @dataclass(frozen=True)
+class DenseSpec:
+    width: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
 class ExpertGroupSpec:
     name: str  # the submodule that holds its router and experts; empty for a layer's only group
     width: int | None  # None: the group routes, but its experts hand a token back unchanged
@@ -38,10 +45,29 @@ class SparseSpec:
     groups: tuple[ExpertGroupSpec, ...]
     experts: int
     top_k: int
-    shared_width: int = 0
+    shared: DenseSpec | None = None  # experts that see every token
     float32_router: bool = False
     correction_bias: bool = False
     weight_floor: float = 0.0
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_width: int
+    rope: RopeSpec
+    qk_norm: bool = False
+    bias: bool = False
+    window: int | None = None  # a token sees this many, itself included
+    kv_layer: int | None = None  # an earlier layer whose keys and values it reads, in place of having its own
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: AttentionSpec  # what lets a token see the others, and so decides the layer's state
+    feed_forward: DenseSpec | SparseSpec
+    norm_eps: float
 
 
 @dataclass(frozen=True)
@@ -49,21 +75,26 @@ class DecoderSpec:
     vocabulary: int
     context: int
     hidden: int
-    heads: int
-    kv_heads: int
-    head_width: int
-    mlp_width: int
     norm_eps: float
-    rope: RopeSpec
-    layers: tuple[SparseSpec | None, ...]  # None is a dense layer
+    layers: tuple[LayerSpec, ...]
     pad_token_id: int | None
-    qk_norm: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
 
-    @property
+    @functools.cached_property
+    def ropes(self) -> tuple[RopeSpec, ...]:
+        """Each that a layer has, once."""
+        return tuple(dict.fromkeys(layer.mixer.rope for layer in self.layers))
+
+    @functools.cached_property
+    def sparse_layers(self) -> list[SparseSpec]:
+        return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, SparseSpec)]
+
+    @functools.cached_property
     def has_vision_experts(self) -> bool:
-        return any(layer is not None and len(layer.groups) > 1 for layer in self.layers)
+        return any(len(sparse.groups) > 1 for sparse in self.sparse_layers)
+
+    @functools.cached_property
+    def has_spatial_positions(self) -> bool:
+        return any(rope.is_spatial for rope in self.ropes)
 
 
 def require(config: object, **supported: Any) -> None:
@@ -110,21 +141,29 @@ def describe_decoder(
     layers: Sequence[SparseSpec | None] | None = None,
     rope_axes: Sequence[int] | None = None,
     adjacent_rope: bool = False,
-    **features: bool,
+    qk_norm: bool = False,
+    attention_bias: bool = False,
+    mlp_bias: bool = False,
+    reads_layer_types: bool = False,
 ) -> DecoderSpec:
-    """Read the fields that every text config shares. By default all layers are dense and RoPE has one axis."""
-    require(text, hidden_act="silu", attention_dropout=0, use_sliding_window=False)
+    """Read the fields that every text config shares. In `layers`, None is a dense layer, as all are by default."""
+    require(text, hidden_act="silu", attention_dropout=0)
+    heads, rope = text.num_attention_heads, _describe_rope(text, rope_axes, adjacent_rope)
+    full = AttentionSpec(heads, text.num_key_value_heads or heads, head_width(text), rope, qk_norm, attention_bias)
+    dense, kinds = DenseSpec(text.intermediate_size, mlp_bias), getattr(text, "layer_types", None)
+
+    def describe_layer(layer: int) -> LayerSpec:
+        slides = reads_layer_types and kinds is not None and kinds[layer] == "sliding_attention"
+        mixer = replace(full, window=text.sliding_window) if slides else full
+        return LayerSpec(mixer, (layers[layer] if layers else None) or dense, text.rms_norm_eps)
+
+    if not reads_layer_types:
+        require(text, use_sliding_window=False)
     return DecoderSpec(
         vocabulary=text.vocab_size,
         context=text.max_position_embeddings,
         hidden=text.hidden_size,
-        heads=text.num_attention_heads,
-        kv_heads=text.num_key_value_heads or text.num_attention_heads,
-        head_width=head_width(text),
-        mlp_width=text.intermediate_size,
         norm_eps=text.rms_norm_eps,
-        rope=_describe_rope(text, rope_axes, adjacent_rope),
-        layers=tuple(layers or [None] * text.num_hidden_layers),
+        layers=tuple(map(describe_layer, range(len(layers) if layers else text.num_hidden_layers))),
         pad_token_id=text.pad_token_id,
-        **features,
     )

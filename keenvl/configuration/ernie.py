@@ -11,6 +11,7 @@ from keenvl.configuration.description import (
     TIME,
     WIDTH,
     DecoderSpec,
+    DenseSpec,
     ExpertGroupSpec,
     SparseSpec,
     describe_decoder,
@@ -48,6 +49,7 @@ class Ernie4_5_VLMoeConfig(SavedAsRead, transformers.Ernie4_5_VLMoeConfig):
 
     def describe_decoder(self) -> DecoderSpec:
         text = self.text_config
+        shared_width = text.moe_intermediate_size[0] * text.moe_num_shared_experts
 
         def describe_sparse(layer: int) -> SparseSpec:
             groups = zip(GROUP_NAMES, text.moe_intermediate_size, self.modalities_with_experts(layer), strict=True)
@@ -55,7 +57,7 @@ class Ernie4_5_VLMoeConfig(SavedAsRead, transformers.Ernie4_5_VLMoeConfig):
                 groups=tuple(ExpertGroupSpec(name, width if active else None) for name, width, active in groups),
                 experts=text.moe_num_experts,
                 top_k=text.moe_k,
-                shared_width=text.moe_intermediate_size[0] * text.moe_num_shared_experts,
+                shared=DenseSpec(shared_width, bool(text.use_bias)) if shared_width else None,
                 float32_router=True,
                 correction_bias=getattr(self, "moe_use_aux_free", True),
                 weight_floor=text.moe_norm_min,

@@ -17,7 +17,7 @@ class LightOnOcrConfig(SavedAsRead, transformers.LightOnOcrConfig):
         text = self.text_config
         require(self, multimodal_projector_bias=False, projector_hidden_act="gelu", vision_feature_layer=-1)
         require(text, model_type="qwen3")
-        return describe_decoder(text, qk_norm=True, attention_bias=text.attention_bias)
+        return describe_decoder(text, qk_norm=True, attention_bias=text.attention_bias, reads_layer_types=True)
 
 
 class Mistral3Config(transformers.Mistral3Config):

@@ -1,1 +1,1 @@
-"""The KV cache and the captured decode step. This package is handed a model, and imports none."""
+"""Running requests on a model: the scheduler, paged state, the runner and its graphs, and the sampler."""

@@ -1,32 +1,73 @@
-"""The KV cache: layers that grow in place inside transformers' `Cache`, and a ledger of what they hold."""
+"""A caller's own KV cache: layers that grow in place inside transformers' `Cache`, and a ledger of what they hold.
 
-from collections.abc import Callable
+A pass writes beyond the ledger's end, and only once it has succeeded does the ledger take its tokens in. So whatever
+interrupts a pass, the cache goes on from the last one that was whole.
+"""
 
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, StaticLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
-# A ledger entry is a column's content, and the position that the token after it takes. Content is a token id, a
-# picture's fingerprint, or one of these.
-CONTENT, NEXT_POSITION = range(2)
-PADDING, UNKNOWN = -1, -2
-FIRST_FINGERPRINT = 2**62
+from keenvl.engine.model import StateSpec
+from keenvl.engine.tokens import PADDING, TOKEN, text_tokens
+
 SPARE_COLUMNS = 256
+_PLAIN_LAYERS = DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+Rearrangement = Callable[[Tensor, int], Tensor]  # (contents [B, columns, ...], the value that pads them) -> new ones
+
+
+class Ledger:
+    """The token in each column of a cache, on the host."""
+
+    def __init__(self) -> None:
+        self._tokens = np.empty((0, 0), TOKEN)
+        self._decoded: list[Tensor] = []  # ids [B, 1] of text that follows those, which may still be on their way
+        self.weights: Hashable = None  # the version of the model that began it
+        self.turn: tuple[int, int] | None = None  # during `generate`: the columns and rows that it began with
+
+    def __len__(self) -> int:
+        return self._tokens.shape[1] + len(self._decoded)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """TOKEN [B, L]."""
+        if self._decoded:
+            ids = torch.cat(self._decoded, dim=1).cpu().numpy()
+            decoded = text_tokens(ids, self._tokens["next_position"][:, -1:] + np.arange(ids.shape[1]))
+            self._tokens, self._decoded = np.concatenate([self._tokens, decoded], axis=1), []
+        return self._tokens
+
+    def append(self, tokens: np.ndarray | Tensor) -> None:
+        if isinstance(tokens, Tensor):
+            self._decoded.append(tokens)
+        else:
+            self._tokens = np.concatenate([self.tokens, tokens], axis=1) if len(self) else tokens.copy()
+
+    def crop(self, length: int) -> None:
+        self._tokens, self._decoded = self._tokens[:, :length], self._decoded[: max(0, length - self._tokens.shape[1])]
+
+    def rearrange(self, change: Rearrangement) -> None:
+        fields = torch.from_numpy(self.tokens.copy()[..., None].view(np.int64))
+        self._tokens = change(fields, PADDING).contiguous().numpy().view(TOKEN)[..., 0]
 
 
 class KVLayer(CacheLayerMixin):
     """One layer's keys and values in a buffer [B, capacity, 2, G, D].
 
-    With tokens outermost, a row's address is all that the decode kernel needs to know of the buffer.
+    With tokens outermost, a buffer is a run of slots, as the stores of a page table are.
     """
 
     is_sliding = False
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self) -> None:
-        self.buffer = torch.empty(0)
-        self.length = 0
+    def __init__(self, ledger: Ledger | None = None) -> None:
+        """`Cache` hands each crop, copy and reordering to its layers, so one of them carries the ledger."""
+        self.buffer, self.length, self.ledger = torch.empty(0), 0, ledger
+        self.edits = 0  # odd in the middle of a rearrangement
 
     @property
     def is_initialized(self) -> bool:
@@ -40,53 +81,42 @@ class KVLayer(CacheLayerMixin):
     def values(self) -> Tensor | None:
         return self.buffer[:, : self.length, 1].transpose(1, 2) if self.is_initialized else None
 
-    def extend(self, count: int, fresh: bool = False) -> None:
-        """Take `count` more columns, for the caller to fill."""
-        needed = self.length + count
-        if fresh or needed > self.buffer.shape[1]:
-            rows, _, *token = self.buffer.shape
-            grown = self.buffer.new_empty((rows, needed + max(SPARE_COLUMNS, self.length // 4), *token))
-            if self.length:
-                grown[:, : self.length] = self.buffer[:, : self.length]
-            self.buffer = grown
-        self.length = needed
-
-    def make_room(self, key: Tensor, rows: int, count: int) -> int:
-        """Take `count` more columns for heads like `key` [..., G, D], and return the first."""
-        past = self.length
-        if not past:
-            self.buffer, self.length = key.new_empty((rows, count + SPARE_COLUMNS, 2, *key.shape[-2:])), count
-            return 0
-        if self.buffer.dtype != key.dtype or self.buffer.device != key.device:
+    def make_room(self, like: StateSpec, rows: int, length: int, capacity: int | None = None) -> None:
+        """Have `length` columns that may be written, or exactly `capacity`."""
+        buffer = self.buffer
+        if self.length and (buffer.dtype, buffer.device) != (like.dtype, like.device):
             raise ValueError(
-                f"The cache is {self.buffer.dtype} on {self.buffer.device}, and the model {key.dtype} on {key.device}."
+                f"The cache is {buffer.dtype} on {buffer.device}, and the model {like.dtype} on {like.device}."
             )
-        if len(self.buffer) != rows:
-            raise ValueError(f"The cache holds {len(self.buffer)} rows, and the input has {rows}.")
+        if self.length and len(buffer) != rows:
+            raise ValueError(f"The cache holds {len(buffer)} rows, and the input has {rows}.")
         # Autograd may still need the old buffer, and one made in inference mode cannot be written outside it.
-        self.extend(count, fresh=self.buffer.requires_grad or self.is_read_only)
-        return past
+        is_read_only = buffer.requires_grad or (buffer.is_inference() and not torch.is_inference_mode_enabled())
+        if self.length and not is_read_only and length <= buffer.shape[1] and capacity in (None, buffer.shape[1]):
+            return
+        columns = capacity or length + max(SPARE_COLUMNS, self.length // 4)
+        grown = torch.empty((rows, columns, *like.shape), dtype=like.dtype, device=like.device)
+        if self.length:
+            grown[:, : self.length] = buffer[:, : self.length]
+        self.buffer = grown
 
     def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Add [B, T, G, D], and return all keys and values."""
-        past = self.make_room(key, *key.shape[:2])
-        self.buffer[:, past : self.length, 0] = key
-        self.buffer[:, past : self.length, 1] = value
-        return self.contents()
-
-    def contents(self) -> tuple[Tensor, Tensor]:
-        """The keys and the values, each [B, L, G, D]."""
-        filled = self.buffer.narrow(1, 0, self.length)
+        """Write [B, T, G, D] after the end, and return all keys and values, each [B, L, G, D]."""
+        rows, length = len(key), self.length + key.shape[1]
+        self.make_room(StateSpec((2, *key.shape[2:]), key.dtype, key.device, None), rows, length)
+        self.buffer[:, self.length : length, 0] = key
+        self.buffer[:, self.length : length, 1] = value
+        filled = self.buffer.narrow(1, 0, length)
         return filled.select(2, 0), filled.select(2, 1)
 
-    @property
-    def is_read_only(self) -> bool:
-        return self.buffer.is_inference() and not torch.is_inference_mode_enabled()
-
-    def rearrange(self, change: Callable[[Tensor, int], Tensor]) -> None:
-        """Replace the contents with `change(contents [B, columns, ...], the value that pads them)`."""
-        if self.length:
-            self.buffer = change(self.buffer, 0)
+    def rearrange(self, change: Rearrangement, length: int | None = None) -> None:
+        self.edits += 1
+        if self.length and self.is_initialized:
+            self.buffer = change(self.buffer, 0).contiguous()
+        if self.length and self.ledger is not None:
+            self.ledger.rearrange(change)
+        self.length = self.length if length is None else length
+        self.edits += 1
 
     # transformers' interface
 
@@ -108,10 +138,14 @@ class KVLayer(CacheLayerMixin):
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes the count of tokens to remove as a negative number, not {tokens_to_remove}.")
-        self.length = max(0, self.length + int(tokens_to_remove))
+        length = max(0, self.length + int(tokens_to_remove))
+        if self.ledger is not None:
+            self.ledger.crop(length)
+        self.length = length
 
     def reset(self) -> None:
-        self.buffer, self.length = torch.empty(0), 0
+        self.crop(-self.length)
+        self.buffer, self.edits = torch.empty(0), 0
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.rearrange(lambda rows, _: rows[torch.as_tensor(indices, device=rows.device)])
@@ -123,58 +157,43 @@ class KVLayer(CacheLayerMixin):
         self.rearrange(lambda rows, _: rows.repeat_interleave(repeats, dim=0))
 
 
-class FirstLayer(KVLayer):
-    """Also keeps the ledger, which thereby follows every crop, copy and reordering of the cache."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._entries = torch.empty((0, 0, 2), dtype=torch.int64, device="cpu")
-        self._decoded: list[Tensor] = []
-        self.weights: int | None = None  # the `weights_stamp` of the model that began it
-
-    @property
-    def ledger(self) -> Tensor:
-        """[B, L, 2], on the host."""
-        if self._decoded:
-            tokens = torch.cat(self._decoded, dim=1).cpu()
-            following = self._entries[:, -1:, NEXT_POSITION] + torch.arange(1, tokens.shape[1] + 1)
-            self._entries = torch.cat([self._entries, torch.stack([tokens, following], dim=-1)], dim=1)
-            self._decoded = []
-        return self._entries
-
-    def record(self, entries: Tensor, past: int) -> None:
-        self._entries = torch.cat([self.ledger[:, :past], entries], dim=1) if past else entries
-        self._decoded = []
-
-    def record_decoded(self, tokens: Tensor) -> None:
-        """Note text tokens [B, 1] without waiting for their values."""
-        self._decoded.append(tokens)
-
-    def rearrange(self, change: Callable[[Tensor, int], Tensor]) -> None:
-        if self.length:
-            self._entries = change(self.ledger, PADDING)
-        super().rearrange(change)
-
-    def crop(self, tokens_to_remove: int) -> None:
-        super().crop(tokens_to_remove)
-        if tokens_to_remove:
-            self._entries = self.ledger[:, : self.length]
+def ledger_of(cache: Cache) -> Ledger:
+    return cache.layers[0].ledger
 
 
 def adopt(cache: Cache, depth: int) -> list[KVLayer]:
     """Give an empty cache our layers, in place, so that the caller's own object goes on holding the request."""
-    if not (cache.layers and isinstance(cache.layers[0], FirstLayer)):
-        if cache.offloading or any(type(layer) not in (DynamicLayer, StaticLayer) for layer in cache.layers):
-            raise ValueError("Offloaded, quantised and sliding caches are not supported: use a plain DynamicCache.")
+    if not (cache.layers and isinstance(cache.layers[0], KVLayer)):
+        if cache.offloading or any(type(layer) not in _PLAIN_LAYERS for layer in cache.layers):
+            raise ValueError("Offloaded and quantised caches are not supported: use a plain DynamicCache.")
         if cache.get_seq_length():
             raise ValueError("This cache was filled by another model. Pass an empty one, or one from this model.")
-        cache.layers = [FirstLayer(), *(KVLayer() for _ in range(depth - 1))]
+        cache.layers = [KVLayer(Ledger()), *(KVLayer() for _ in range(depth - 1))]
         cache.layer_class_to_replicate = None
     layers: list[KVLayer] = cache.layers
     if len(layers) != depth:
         raise ValueError(f"This cache has {len(layers)} layers and the model has {depth}.")
-    if any(layer.length != layers[0].length for layer in layers):  # a call failed between two layers
-        shortest = min(layer.length for layer in layers)
-        for layer in layers:
-            layer.crop(shortest - layer.length)
+    if any(layer.edits % 2 or layer.edits != layers[0].edits for layer in layers):  # a reordering was interrupted
+        cache.reset()
+    length = len(ledger_of(cache))
+    for layer in layers:  # a commit or a crop may have been
+        layer.length = length
     return layers
+
+
+def reserve(cache: Cache, specs: Sequence[StateSpec | None], rows: int, length: int) -> list[Tensor]:
+    """Each layer's buffer, with room for `length` columns. All have one capacity, so one page table serves them."""
+    capacity = None
+    for layer, spec in zip(cache.layers, specs, strict=True):
+        if spec is not None:
+            layer.make_room(spec, rows, length, capacity)
+            capacity = layer.buffer.shape[1]
+    return [layer.buffer for layer in cache.layers]
+
+
+def commit(cache: Cache, tokens: np.ndarray | Tensor) -> None:
+    """Take in the columns that a pass has written: TOKEN [B, T], or the ids [B, 1] of generated text."""
+    (ledger := ledger_of(cache)).append(tokens)
+    length = len(ledger)
+    for layer in cache.layers:
+        layer.length = length

@@ -1,71 +1,90 @@
-"""Sampling in `generate` on one kernel, in place of the thirty or so that transformers' warpers and draw launch."""
+"""The sampler's draw and its rule for bad scores, inside the loop of transformers' `generate`."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import BaseStreamer
 
-from keenvl.kernels.backends import triton_ops
-from keenvl.kernels.operands import Warping
+from keenvl.engine.params import split_off_draw
+from keenvl.engine.sampler import NOT_FINITE_MESSAGE, Download, can_choose
+from keenvl.kernels.operands import DrawParams
+from keenvl.kernels.ops import Ops
 
-NOT_FINITE_MESSAGE = "The model's scores are not finite: it overflowed, or its input holds a NaN."
-_WARPERS = {TemperatureLogitsWarper: "temperature", TopKLogitsWarper: "top_k", TopPLogitsWarper: "top_p"}
-
-
-def _has_defaults(warper: Any) -> bool:
-    return getattr(warper, "filter_value", -math.inf) == -math.inf and getattr(warper, "min_tokens_to_keep", 1) == 1
+_STEPS_A_CHECK = 16  # without a streamer
 
 
-def split_off_warping(processors: Sequence[Any]) -> tuple[list[Any], Warping]:
-    """The processors that must still run, and the settings of the last ones, which the kernel applies."""
-    rest, found = list(processors), {}
-    for kind, name in reversed(_WARPERS.items()):
-        if rest and type(rest[-1]) is kind and _has_defaults(rest[-1]):
-            found[name] = getattr(rest.pop(), name)
-    return rest, Warping(**found)
+class Choosing:
+    """Stands in for the loop's logits processors, and checks their scores without making the host wait.
 
+    With `ops`, one kernel samples, in place of the thirty or so that transformers' warpers and draw launch. The loop
+    must then be greedy, and takes the token drawn here.
+    """
 
-class Drawing:
-    """Stands in for a sampling loop's logits processors, so that a greedy loop takes the token drawn here."""
-
-    def __init__(self, processors: Sequence[Any]) -> None:
-        rest, self._warping = split_off_warping(processors)
-        self._processors = LogitsProcessorList(rest)
-        self._failures: list[Tensor] = []  # for each step, the rows that had nothing to draw from
+    def __init__(self, processors: Sequence[Any], samples: bool, ops: Ops | None, streams: bool) -> None:
+        rest, self._draw = split_off_draw(processors) if ops else (processors, DrawParams())
+        self._processors, self._samples, self._ops = LogitsProcessorList(rest), samples, ops
+        self._interval = 1 if streams else _STEPS_A_CHECK
+        self._best: list[Tensor] = []  # each row's best score, for the steps that are not yet on their way
+        self._downloads: deque[Download] = deque()
+        self._checked = 0  # steps
+        self.ended: list[Tensor] = []  # for each step, the rows that it ended
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        scores = self._processors(input_ids, scores).float().contiguous()
+        scores = self._processors(input_ids, scores)
+        self._best.append(best := scores.amax(dim=1, keepdim=True))
+        if len(self._best) == self._interval:
+            self._send()
+            if len(self._downloads) > 2:  # which has long arrived
+                self.check(self._checked + 1)
+        if self._ops is None:  # for `torch.multinomial`, one NaN is fatal to a CUDA device
+            return scores.where(best.isfinite(), 0) if self._samples else scores
+        scores = scores.float().contiguous()
         noise = torch.empty_like(scores).exponential_()  # what `torch.multinomial` draws, so a seed means the same
-        tokens, failed = triton_ops().draw(scores, noise, self._warping)
-        self._failures.append(failed)
-        return noise.scatter_(1, tokens[:, None], math.inf)
+        return noise.scatter_(1, self._ops.draw(scores, noise, [self._draw] * len(scores))[:, None], math.inf)
 
-    def has_failed(self, *unused: object, **also_unused: object) -> Tensor:
-        """A stopping criterion, which makes a failed step the last without making the host wait."""
-        return self._failures[-1].any()
+    def _send(self) -> None:
+        if self._best:
+            self._downloads.append(Download(self._best[0] if len(self._best) == 1 else torch.cat(self._best, dim=1)))
+            self._best = []
 
-    def check(self, step: int) -> None:
-        """Steps count from 1. The loop may run one past the end and take it back, and that one is free to fail."""
-        if self._failures[step - 1].any():
-            raise ValueError(NOT_FINITE_MESSAGE)
+    def check(self, steps: int) -> None:
+        """Raise if a row had no token to choose in the first `steps`. One that had already ended needed none."""
+        while self._checked < steps:
+            if not self._downloads:
+                self._send()
+            for scores in zip(*self._downloads.popleft().read()[0], strict=True):
+                failed = [row for row, best in enumerate(scores) if not can_choose(best, self._samples)]
+                before = self.ended[: self._checked] if failed else []
+                if failed and not (before and torch.stack(before)[:, failed].any(0).all()):
+                    raise ValueError(NOT_FINITE_MESSAGE)
+                self._checked += 1
+
+
+class NotedCriteria(StoppingCriteriaList):
+    def __init__(self, criteria: Sequence[Any], choosing: Choosing) -> None:
+        super().__init__(criteria)
+        self._choosing = choosing
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._choosing.ended.append(ended := super().__call__(*args, **kwargs))
+        return ended
 
 
 class CheckedStreamer(BaseStreamer):
-    """Raises in place of passing on a failed step's tokens, or an end that would make the answer look whole."""
+    """Raises in place of passing on a failed step's tokens."""
 
-    def __init__(self, streamer: BaseStreamer, drawing: Drawing) -> None:
-        self._streamer, self._drawing, self._steps = streamer, drawing, 0
+    def __init__(self, streamer: BaseStreamer, choosing: Choosing) -> None:
+        self._streamer, self._choosing, self._steps = streamer, choosing, 0
 
     def put(self, value: Tensor) -> None:
         self._steps += 1
-        if not value.all():  # checking waits for the device, and a failed row draws token 0
-            self._drawing.check(self._steps)
+        self._choosing.check(self._steps)
         self._streamer.put(value)
 
     def end(self) -> None:
-        self._drawing.check(self._steps)
         self._streamer.end()

@@ -12,7 +12,8 @@ class ReadAhead(Generic[Item]):
     """Keeps up to `depth` items ready. If the iterator raises, the items before that are still handed out."""
 
     def __init__(self, items: Iterable[Item], depth: int) -> None:
-        self.ready: deque[Item] = deque()  # the reader may look at these, and put one back on the left
+        self._ready: deque[Item] = deque()
+        self._unread = 0  # taken, but still counted
         self._error: BaseException | None = None
         self._depth, self._changed = depth, threading.Condition()
         self._has_ended = self._is_closed = False
@@ -23,9 +24,9 @@ class ReadAhead(Generic[Item]):
         try:
             for item in items:
                 with self._changed:
-                    self.ready.append(item)
+                    self._ready.append(item)
                     self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._is_closed or len(self.ready) < self._depth)
+                    self._changed.wait_for(lambda: self._is_closed or len(self._ready) + self._unread < self._depth)
                     if self._is_closed:
                         return
         except BaseException as error:
@@ -38,19 +39,29 @@ class ReadAhead(Generic[Item]):
     def wait(self) -> bool:
         """Block until an item is ready. False means that none will be."""
         with self._changed:
-            self._changed.wait_for(lambda: self.ready or self._has_ended)
-        if not self.ready and self._error is not None:
+            self._changed.wait_for(lambda: self._ready or self._has_ended)
+        if not self._ready and self._error is not None:
             raise self._error
-        return bool(self.ready)
+        return bool(self._ready)
 
     def __iter__(self) -> Iterator[Item]:
         while self.wait():
-            yield self.take()
+            with self._changed:
+                item = self._ready.popleft()
+                self._changed.notify_all()
+            yield item
 
-    def take(self) -> Item:
+    def take_all(self) -> list[Item]:
+        """Those that are ready. They count against `depth` until `count_as_unread` says otherwise."""
         with self._changed:
+            items, self._ready = list(self._ready), deque()
+            self._unread += len(items)
+            return items
+
+    def count_as_unread(self, count: int) -> None:
+        with self._changed:
+            self._unread = count
             self._changed.notify_all()
-            return self.ready.popleft()
 
     def close(self) -> None:
         with self._changed:

@@ -1,43 +1,114 @@
-"""One request of a continuous batch."""
+"""One request, and what it gives."""
 
+import hashlib
+import time
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any
+from typing import Literal, NamedTuple
 
+import numpy as np
 from torch import Tensor
-from transformers.generation.continuous_batching.requests import GenerationOutput
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+from keenvl.engine.model import Prompt
+from keenvl.engine.params import SamplingParams
+from keenvl.engine.text import Detokenizer
+from keenvl.engine.tokens import text_tokens
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class Token(NamedTuple):
+    id: int
+    text: str | None  # what it adds to the answer; None without a tokenizer
+    logprob: float | None
+    top_logprobs: dict[int, float] | None  # the likeliest first
+    finish_reason: FinishReason | None  # on the last token
+
+
+@dataclass
+class Result(GenerationOutput):
+    text: str | None = None
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # of the prompt, which were not computed again
+
+    def end(self, reason: FinishReason, error: BaseException | None = None) -> None:
+        self.finish_reason, self.lifespan = reason, (self.lifespan[0], time.perf_counter())
+        if error is not None:
+            self.error = str(error) or type(error).__name__
+        self.status = RequestStatus.FINISHED if error is None else RequestStatus.FAILED
 
 
 @dataclass(eq=False)
 class Request:
-    output: GenerationOutput  # filled in as the tokens reach the host
-    prompt: Any = None  # in the model's own form, until it is prefilled
-    limit: int = 0  # of new tokens
-    first_position: int = 0  # of the first new token
-    random: Random = field(default_factory=Random)  # gives each draw its seed
+    prompt: Prompt
+    params: SamplingParams
+    result: Result  # filled in as the tokens reach the host
+    random: Random  # gives each draw its seed
+    detokenizer: Detokenizer | None
+    error: BaseException | None = None
 
-    # The device runs ahead of `output`.
-    sampled: int = 0
-    last_token: Tensor = field(init=False)
+    computed: int = 0  # tokens whose state the layers hold
+    sampled: int = 0  # new tokens; the last may not have reached the host
+    weights: Hashable = None  # that all its state was computed with; None once they have changed
+    last_step: int = -1
+    features: dict[bytes, Tensor] = field(default_factory=dict)  # of a picture that is partly computed
+    history: Tensor | None = None  # its ids on the device, for the logits processors that read them
 
-    # Only when a logits processor looks at what came before.
-    processors: list[Any] = field(default_factory=list)
-    history: Tensor = field(init=False)
-
-    @property
-    def prompt_length(self) -> int:
-        return len(self.output.prompt_ids)
-
-    @property
-    def capacity(self) -> int:
-        """The most columns that its cache will need."""
-        return self.prompt_length + self.limit
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.prompt.tokens)
+        self.position_offset = int(self.prompt.tokens["next_position"][-1]) - self.prompt_length  # of generated tokens
+        self.next_seed = self.random.getrandbits(63)
+        self._digests: list[bytes] = []
 
     @property
-    def column(self) -> int:
-        """Where `last_token` goes in the cache."""
-        return self.prompt_length + self.sampled - 1
+    def length(self) -> int:
+        return self.prompt_length + self.sampled
 
     @property
-    def position(self) -> int:
-        return self.first_position + self.sampled - 1
+    def known(self) -> int:
+        """How many of its tokens the host has."""
+        return self.prompt_length + len(self.result.generated_tokens)
+
+    @property
+    def pending(self) -> int:
+        """How many tokens must run before it can sample again."""
+        return 0 if self.sampled == self.params.max_new_tokens else self.length - self.computed
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        if stop <= self.prompt_length:
+            return self.prompt.tokens[start:stop]
+        first = max(start, self.prompt_length)
+        ids = self.result.generated_tokens[first - self.prompt_length : stop - self.prompt_length]
+        generated = text_tokens(ids, np.arange(first, stop) + self.position_offset)
+        return generated if first == start else np.concatenate([self.prompt.tokens[start:], generated])
+
+    def page_key(self, page: int, size: int) -> Hashable:
+        """Stands for all that a full page depends on: weights, adapter, and each token and pixel up to its end."""
+        while (done := len(self._digests)) <= page:
+            content = self.tokens(done * size, (done + 1) * size).tobytes()
+            self._digests.append(hashlib.sha256(b"".join([*self._digests[-1:], content])).digest())
+        return self.weights, self.params.adapter, self._digests[page]
+
+    def note_sampled(self) -> None:
+        self.sampled += 1
+        self.next_seed = self.random.getrandbits(63)
+
+    def receive(self, token: int, logprob: float | None, top_logprobs: dict[int, float] | None) -> Token:
+        result, text = self.result, None
+        result.generated_tokens.append(token)
+        result.status = RequestStatus.DECODING
+        if result.timestamps is not None:
+            result.timestamps.append(time.perf_counter())
+        if logprob is not None and top_logprobs is not None:
+            result.logprobs.append(logprob)
+            result.top_logprobs.append(top_logprobs)
+
+        is_full = len(result.generated_tokens) == self.params.max_new_tokens
+        has_stopped = token in self.params.stop_tokens
+        if self.detokenizer is not None:
+            text, found = self.detokenizer.add(token, has_stopped or is_full)
+            result.text, has_stopped = (result.text or "") + text, has_stopped or found
+        return Token(token, text, logprob, top_logprobs, "stop" if has_stopped else "length" if is_full else None)

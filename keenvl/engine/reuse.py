@@ -1,48 +1,62 @@
 """Carrying a cache over to a conversation's next turn."""
 
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.cache_utils import Cache
 
-from keenvl.engine.cache import CONTENT, FIRST_FINGERPRINT, PADDING, UNKNOWN
-
-_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
-
-
-def weights_stamp(model: nn.Module) -> int:
-    """Differs for another model, and after a change of adapter or weights. A write through `.data` goes unseen."""
-    state: list[object] = [id(model)]
-    for module in model.modules():
-        if type(module).__module__.startswith("peft."):  # its hooks choose an adapter for each row
-            state += repr([getattr(module, name, None) for name in _ADAPTER_STATE]), *module._forward_pre_hooks
-        for weight in module._parameters.values():
-            if type(weight) is nn.Parameter:
-                state += weight.data_ptr(), None if weight.is_inference() else weight._version
-    return hash(tuple(state))
+from keenvl.engine.cache import adopt, ledger_of
+from keenvl.engine.tokens import PADDING, UNKNOWN
 
 
-def holds_pictures_of(cache: Cache, ids: Tensor, real: Tensor, is_placeholder: Tensor) -> bool:
+@contextlib.contextmanager
+def undoing_a_failed_turn(cache: Cache | None) -> Iterator[None]:
+    """Put `cache` back to where the turn began, so that the same call can be made again, even with only new tokens."""
+    try:
+        yield
+    except BaseException:
+        if cache is not None and (turn := _end_turn(cache)):
+            (start, rows), first = turn, adopt(cache, len(cache.layers))[0]
+            cache.crop(min(0, start - first.length))
+            if first.length and (beams := len(first.buffer) // rows) > 1:  # a row's beams share its past
+                cache.batch_select_indices(torch.arange(rows) * beams)
+        raise
+    if cache is not None:
+        _end_turn(cache)
+
+
+def _end_turn(cache: Cache) -> tuple[int, int] | None:
+    if (ledger := getattr(next(iter(getattr(cache, "layers", ())), None), "ledger", None)) is None:
+        return None
+    turn, ledger.turn = ledger.turn, None
+    return turn
+
+
+def holds_pictures_of(cache: Cache, ids: np.ndarray, real: np.ndarray, is_placeholder: np.ndarray) -> bool:
     """Whether `ids` [B, L] go on from the cache's tokens, with a picture in the cache for each placeholder."""
     past = cache.get_seq_length()
-    if not 0 < past < ids.shape[1] or len(held := cache.layers[0].ledger[..., CONTENT]) != len(ids):
+    if not 0 < past < ids.shape[1] or len(held := ledger_of(cache).tokens) != len(ids):
         return False
-    is_picture = held >= FIRST_FINGERPRINT
-    same = torch.where(is_placeholder[:, :past], is_picture, ~is_picture & (held % 2**32 == ids[:, :past]))
-    return bool(is_picture.any() and torch.where(real[:, :past], same, held == PADDING).all())
+    is_picture = held["picture"] != 0
+    same = (is_picture == is_placeholder[:, :past]) & (held["id"] == ids[:, :past])
+    return bool((is_picture & real[:, :past]).any() and np.where(real[:, :past], same, held["id"] == PADDING).all())
 
 
-def _padding(content: Tensor) -> list[int]:
-    return (content == PADDING).cumprod(dim=1).sum(dim=1).tolist()
+def _padding(tokens: np.ndarray) -> list[int]:
+    return (tokens["id"] == PADDING).cumprod(axis=1).sum(axis=1).tolist()
 
 
-def _common_length(cached: Tensor, wanted: Tensor) -> int:
+def _common_length(cached: np.ndarray, wanted: np.ndarray) -> int:
     length = min(len(cached), len(wanted))
-    same = (cached[:length] == wanted[:length]) & (wanted[:length] != UNKNOWN)
-    return int(same.cumprod(dim=0).sum())
+    same = (cached[:length] == wanted[:length]) & (wanted["id"][:length] != UNKNOWN)
+    return int(same.cumprod().sum())
 
 
-def keep_common_prefix(cache: Cache, content: Tensor) -> int:
-    """Cut `cache` down to the columns that a prompt with this `content` [B, L] begins with, and return their count.
+def keep_common_prefix(cache: Cache, tokens: np.ndarray) -> int:
+    """Cut `cache` down to the columns that a prompt of these `tokens` [B, L] begins with, and return their count.
 
     The prompt is the authority. A chat template may rewrite an earlier answer, a picture may have been swapped, and a
     batch is padded anew each turn; whatever differs is computed again. Rows resume at one column, the earliest that any
@@ -50,16 +64,16 @@ def keep_common_prefix(cache: Cache, content: Tensor) -> int:
     """
     if not cache.get_seq_length():
         return 0
-    cached = cache.layers[0].ledger[..., CONTENT]
-    if len(cached) not in (1, len(content)):
+    cached = ledger_of(cache).tokens
+    if len(cached) not in (1, len(tokens)):
         cache.reset()
         return 0
 
-    sources = [row % len(cached) for row in range(len(content))]
-    old_starts, new_starts = _padding(cached[sources]), _padding(content)
+    sources = [row % len(cached) for row in range(len(tokens))]
+    old_starts, new_starts = _padding(cached[sources]), _padding(tokens)
     moves = list(zip(sources, old_starts, new_starts, strict=True))
-    ends = [new + _common_length(cached[src, old:], content[row, new:]) for row, (src, old, new) in enumerate(moves)]
-    kept = min(*ends, content.shape[1] - 1)  # the last token always runs, for its logits
+    ends = [new + _common_length(cached[src, old:], tokens[row, new:]) for row, (src, old, new) in enumerate(moves)]
+    kept = min(*ends, tokens.shape[1] - 1)  # the last token always runs, for its logits
 
     def realign(rows: Tensor, padding: int) -> Tensor:
         moved = torch.full((len(moves), kept, *rows.shape[2:]), padding, dtype=rows.dtype, device=rows.device)
@@ -69,10 +83,9 @@ def keep_common_prefix(cache: Cache, content: Tensor) -> int:
 
     if not kept:
         cache.reset()
-    elif len(cached) == len(content) and old_starts == new_starts:
+    elif len(cached) == len(tokens) and old_starts == new_starts:
         cache.crop(kept - cache.get_seq_length())
     else:
         for layer in cache.layers:
-            layer.rearrange(realign)
-            layer.length = kept
+            layer.rearrange(realign, kept)
     return kept

@@ -13,7 +13,8 @@ from keenvl.kernels.hub import experts as hub_experts
 from keenvl.kernels.hub import is_available as hub_is_available
 from keenvl.kernels.hub import suits as hub_suits
 from keenvl.kernels.operands import ExpertWeights, Routing
-from keenvl.kernels.reference import REFERENCE, ReferenceOps
+from keenvl.kernels.ops import Ops
+from keenvl.kernels.reference import REFERENCE
 
 if TYPE_CHECKING:
     from keenvl.kernels.fused.ops import TritonOps
@@ -31,7 +32,7 @@ def triton_ops() -> "TritonOps":
 
 
 @functools.cache
-def _differentiable_ops() -> ReferenceOps:
+def _differentiable_ops() -> Ops:
     from keenvl.kernels.fused.training import DifferentiableOps
 
     return DifferentiableOps()
@@ -54,7 +55,7 @@ def _triton_obstacle(x: Tensor, named: bool) -> str | None:
     return None
 
 
-def _choose(backend: str, x: Tensor, gradients: bool) -> ReferenceOps:
+def _choose(backend: str, x: Tensor, gradients: bool) -> Ops:
     if backend == "torch":
         return REFERENCE
     obstacle = _triton_obstacle(x, named=backend == "triton")
@@ -73,12 +74,13 @@ class Backends:
     attention: str = "auto"  # also covers norms, RoPE, routing and dense layers
     experts: str = "auto"
     use_hub: bool = True
+    offloads_experts: bool = False
     used: dict[str, set[str]] = field(default_factory=dict)
 
     def record(self, operation: str, backend: str) -> None:
         self.used.setdefault(operation, set()).add(backend)
 
-    def ops_for(self, x: Tensor, gradients: bool) -> ReferenceOps:
+    def ops_for(self, x: Tensor, gradients: bool) -> Ops:
         ops = _choose(self.attention, x, gradients)
         self.record("attention", ops.name)
         return ops
@@ -86,6 +88,15 @@ class Backends:
     @property
     def allows_triton_experts(self) -> bool:
         return self.experts in ("auto", "triton")
+
+    def replays_on(self, x: Tensor) -> bool:
+        """Whether a step on tensors like `x` launches only kernels that a CUDA graph can hold."""
+        if not x.is_cuda or torch.is_autocast_enabled("cuda"):
+            return False
+        return self.allows_triton_experts and _choose(self.attention, x, gradients=False).fuses
+
+    def may_take_hub(self, device: torch.device) -> bool:
+        return self.experts == "auto" and self.use_hub and hub_is_available(device)
 
     def takes_hub(self, x: Tensor, weights: ExpertWeights) -> bool:
         if self.experts != "auto":

@@ -1,20 +1,29 @@
 """The structured arguments that every back end takes."""
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from keenvl.kernels.packing import Weight
 
+QUERY_TILE = 128  # tokens of a prompt that one program attends for
+
+
+def pinned(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Host data, in memory from which `device` can copy it later."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
 
 def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy host data to `device` without waiting for the work queued there."""
-    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return pinned(values, device, dtype).to(device, non_blocking=device.type == "cuda")
 
 
 class Norm(NamedTuple):
@@ -63,12 +72,18 @@ class ExpertWeights(NamedTuple):
     down_lora: LowRank | None = None
 
 
-class Warping(NamedTuple):
-    """What sampling does to the scores before the draw, in this order."""
+class DrawParams(NamedTuple):
+    """What sampling does to a row's scores before the draw, in this order."""
 
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+
+    @property
+    def sharpness(self) -> float:
+        """1 / temperature, within float32."""
+        limits = torch.finfo(torch.float32)
+        return min(max(1 / float(self.temperature), limits.tiny), limits.max / 2)
 
 
 class Span(NamedTuple):
@@ -86,6 +101,7 @@ class AttentionPlan:
     spans: list[Span]
     causal: bool
     mask: Tensor | None = None  # [B, 1, T, L], in place of spans that cannot express it
+    window: int | None = None  # a query sees this many keys, its own included
     _tables: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     def table(self, device: torch.device) -> Tensor:
@@ -95,12 +111,49 @@ class AttentionPlan:
         return self._tables[device]
 
 
-class CacheTable(NamedTuple):
-    """Where a decode step finds its KV cache.
+class Extent(NamedTuple):
+    """One sequence's part of a batch."""
 
-    Kernels read these from device memory, so one CUDA graph serves any cache, wherever it lies and however it grows.
+    start: int  # its first token among the batch's
+    tokens: int  # new in this step
+    length: int  # cached and new together
+    first_page: int  # where its pages begin in the page table
+
+
+@dataclass(frozen=True)
+class PageTable:
+    """Where the sequences of a batch keep their keys and values.
+
+    A layer's store is a run of slots [2, G, D], one for each token, and a page is `page_size` slots in a row. Kernels
+    read all of this from device memory, so one CUDA graph serves any cache, wherever it lies and however it grows.
     """
 
-    addresses: Tensor  # int64 [layers, B]: each row's [capacity, 2, G, D] buffer
-    starts: Tensor  # int64 [B]: the first column that is not padding
-    columns: Tensor  # int64 [B]: where the new token goes
+    stores: Sequence[Tensor]  # contiguous, one for each layer
+    page_size: int
+    extents: Sequence[Extent]
+    host_pages: np.ndarray
+    # int64, on the device. All but the first two may end in padding.
+    addresses: Tensor  # [layers]: of the stores
+    pages: Tensor  # each page's first slot
+    slots: Tensor  # [N]: where each new token goes; -1 for padding
+    rows: Tensor  # [rows, 2]: length and first page of the leading sequences that have one new token; 0 for padding
+    tiles: Tensor  # [tiles, 4]: start, tokens, first column and first page of each QUERY_TILE of the others
+
+    def on(self, device: torch.device) -> "PageTable":
+        if self.slots.device == device:
+            return self
+        names = "addresses", "pages", "slots", "rows", "tiles"
+        return replace(self, **{name: getattr(self, name).to(device) for name in names})
+
+    @functools.cached_property
+    def runs(self) -> list[tuple[slice, slice | Tensor, int]]:
+        """For each run of equally shaped sequences: its tokens, the slots of all its keys, and how many they are."""
+        found = []
+        for (tokens, length), group in groupby(self.extents, lambda extent: (extent.tokens, extent.length)):
+            extents, columns = list(group), np.arange(length)
+            pages = np.array([[extent.first_page] for extent in extents]) + columns // self.page_size
+            slots = (self.host_pages[pages] + columns % self.page_size).ravel()
+            in_a_row = (np.diff(slots) == 1).all()
+            keys = slice(slots[0], slots[-1] + 1) if in_a_row else upload(slots, self.slots.device)
+            found.append((slice(extents[0].start, extents[-1].start + tokens), keys, len(extents)))
+        return found

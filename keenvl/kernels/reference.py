@@ -1,5 +1,6 @@
 """Every operation in plain PyTorch: the definition of a right result, the CPU path, and the path with gradients."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keenvl.kernels.operands import AttentionPlan, ExpertWeights, LowRank, Norm, Rotation, Routing, Span
+from keenvl.kernels.operands import (
+    AttentionPlan,
+    DrawParams,
+    ExpertWeights,
+    LowRank,
+    Norm,
+    PageTable,
+    Rotation,
+    Routing,
+    Span,
+)
 from keenvl.kernels.packing import Packed, Weight, stored, unpack, with_data
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -16,25 +27,24 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
+_MASKED_QUERIES = 256  # at a time, so that a mask takes memory linear in the keys
 
 
 class ReferenceOps:
-    """The operations that layers call. A faster back end subclasses this and overrides what it has kernels for."""
+    """`Ops` in PyTorch. A faster back end subclasses this and overrides what it has kernels for."""
 
     name = "torch"
-    fuses = False  # has the kernels for decoding, which have no backward pass
+    fuses = False
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
         return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype)
 
     def activate(self, x: Tensor, activation: str, factor: Tensor | None = None) -> Tensor:
-        """`activation(x)`, times `factor` in a gated MLP."""
         active = ACTIVATIONS[activation](x)
         return active if factor is None else active * factor
 
     def rotate(self, x: Tensor, rotation: Rotation, norm: Norm | None = None) -> Tensor:
-        """Apply RoPE to [N, heads, D], after normalising each head if there is a `norm`."""
         wide = (x if norm is None else self.rms_norm(x, norm)).float()
         if rotation.adjacent:
             partner = wide.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
@@ -43,12 +53,12 @@ class ReferenceOps:
         return (wide * rotation.cos[:, None] + partner * rotation.sin[:, None]).to(x.dtype)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
-        """Attention of [B, T, Q, D] over [B, L, G, D]. Queries outside every span give zeros."""
         if plan.mask is not None:
-            return _attention(query, key, value, mask=plan.mask.to(query.device))
+            return _attention(query, key, value, _within_window(plan.mask.to(query.device), plan.window))
+        attention = functools.partial(_causal_attention, window=plan.window) if plan.causal else _attention
         rows, length = key.shape[:2]
         if plan.spans == [Span(row, 0, length) for row in range(rows)]:
-            return _attention(query, key, value, causal=plan.causal)
+            return attention(query, key, value)
 
         past = length - query.shape[1]
         out = torch.zeros_like(query, memory_format=torch.contiguous_format)
@@ -56,11 +66,42 @@ class ReferenceOps:
             if stop > past:
                 queries = slice(row, row + 1), slice(max(start - past, 0), stop - past)
                 keys = slice(row, row + 1), slice(start, stop)
-                out[queries] = _attention(query[queries], key[keys], value[keys], causal=plan.causal)
+                out[queries] = attention(query[queries], key[keys], value[keys])
         return out
 
+    def attend_paged(
+        self,
+        query: Tensor,
+        new: tuple[Tensor, Tensor] | None,
+        rotation: Rotation,
+        norms: tuple[Norm, Norm] | None,
+        table: PageTable,
+        layer: int,
+        window: int | None = None,
+    ) -> Tensor:
+        (query_norm, key_norm), store = norms or (None, None), table.stores[layer].flatten(0, -4)
+        query = self.rotate(query, rotation, query_norm)
+        if new is not None:
+            count = table.extents[-1].start + table.extents[-1].tokens
+            heads = torch.stack([self.rotate(new[0], rotation, key_norm), new[1]], dim=1)
+            store[table.slots[:count]] = heads[:count].to(store.dtype)
+        for tokens, slots, rows in table.runs:
+            key, value = store[slots].to(query.dtype).unflatten(0, (rows, -1)).unbind(2)
+            query[tokens] = _causal_attention(query[tokens].unflatten(0, (rows, -1)), key, value, window).flatten(0, 1)
+        return query
+
+    def exponential_noise(self, seeds: Sequence[int], like: Tensor) -> Tensor:
+        noise = torch.empty_like(like)
+        for row, seed in zip(noise, seeds, strict=True):
+            row.exponential_(generator=torch.Generator(noise.device).manual_seed(seed))
+        return noise
+
+    def draw(self, scores: Tensor, noise: Tensor, params: Sequence[DrawParams]) -> Tensor:
+        peaks = scores.amax(1, keepdim=True)
+        weights = torch.stack(list(map(_weights_to_draw_by, scores - peaks, params)))
+        return (weights / noise).argmax(1) * peaks[:, 0].isfinite()
+
     def route(self, logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
-        """Pick by probability plus `bias`, and weigh by probability alone. `members` marks this group's tokens."""
         probabilities = logits.softmax(-1)
         ids = (probabilities if bias is None else probabilities + bias.flatten()).topk(top_k, dim=-1).indices
         weights = probabilities.gather(-1, ids)
@@ -73,17 +114,14 @@ class ReferenceOps:
         return unpack(weight)
 
     def linear(self, x: Tensor, weight: Packed) -> Tensor:
-        """`x @ weight.T`. The unpacked weight is not kept for the backward pass."""
         return _PackedLinear.apply(x, weight, self)
 
     def project_with_lora(self, x: Tensor, weights: Sequence[Weight], loras: Sequence[LowRank]) -> list[Tensor]:
-        """`x @ (weight + scale * up @ down).T` for each frozen weight."""
         outs = [F.linear(x, weight) if isinstance(weight, Tensor) else self.linear(x, weight) for weight in weights]
         extras = [F.linear(F.linear(x.to(lora.down.dtype), lora.down), lora.up) * lora.scale for lora in loras]
         return [(out + extra).to(out.dtype) for out, extra in zip(outs, extras, strict=True)]
 
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
-        """The weighted sum of each token's experts, [N, H]."""
         picks, count = routing.ids.flatten(), weights.down.shape[0]
         counts = torch.bincount(picks, minlength=count).tolist()
         gate_up = self._by_expert(weights.gate_up, weights.gate_up_lora)
@@ -124,15 +162,47 @@ class _PackedLinear(torch.autograd.Function):
         return d_out.to(ctx.weight.dtype) @ ctx.ops.unpack(ctx.weight), None, None
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool = False, mask: Tensor | None = None) -> Tensor:
-    new, length = query.shape[1], key.shape[1]
-    if causal and 1 < new < length:  # `is_causal` would align the queries with the first keys, not the last
-        mask = torch.ones(new, length, dtype=torch.bool, device=query.device).tril(length - new)
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     out = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal and new == length, enable_gqa=query.shape[1] != key.shape[1]
+        query, key, value, mask, is_causal=causal, enable_gqa=query.shape[1] != key.shape[1]
     )
     return out.transpose(1, 2)
+
+
+def _within_window(mask: Tensor, window: int | None) -> Tensor:
+    """`mask` [..., T, L] without the keys that lie `window` or more before their query."""
+    if window is None:
+        return mask
+    new, length = mask.shape[-2:]
+    too_old = torch.ones(new, length, dtype=torch.bool, device=mask.device).tril(length - new - window)
+    return mask.masked_fill(too_old, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
+
+
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    new, length = query.shape[1], key.shape[1]
+    if new in (1, length) and (window is None or length <= window):
+        return _attention(query, key, value, causal=new > 1)
+    # `is_causal` would align the queries with the first keys, not the last.
+    parts, stop = [], length - new
+    for part in query.split(_MASKED_QUERIES, dim=1):
+        start, count = 0 if window is None else max(0, stop + 1 - window), part.shape[1]
+        stop += count
+        mask = torch.ones(count, stop - start, dtype=torch.bool, device=query.device).tril(stop - start - count)
+        parts.append(_attention(part, key[:, start:stop], value[:, start:stop], _within_window(mask, window)))
+    return torch.cat(parts, dim=1)
+
+
+def _weights_to_draw_by(scores: Tensor, params: DrawParams) -> Tensor:
+    """Each token's probability, up to a factor, from one row of scores whose best is 0."""
+    weights = (scores * params.sharpness).exp()
+    if params.top_k and params.top_k < len(scores):
+        weights *= scores >= scores.topk(params.top_k).values[-1]
+    if params.top_p < 1:
+        order = scores.argsort(stable=True).flip(0)  # of equal scores the later ranks higher, as in transformers
+        totals = weights[order].cumsum(0)
+        weights[order[1:]] *= totals[:-1] < params.top_p * totals[-1]
+    return weights
 
 
 REFERENCE = ReferenceOps()

@@ -1,13 +1,18 @@
-"""Making sure that an adapter is applied whole."""
+"""Making sure that an adapter is applied whole, and choosing one without changing the model."""
 
+import functools
 import warnings
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from keenvl.modeling.layers.experts import Experts
+from keenvl.modeling.watch import is_adapter_layer
+
+NO_ADAPTER = "__base__"  # as PEFT names it
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def refuse_unplaced(names: Iterable[str]) -> None:
@@ -39,3 +44,34 @@ def warn_if_experts_left_out(decoder: nn.Module) -> None:
             "keenvl.lora_config(model) includes them.",
             stacklevel=2,
         )
+
+
+def check_adapter_name(model: nn.Module, name: object) -> None:
+    names = list(getattr(model, "peft_config", ()))
+    if name != NO_ADAPTER and name not in names:
+        raise ValueError(f"The model has no adapter {name!r}. It has {names}, and {NO_ADAPTER!r} means none.")
+    if any(getattr(layer, "merged", False) for layer in filter(is_adapter_layer, model.modules())):
+        raise ValueError("A request cannot choose its adapter while one is merged into the weights. Unmerge it first.")
+
+
+def under_adapter(module: Module, name: str | None) -> Module:
+    """A view of `module` in which adapter `name` alone is active. It shares every weight, and `module` is unchanged.
+
+    PEFT keeps the active adapter in its layers, where another thread's `generate` would find a request's choice.
+    """
+    if name is None:
+        return module
+    children = {key: child if child is None else under_adapter(child, name) for key, child in module._modules.items()}
+    if not is_adapter_layer(module) and children == module._modules:
+        return module
+    view = object.__new__(type(module))
+    state = vars(view)
+    state |= vars(module) | {"_modules": children}
+    if is_adapter_layer(module):
+        state |= {"_active_adapter": [] if name == NO_ADAPTER else [name], "_disable_adapters": False}
+    if "forward" in state:  # it is bound to the original
+        if "_hf_hook" not in state:
+            raise ValueError(f"A request cannot choose its adapter while {type(module).__name__}.forward is replaced.")
+        state["_old_forward"] = type(module).forward.__get__(view)
+        state["forward"] = functools.partial(state["forward"].func, view)
+    return view

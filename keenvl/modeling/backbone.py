@@ -10,12 +10,14 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from keenvl.engine.cache import CONTENT, NEXT_POSITION, UNKNOWN, KVLayer, adopt
-from keenvl.engine.reuse import weights_stamp
+from keenvl.engine.batch import DeviceBatch
+from keenvl.engine.cache import KVLayer, adopt, commit, ledger_of
+from keenvl.engine.model import Version
+from keenvl.engine.tokens import UNKNOWN
 from keenvl.kernels.backends import Backends
-from keenvl.kernels.operands import CacheTable, upload
-from keenvl.kernels.reference import ReferenceOps
-from keenvl.modeling.decoder import Decoder
+from keenvl.kernels.operands import AttentionPlan, PageTable, upload
+from keenvl.kernels.ops import Ops
+from keenvl.modeling.decoder import Decoder, DecoderOutput
 from keenvl.modeling.inputs.arguments import (
     check_context,
     read_expert_types,
@@ -26,15 +28,10 @@ from keenvl.modeling.inputs.arguments import (
 )
 from keenvl.modeling.inputs.masks import plan_attention, real_columns
 from keenvl.modeling.inputs.prompt import (
-    FEATURE,
     IMAGE,
-    IS_VISUAL,
-    LEDGER,
-    POSITIONS,
     TEXT,
-    Prompt,
+    Layout,
     Visual,
-    fingerprints,
     in_chunks,
     override_positions,
     pixels_of,
@@ -45,6 +42,7 @@ from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.rope import rotation_for
 from keenvl.modeling.parallel.peers import Peers
 from keenvl.modeling.ranks import device_of, is_sharded, shares_gradients
+from keenvl.modeling.watch import Watch
 
 # Every argument that describes a prompt's pictures and videos, in any family.
 MEDIA_ARGUMENTS = (
@@ -64,7 +62,7 @@ class Backbone(nn.Module):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.config = config
-        self.backends = Backends()
+        self.backends, self.watch = Backends(), Watch()
         self.build_towers(config)
         self.add_module(self.decoder_name, Decoder(config.describe_decoder()))
 
@@ -77,7 +75,7 @@ class Backbone(nn.Module):
         """Split the processor's output into its pictures, then its videos."""
         raise NotImplementedError
 
-    def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
+    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
         """[levels, tokens, H]. Level 0 replaces the placeholders' embeddings; level i is added after layer i - 1."""
         raise NotImplementedError
 
@@ -143,20 +141,20 @@ class Backbone(nn.Module):
         position_ids: Tensor | None,
         media: dict[str, Any],
         after: Cache | None = None,
-    ) -> Prompt:
+    ) -> Layout:
         """Check a prompt and lay it out, without running anything. It follows the tokens that `after` holds."""
         ids = self._recover_ids(inputs_embeds) if input_ids is None else read_ids(input_ids, self.vocabulary)
         (rows, new), past = ids.shape, 0 if after is None else after.get_seq_length()
         first_positions = np.zeros(rows, dtype=np.int64)
         if after is not None and past:
-            first_positions = after.layers[0].ledger[:, past - 1, NEXT_POSITION].numpy()
+            first_positions = ledger_of(after).tokens["next_position"][:, -1]
             if len(first_positions) != rows:
                 raise ValueError(f"The cache holds {len(first_positions)} rows, and the input has {rows}.")
         real = real_columns(attention_mask, rows, past + new)
         check_context(real, position_ids, self.decoder.spec.context)
         real = real[:, past:]
 
-        spatial = self.decoder.spec.rope.is_spatial
+        spatial = self.decoder.spec.has_spatial_positions
         media = {name: value for name, value in media.items() if value is not None}
         kinds = read_token_types("mm_token_type_ids", media.pop("mm_token_type_ids", None), rows, past, new)
         expert_types = media.pop("moe_mm_token_type_ids", None)
@@ -178,26 +176,29 @@ class Backbone(nn.Module):
 
         placed = place(visuals, np.where(real, kinds, TEXT), self.placeholder_advice)
         known = ids if input_ids is not None else np.full_like(ids, UNKNOWN)
-        table = tabulate(known, real, is_visual & real, placed if spatial else (), first_positions)
+        tokens = tabulate(known, real, is_visual & real, placed if spatial else (), first_positions)
         if position_ids is not None:
-            override_positions(table, position_ids)
-        return Prompt(table, [item for item in placed if item.visual.pixels is not None], past)
+            override_positions(tokens, position_ids)
+        return Layout(tokens, [item for item in placed if item.visual.pixels is not None], past)
 
-    def identify_visuals(self, prompt: Prompt) -> None:
-        """Put each visual's fingerprint in the table, so that a later turn can find it in the cache."""
-        marks = fingerprints([item.visual for item in prompt.placed], self.decoder.norm.weight.dtype)
-        for item, mark in zip(prompt.placed, marks, strict=True):
-            content = prompt.table[item.row, :, CONTENT]
-            content[item.columns] = np.where(content[item.columns] == UNKNOWN, UNKNOWN, mark)
+    def version(self) -> Version:
+        backends, watch, probe = self.backends, self.watch, self.probe()
+        watch.look(self, backends.attention, backends.experts, backends.use_hub)
+        decoding = {"", self.decoder_name}
+        replays = backends.replays_on(probe) and not decoding & watch.uncapturable and self.peers is None
+        # A prompt fetches offloaded experts into stacks of its own, which a graph would hold for good.
+        with_prompts = replays and not (self.decoder.spec.sparse_layers and backends.may_take_hub(probe.device))
+        with_prompts &= not backends.offloads_experts
+        return Version(watch.layout, watch.weights, bool(decoding & watch.observed), replays, with_prompts)
 
-    def encode_prompt(self, prompt: Prompt, from_column: int = 0) -> None:
+    def encode_prompt(self, prompt: Layout, from_column: int = 0) -> None:
         """Run the tower on the visuals that the cache, which ends at `from_column`, does not hold."""
         if self.peers is not None:
-            self.peers.require_same(prompt, self.probe().dtype)
+            self.peers.require_same(prompt)
         needed = [item for item in prompt.placed if prompt.first_column + item.columns[-1] >= from_column]
-        offset = 0
+        offset, prompt.encode_from = 0, None
         for item in needed:
-            prompt.table[item.row, item.columns, FEATURE] = offset + np.arange(len(item.columns))
+            prompt.feature[item.row, item.columns] = offset + np.arange(len(item.columns))
             offset += len(item.columns)
         if needed:
             prompt.features = self.encode_in_chunks([item.visual for item in needed])
@@ -223,12 +224,36 @@ class Backbone(nn.Module):
         chunks = [visuals] if is_sharded(self.towers) else in_chunks(visuals, self.patch_budget, self.frames_per_token)
         return torch.cat([self.encode([visual.on(device) for visual in chunk], ops) for chunk in chunks], dim=1)
 
-    def step(self, tokens: Tensor, positions: Tensor, table: CacheTable) -> Tensor:
-        """One decode step on the Triton kernels, with no host work that depends on a tensor's value."""
-        hidden = self.embed(tokens)
-        rotation = rotation_for(self.decoder.spec.rope, positions)
-        context = Context(self.backends, self.backends.ops_for(hidden, False), False, rotation, table)
-        return self.decoder(hidden, context).last_hidden_state
+    def _decode(
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        is_visual: Tensor | None,
+        features: Tensor | None,
+        feature: Tensor,
+        attention: AttentionPlan | dict[int, PageTable],
+        cache: list[KVLayer] | None = None,
+        **outputs: bool,
+    ) -> DecoderOutput:
+        """The decoder on embeddings [B, T, H]. The other tensors describe those tokens, flattened."""
+        deepstack: list[Tensor] = []
+        if features is not None:
+            feature = feature.view(hidden.shape[:2])
+            embedded, *levels = features.to(hidden.device)[:, feature.clamp(min=0)].to(hidden.dtype)
+            has_feature = feature[..., None] >= 0
+            hidden = torch.where(has_feature, embedded, hidden)
+            deepstack = [torch.where(has_feature, level, 0) for level in levels]
+        gradients = torch.is_grad_enabled()
+        context = Context(
+            backends=self.backends,
+            ops=self.backends.ops_for(hidden, gradients),
+            gradients=gradients,
+            rotations=[rotation_for(rope, positions) for rope in self.decoder.spec.ropes],
+            attention=attention,
+            cache=cache,
+            is_visual=None if is_visual is None else is_visual.bool(),
+        )
+        return self.decoder(hidden, context, deepstack, **outputs)
 
     def forward(
         self,
@@ -240,10 +265,17 @@ class Backbone(nn.Module):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         output_router_logits: bool | None = None,
-        prompt: Prompt | None = None,
+        prompt: Layout | None = None,
+        batch: DeviceBatch | None = None,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
-        """`prompt` comes from `generate`, which lays it out once for all steps. The first encodes its pictures."""
+        """`prompt` comes from `generate`, which lays it out once for all steps. The first encodes its pictures.
+
+        `batch` comes from the runner, in place of all other arguments. Its tokens make one row.
+        """
+        if batch is not None:
+            described = batch.positions, batch.is_visual, batch.features, batch.feature
+            return self._decode(self.embed(batch.ids[None]), *described, batch.tables)
         media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
         refuse_unread(kwargs)
@@ -259,47 +291,41 @@ class Backbone(nn.Module):
         if prompt is None:
             prompt = self.read_prompt(input_ids, inputs_embeds, attention_mask, position_ids, media, cache)
             if cache is not None:
-                self.identify_visuals(prompt)
-                prompt.weights = None if past else weights_stamp(self)
+                prompt.identify_pictures()
+                prompt.weights = None if past else self.version().weights
             self.encode_prompt(prompt)
         elif prompt.encode_from is not None:
             self.encode_prompt(prompt, prompt.encode_from)
-            prompt.encode_from = None
         rows, new = tokens.shape[:2]
-        table = prompt.window(past, rows, new, input_ids)
+        described, feature = prompt.window(past, rows, new, input_ids)
         plan = plan_attention(attention_mask, position_ids, rows, past, new)
 
         hidden = self.embed(tokens) if inputs_embeds is None else inputs_embeds
-        on_device = upload(table, hidden.device).flatten(0, 1)
-        deepstack: list[Tensor] = []
-        if prompt.features is not None and (prompt.features.requires_grad or (table[..., FEATURE] >= 0).any()):
-            feature = on_device[:, FEATURE].view(rows, new)
-            embedded, *levels = prompt.features.to(hidden)[:, feature.clamp(min=0)]
-            hidden = torch.where(feature[..., None] >= 0, embedded, hidden)
-            deepstack = [torch.where(feature[..., None] >= 0, level, 0) for level in levels]
-
-        gradients = torch.is_grad_enabled()
+        fields = np.dstack([described["position"], described["is_visual"], feature])
+        positions, is_visual, feature_index = upload(fields, hidden.device).flatten(0, 1).split([3, 1, 1], dim=1)
+        has_features = prompt.features is not None and (prompt.features.requires_grad or (feature >= 0).any())
         # The vision experts run on no tokens if another rank may be waiting for their gradients.
-        is_awaited = self.decoder.spec.has_vision_experts and shares_gradients(self)
-        context = Context(
-            backends=self.backends,
-            ops=self.backends.ops_for(hidden, gradients),
-            gradients=gradients,
-            rotation=rotation_for(self.decoder.spec.rope, on_device[:, POSITIONS]),
-            attention=plan,
-            cache=layers,
-            is_visual=on_device[:, IS_VISUAL].bool() if is_awaited or table[..., IS_VISUAL].any() else None,
-        )
-        if cache is not None:
-            cache.layers[0].record(torch.from_numpy(table[..., LEDGER].copy()), past)
-            if not past:
-                cache.layers[0].weights = prompt.weights
+        has_visual = described["is_visual"].any() or (self.decoder.spec.has_vision_experts and shares_gradients(self))
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         if output_router_logits is None:
             configs = self.config, self.config.text_config
             output_router_logits = any(getattr(it, "output_router_logits", False) for it in configs)
-        out = self.decoder(hidden, context, deepstack, bool(output_hidden_states), bool(output_router_logits))
+        out = self._decode(
+            hidden,
+            positions,
+            is_visual[:, 0] if has_visual else None,
+            prompt.features if has_features else None,
+            feature_index[:, 0],
+            plan,
+            layers,
+            output_hidden_states=bool(output_hidden_states),
+            output_router_logits=bool(output_router_logits),
+        )
+        if cache is not None:
+            if not past:
+                ledger_of(cache).weights = prompt.weights
+            commit(cache, described)
         return type(out)(cache=cache, **out)
 
     def _open_cache(self, cache: Cache | None, use_cache: bool | None) -> tuple[Cache | None, list[KVLayer] | None]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from keenvl.configuration.description import DecoderSpec
+from keenvl.configuration.description import DecoderSpec, SparseSpec
 from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.experts import SparseMLP
@@ -28,11 +28,12 @@ def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context) -> Tenso
 class DecoderLayer(GradientCheckpointingLayer):
     def __init__(self, spec: DecoderSpec, layer: int) -> None:
         super().__init__()
-        sparse = spec.layers[layer]
+        own, hidden = spec.layers[layer], spec.hidden
+        mlp = own.feed_forward
         self.self_attn = Attention(spec, layer)
-        self.mlp = SparseMLP(spec, sparse) if sparse else MLP(spec.hidden, spec.mlp_width, spec.mlp_bias)
-        self.input_layernorm = RMSNorm(spec.hidden, spec.norm_eps)
-        self.post_attention_layernorm = RMSNorm(spec.hidden, spec.norm_eps)
+        self.mlp = SparseMLP(hidden, mlp) if isinstance(mlp, SparseSpec) else MLP(hidden, mlp)
+        self.input_layernorm = RMSNorm(hidden, own.norm_eps)
+        self.post_attention_layernorm = RMSNorm(hidden, own.norm_eps)
 
     def forward(self, hidden: Tensor, *, context: Context, with_logits: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """With `with_logits`, a sparse layer returns its router logits too."""

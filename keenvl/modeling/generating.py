@@ -1,6 +1,7 @@
-"""How `generate` runs: transformers' own loops, with the prompt laid out once and each step replayed from a graph."""
+"""How `generate` runs: transformers' own loops, with the prompt laid out once and each pass on the runner."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,36 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from keenvl.engine.cache import CONTENT, NEXT_POSITION, adopt
-from keenvl.engine.drawing import CheckedStreamer, Drawing
-from keenvl.engine.graphs import DecodeSession, generating
-from keenvl.engine.reuse import holds_pictures_of, keep_common_prefix, weights_stamp
+from keenvl.engine.cache import adopt, ledger_of
+from keenvl.engine.drawing import CheckedStreamer, Choosing, NotedCriteria
+from keenvl.engine.graphs import current_device, generating
+from keenvl.engine.model import Version
+from keenvl.engine.params import room_in_context
+from keenvl.engine.reuse import holds_pictures_of, keep_common_prefix, undoing_a_failed_turn
+from keenvl.engine.runner import Runner
+from keenvl.kernels.operands import upload
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
 from keenvl.modeling.inputs.masks import real_columns
-from keenvl.modeling.inputs.prompt import TEXT, Prompt
-from keenvl.modeling.step import DecodeStep
+from keenvl.modeling.inputs.prompt import TEXT, Layout
+from keenvl.modeling.runnable import Runnable
+from keenvl.modeling.session import Session
+
+
+class _ContextEnd:
+    """Ends each row where the model's context does."""
+
+    def __init__(self, lengths: np.ndarray, can_pad: bool) -> None:
+        self._lengths = lengths
+        if can_pad:
+            self.eos_token_id = None  # which makes transformers pad the rows that have ended
+
+    def __call__(self, input_ids: Tensor, *unused: object, **also_unused: object) -> Tensor | bool:
+        if input_ids.shape[1] < self._lengths.min():
+            return False
+        warnings.warn("An answer reached the end of the model's context, and was cut there.", stacklevel=2)
+        is_full = input_ids.shape[1] >= self._lengths.repeat(len(input_ids) // len(self._lengths))
+        return upload(is_full, input_ids.device)
 
 
 class Generating(Batched):
@@ -26,7 +48,8 @@ class Generating(Batched):
         """See `transformers.GenerationMixin.generate`."""
         if kwargs.get("assistant_model") is not None:
             raise ValueError("assistant_model is not supported. prompt_lookup_num_tokens is.")
-        with generating():
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        with generating(), current_device(self.model.probe().device), undoing_a_failed_turn(cache):
             return super().generate(*args, **kwargs)
 
     def adjust_generation_fn(self, given: Any, from_auto: Any, task: Any, source: Any, **options: Any) -> None:
@@ -36,15 +59,15 @@ class Generating(Batched):
             GenerationConfig.from_pretrained(folder)
         super().adjust_generation_fn(given, from_auto, task, source, **options)
 
-    # The next five methods are hooks of transformers' `generate`, in the order in which it calls them.
+    # The next seven methods are hooks of transformers' `generate`, in the order in which it calls them.
 
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> None:
-        """None: the prompt's table has the positions."""
+        """None: the prompt's layout has the positions."""
 
     def _maybe_prepare_encoder_kwargs_for_generation(
         self, inputs: Tensor, model_kwargs: dict[str, Any], input_name: str, settings: GenerationConfig
     ) -> dict[str, Any]:
-        """Replace the pictures and their descriptions with a `Prompt`, and cut a given cache down to what it shares."""
+        """Replace the pictures and their descriptions with a `Layout`, and cut a given cache down to what it shares."""
         media = {name: model_kwargs.pop(name, None) for name in MEDIA_ARGUMENTS}
         ids, embeds = (None, inputs) if input_name == "inputs_embeds" else (inputs, None)
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
@@ -52,6 +75,7 @@ class Generating(Batched):
             adopt(cache, len(self.model.decoder.layers))
         if settings.cache_implementation == "static":  # a request for speed, which our cache already gives
             settings.cache_implementation = None
+        settings.use_cache = True  # some published configs say False, which costs a prefill a token and changes none
 
         # With a cache, the input is the whole conversation, unless a longer mask shows it to be the new part alone.
         length = settings._mask_length if mask is None else mask.shape[1]
@@ -59,31 +83,48 @@ class Generating(Batched):
         real = real_columns(mask, len(inputs), length)
         if not real[:, -1].all():
             raise ValueError("A row ends in padding, which generate would continue. Pad on the left.")
-        weights = weights_stamp(self.model) if cache is not None or settings.return_dict_in_generate else None
-        if cache is not None:
-            self._drop_if_unusable(cache, weights, settings, follows_cache)
+        version = self.model.version() if cache is not None else None
+        if cache is not None and version is not None:
+            self._drop_if_unusable(cache, version, settings, follows_cache)
             if not follows_cache and ids is not None and self._leaves_out_cached_pictures(cache, ids, real, media):
                 ids, follows_cache = ids[:, cache.get_seq_length() :], True
         positions = model_kwargs.pop("position_ids", None)
         given_mask = torch.from_numpy(real)
         prompt = self.model.read_prompt(ids, embeds, given_mask, positions, media, cache if follows_cache else None)
+        settings._room = np.array([room_in_context(count, self.model.decoder.spec.context) for count in real.sum(1)])
 
-        if weights is not None:
-            prompt.weights = weights
-            self.model.identify_visuals(prompt)
+        version = version or self.model.version()
+        if cache is not None or settings.return_dict_in_generate:
+            prompt.weights = version.weights
+            prompt.identify_pictures()
         cached = prompt.first_column
         if cache is not None:
             if not follows_cache:
-                cached = keep_common_prefix(cache, torch.from_numpy(prompt.table[..., CONTENT]))
+                cached = keep_common_prefix(cache, prompt.tokens)
+            ledger_of(cache).turn = cached, len(inputs)
             if (copies := max(settings.num_beams, settings.num_return_sequences)) > 1:
                 cache.batch_repeat_interleave(copies)
 
         starts = real.argmax(axis=1)
         only_left_padded = (starts + real.sum(axis=1) == length).all()
-        if settings.use_cache and only_left_padded and not settings.output_hidden_states:
-            prompt.session = self._start_session(prompt, starts.tolist())
+        needs_forward = settings.output_hidden_states or settings.output_attentions or settings.token_healing
+        if only_left_padded and not needs_forward:
+            prompt.session = self._start_session(prompt, starts, version)
         prompt.encode_from = cached  # not now: `generate` is about to wait for the GPU as it sets up its processors
         return model_kwargs | {"prompt": prompt}
+
+    def _prepare_generated_length(self, generation_config: GenerationConfig, **kwargs: Any) -> GenerationConfig:
+        """An answer ends where the context does, as in the engine."""
+        settings = super()._prepare_generated_length(generation_config=generation_config, **kwargs)
+        lengths, can_pad = kwargs["input_ids_length"] + settings._room, settings._pad_token_tensor is not None
+        settings._context_end = _ContextEnd(lengths, can_pad) if settings.max_length > lengths.min() else None
+        settings.max_length = min(settings.max_length, int(lengths.max() if can_pad else lengths.min()))
+        return settings
+
+    def _get_stopping_criteria(self, generation_config: GenerationConfig, **kwargs: Any) -> StoppingCriteriaList:
+        criteria = super()._get_stopping_criteria(generation_config=generation_config, **kwargs)
+        context_end = getattr(generation_config, "_context_end", None)
+        return criteria if context_end is None else StoppingCriteriaList([*criteria, context_end])
 
     def _sample(
         self,
@@ -94,17 +135,16 @@ class Generating(Batched):
         **kwargs: Any,
     ) -> Any:
         """transformers' loop for greedy decoding and sampling. Unless the scores are wanted, one kernel samples."""
-        on_triton = kwargs["prompt"].session is not None and input_ids.device == self.model.probe().device
-        if not (on_triton and generation_config.do_sample) or generation_config.output_scores:
-            return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
-
-        drawing, greedy = Drawing(logits_processor), copy.copy(generation_config)
-        greedy.do_sample = False
-        criteria = StoppingCriteriaList([*stopping_criteria, drawing.has_failed])
-        if kwargs.get("streamer") is not None:
-            kwargs["streamer"] = CheckedStreamer(kwargs["streamer"], drawing)
-        out = super()._sample(input_ids, drawing, criteria, greedy, **kwargs)
-        drawing.check(getattr(out, "sequences", out).shape[1] - input_ids.shape[1])
+        settings, probe, streamer = generation_config, self.model.probe(), kwargs.get("streamer")
+        samples, ops = bool(settings.do_sample), self.model.backends.ops_for(probe, False)
+        on_kernel = samples and ops.fuses and input_ids.device == probe.device and not settings.output_scores
+        choosing = Choosing(logits_processor, samples, ops if on_kernel else None, streamer is not None)
+        if on_kernel:
+            (settings := copy.copy(settings)).do_sample = False
+        if streamer is not None:
+            kwargs["streamer"] = CheckedStreamer(streamer, choosing)
+        out = super()._sample(input_ids, choosing, NotedCriteria(stopping_criteria, choosing), settings, **kwargs)
+        choosing.check(getattr(out, "sequences", out).shape[1] - input_ids.shape[1])
         return out
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
@@ -116,27 +156,25 @@ class Generating(Batched):
         return self.__call__
 
     @staticmethod
-    def _drop_if_unusable(cache: Cache, weights: int | None, settings: GenerationConfig, follows_cache: bool) -> None:
-        if not settings.use_cache:
-            raise ValueError("A cache was passed together with use_cache=False.")
+    def _drop_if_unusable(cache: Cache, version: Version, settings: GenerationConfig, follows_cache: bool) -> None:
         # transformers' loop for prompt lookup runs the whole input, whatever the cache holds.
         looks_up = settings.prompt_lookup_num_tokens is not None
         if follows_cache and looks_up:
             raise ValueError("prompt_lookup_num_tokens needs the whole conversation, and not only its new tokens.")
-        if not follows_cache and (looks_up or cache.layers[0].weights != weights):
+        if not follows_cache and (looks_up or ledger_of(cache).weights != version.weights):
             cache.reset()
 
     def _leaves_out_cached_pictures(self, cache: Cache, ids: Tensor, real: np.ndarray, media: dict[str, Any]) -> bool:
         """As `generate(out.sequences, cache=out.cache)` does."""
         if any(media[name] is not None for name in self.model.pixel_arguments):
             return False
-        ids = ids.cpu()
-        is_placeholder = torch.from_numpy(self.model.token_kinds(ids.numpy()) != TEXT)
-        return holds_pictures_of(cache, ids, torch.from_numpy(real), is_placeholder)
+        on_host = ids.cpu().numpy()
+        return holds_pictures_of(cache, on_host, real, self.model.token_kinds(on_host) != TEXT)
 
-    def _start_session(self, prompt: Prompt, starts: list[int]) -> DecodeSession | None:
-        step = DecodeStep(self.model, self.lm_head)
-        if not step.prepare(self._graphs, prompt):
+    def _start_session(self, prompt: Layout, starts: np.ndarray, version: Version) -> Session | None:
+        """None if the passes must go through `forward`: hooks expect its padded rows, and autocast its dtypes."""
+        model = Runnable(self)
+        if version.is_observed or self.model.peers is not None or torch.is_autocast_enabled(model.device.type):
             return None
-        offsets = (prompt.table[:, -1, NEXT_POSITION] - prompt.end_column).tolist()
-        return DecodeSession(step, self._graphs, step.signature, starts, offsets)
+        (runner := Runner(model, self._graphs, version)).warm_up([item.visual for item in prompt.placed])
+        return Session(runner, prompt, starts)

@@ -12,12 +12,13 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, Multimodal
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
-from keenvl.engine.graphs import GraphPool
+from keenvl.engine.graphs import Graphs
 from keenvl.kernels.backends import ATTENTION_NAMES, EXPERTS_NAMES
 from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_out
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.decoder import DecoderOutput
-from keenvl.modeling.inputs.prompt import Prompt
+from keenvl.modeling.inputs.arguments import refuse_unread
+from keenvl.modeling.inputs.prompt import Layout
 from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.router import CorrectionBias, Router
 from keenvl.modeling.losses import next_token_loss, router_losses
@@ -40,7 +41,7 @@ class VisionLanguageModel(Splittable):
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = True
     _no_split_modules = ("DecoderLayer", "TowerBlock")
-    _skip_keys_device_placement = ("cache", "context", "prompt")
+    _skip_keys_device_placement = ("cache", "context", "prompt", "batch")
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
@@ -48,7 +49,7 @@ class VisionLanguageModel(Splittable):
         spec = self.model.decoder.spec
         self.lm_head = nn.Linear(spec.hidden, spec.vocabulary, bias=False)
         self._tied_weights_keys = {"lm_head.weight": f"model.{self.model.decoder_name}.embed_tokens.weight"}
-        self._graphs = GraphPool()
+        self._graphs = Graphs()
         self.loss_type = "ForCausalLM"
         self._adapter_checked = False
         self.register_load_state_dict_pre_hook(check_adapter_fits)
@@ -139,20 +140,22 @@ class VisionLanguageModel(Splittable):
         mm_token_type_ids: Tensor | None = None,
         moe_mm_token_type_ids: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
-        prompt: Prompt | None = None,
+        prompt: Layout | None = None,
         **kwargs: Any,
     ) -> MultimodalMoeCausalLMOutputWithPast:
         """Takes what transformers' class for the family takes. Token types and positions may be left out.
 
         `prompt` is `generate`'s own argument.
         """
-        if prompt is not None and prompt.session is not None and input_ids is not None and cache is not None:
-            if input_ids.shape[1] == 1 and cache.get_seq_length() >= prompt.end_column:
-                logits = prompt.session(input_ids, cache)
-                self.model.backends.record("decoding", "cuda_graph" if prompt.session.replayed else "eager")
+        if prompt is not None and input_ids is not None and cache is not None:
+            if prompt.session is not None and prompt.session.can_run(input_ids, cache, logits_to_keep):
+                if prompt.encode_from is not None:
+                    refuse_unread(kwargs)
+                    self.model.encode_prompt(prompt, prompt.encode_from)
+                logits = prompt.session(input_ids, cache, logits_to_keep)
                 return MultimodalMoeCausalLMOutputWithPast(logits=logits, cache=cache)
-        elif prompt is not None:
-            self.model.backends.record("decoding", "eager")
+            if cache.get_seq_length() >= prompt.end_column:
+                self.model.backends.record("decoding", "eager")
 
         out = self.model(
             input_ids=input_ids,

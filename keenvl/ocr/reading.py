@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from transformers import ContinuousBatchingConfig
 
+from keenvl.engine.budget import MEMORY_SHARE, free_bytes
 from keenvl.engine.read_ahead import ReadAhead
-from keenvl.modeling.batched import MEMORY_SHARE
-from keenvl.modeling.checkpoint.placement import GIB, free_bytes
+from keenvl.modeling.checkpoint.placement import GIB
 from keenvl.ocr.journal import Journal
 from keenvl.ocr.output import FAILED, LOOP, TOKEN_LIMIT, Page, has_loop
 from keenvl.ocr.report import Report

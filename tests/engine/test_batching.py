@@ -1,6 +1,5 @@
 """Continuous batching gives each request the tokens that `generate` gives it alone."""
 
-import itertools
 import threading
 
 import pytest
@@ -10,56 +9,22 @@ from transformers import BitsAndBytesConfig, ContinuousBatchingConfig, Generatio
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 import keenvl
-from keenvl.engine import scheduler
-from keenvl.engine.rows import PaddedRows
-from keenvl.engine.scheduler import READ_AHEAD
-from keenvl.modeling import batch_runner
-from keenvl.modeling.batch_runner import BatchRunner
-from tests.engine.test_fast_path import DEVICE, ON_GPU, load_fast
+from keenvl.engine import budget
+from keenvl.engine.api import READ_AHEAD
+from keenvl.engine.read_ahead import ReadAhead
+from tests.support.engine import DEVICE, ON_GPU, TEXTS, alone, load_fast, requests_for, tokens
 from tests.support.tiny import picture, prompts, turn
-
-TEXTS = [[5, 6, 7], [9], [8, 4, 11, 12, 13, 20], [30, 31]]
-
-
-def requests_for(tiny):
-    conversations = [messages for batch in prompts(tiny.family).values() for messages in batch][2:]
-    limits = itertools.cycle([9, 1, 14, 4, 6])
-    return [{**tiny.inputs(messages), "max_new_tokens": next(limits)} for messages in conversations] + [
-        {"input_ids": torch.tensor([ids]), "max_new_tokens": next(limits)} for ids in TEXTS[:2]
-    ]
-
-
-def alone(model, request, **options):
-    request = request if isinstance(request, dict) else {"input_ids": torch.tensor([request])}
-    return model.generate(**request, **options)[0, request["input_ids"].shape[1] :].tolist()
-
-
-def tokens(results):
-    assert [output.error for output in results.values()] == [None] * len(results)
-    return [output.generated_tokens for output in results.values()]
 
 
 def rows(count, **options):
     return {"continuous_batching_config": ContinuousBatchingConfig(max_requests_per_batch=count, **options)}
 
 
-@pytest.fixture
-def batch_sizes(monkeypatch):
-    sizes, decode = [], BatchRunner.decode
-    monkeypatch.setattr(BatchRunner, "decode", lambda *args: sizes.append(len(args[1])) or decode(*args))
-    return sizes
-
-
 def generate_together(model, requests, monkeypatch, **options):
     """The model starts only once all requests have been read, so that the batches do not depend on timing."""
-    read, open_rows = threading.Event(), BatchRunner.open_rows
-    monkeypatch.setattr(BatchRunner, "open_rows", lambda *arguments: read.wait() and open_rows(*arguments))
-
-    def feed():
-        yield from requests
-        read.set()
-
-    return model.generate_batch(feed(), **options)
+    wait = ReadAhead.wait
+    monkeypatch.setattr(ReadAhead, "wait", lambda self: self._thread.join() or wait(self))
+    return model.generate_batch(requests, **options)
 
 
 def test_same_tokens_as_one_at_a_time(tiny, monkeypatch):
@@ -68,7 +33,8 @@ def test_same_tokens_as_one_at_a_time(tiny, monkeypatch):
     assert tokens(results) == [alone(tiny.model, request) for request in requests]
     assert list(results) == [f"req_{index}" for index in range(len(requests))]
     for output, request in zip(results.values(), requests, strict=True):
-        assert (type(output), output.status) == (GenerationOutput, RequestStatus.FINISHED)
+        assert isinstance(output, GenerationOutput)
+        assert output.status == RequestStatus.FINISHED
         assert output.prompt_ids == request["input_ids"][0].tolist()
 
 
@@ -76,7 +42,6 @@ def test_on_the_triton_kernels(tiny_of, monkeypatch):
     """Short, for the interpreter's sake. `test_on_a_gpu` goes further."""
     tiny = tiny_of("smolvlm")
     fast, requests = load_fast(tiny), [{"input_ids": torch.tensor([ids]), "max_new_tokens": 2} for ids in TEXTS[2:]]
-    monkeypatch.setattr(PaddedRows, "step", None)
     results = generate_together(fast, requests, monkeypatch)
     assert tokens(results) == [alone(tiny.model, request) for request in requests]
     assert fast.backends_used()["decoding"] == ["cuda_graph" if ON_GPU else "eager"]
@@ -128,9 +93,7 @@ def test_token_lists_padding_and_default_lengths(ernie):
     assert ernie.model.generate_batch([]) == {}
 
 
-@pytest.mark.parametrize("device_keeps_up", [True, False])
-def test_end_tokens_and_processors_that_read_the_history(ernie, device_keeps_up, monkeypatch):
-    monkeypatch.setattr(scheduler._Sampled, "has_arrived", device_keeps_up)
+def test_end_tokens_and_processors_that_read_the_history(ernie, with_and_without_running_ahead):
     ends = [alone(ernie.model, ids, max_new_tokens=4)[at] for ids, at in zip(TEXTS, (3, 0), strict=False)]
     lengths = []
     for options in (
@@ -150,34 +113,18 @@ def test_an_answer_ends_with_the_context(ernie):
     assert "no room within this model's context of 2048" in results["req_1"].error
 
 
-def test_a_freed_place_is_refilled(ernie, batch_sizes, monkeypatch):
+def test_a_freed_place_is_refilled(ernie, batches, monkeypatch):
     requests = [{"input_ids": [5, 6], "max_new_tokens": limit} for limit in (20, 4, 4, 4, 4)]
     generate_together(ernie.model, requests, monkeypatch, **rows(2))
-    assert len(batch_sizes) == 19  # the long request's steps, which the short ones all shared
-    assert max(batch_sizes) == 2
+    assert len(batches) == 20  # the long request's steps, which the short ones all shared
+    assert max(len(batch.counts) for batch in batches) == 2
 
 
-def test_the_batch_is_sized_from_free_memory(ernie, batch_sizes, monkeypatch):
-    column_bytes, columns_a_row = 3 * 2 * 2 * 16 * 4, 8 * 5 // 4 + 256
-    monkeypatch.setattr(batch_runner, "free_bytes", lambda device: 2 * 3 * columns_a_row * column_bytes)
+def test_the_batch_is_sized_from_free_memory(ernie, batches, monkeypatch):
+    page_bytes = 3 * 64 * 2 * 2 * 16 * 4
+    monkeypatch.setattr(budget, "free_bytes", lambda device: 2 * 3 * page_bytes)
     generate_together(ernie.model, [[5, 6]] * 7, monkeypatch, max_new_tokens=6, **rows(8, max_memory_percent=0.5))
-    assert max(batch_sizes) == 3
-
-
-def test_running_out_of_memory_delays_a_request(ernie, batch_sizes, monkeypatch):
-    held, add, remove = set(), PaddedRows.add, PaddedRows.remove
-
-    def add_within_two(self, request, layers):
-        if len(held) == 2 or request.prompt_length == 6:
-            raise torch.OutOfMemoryError("out of memory")
-        held.add(request)
-        add(self, request, layers)
-
-    monkeypatch.setattr(PaddedRows, "add", add_within_two)
-    monkeypatch.setattr(PaddedRows, "remove", lambda self, request: held.discard(request) or remove(self, request))
-    results = generate_together(ernie.model, TEXTS, monkeypatch, max_new_tokens=4)
-    assert results.pop("req_2").error == "out of memory"  # even with the whole memory to itself
-    assert tokens(results) == [alone(ernie.model, ids, max_new_tokens=4) for ids in (*TEXTS[:2], TEXTS[3])]
+    assert max(len(batch.counts) for batch in batches) == 3
 
 
 def test_a_bad_request_fails_alone(tiny_of, monkeypatch):
@@ -204,7 +151,13 @@ def test_a_bad_request_fails_alone(tiny_of, monkeypatch):
 def test_settings_that_would_be_ignored_are_refused(ernie):
     for options, cause in [
         ({"num_beams": 2}, "num_beams"),
-        ({"stop_strings": ["."]}, "stop_strings"),
+        ({"use_mtp": True}, "use_mtp"),
+        ({"max_time": 1.0}, "max_time"),
+        ({"cache_implementation": "offloaded"}, "cache_implementation"),
+        ({"stop_strings": ["."]}, "stop_strings needs a tokenizer"),
+        ({"adapter": "absent"}, "no adapter 'absent'"),
+        ({"logprobs": -1}, "logprobs"),
+        ({"streamer": print}, "streamer"),
         ({"pixel_values": torch.zeros(1)}, "pixel_values"),
         (rows(0), "max_requests_per_batch"),
         (rows(2, max_memory_percent=80), "max_memory_percent"),
@@ -214,6 +167,24 @@ def test_settings_that_would_be_ignored_are_refused(ernie):
             ernie.model.stream_batch(TEXTS, **options)
     with pytest.raises(TypeError, match="one request for each conversation"):
         ernie.model.generate_batch(ernie.inputs([turn("a")]))
+
+
+def test_a_setting_that_transformers_adds_later_is_refused(ernie, monkeypatch):
+    monkeypatch.setattr("keenvl.engine.params._CONFIG_FIELDS", {*vars(GenerationConfig()), "lookahead"})
+    with pytest.raises(ValueError, match="lookahead"):
+        ernie.model.generate_batch(TEXTS, GenerationConfig(lookahead=4))
+
+
+def test_each_request_may_have_its_own_settings(ernie):
+    own = [{"repetition_penalty": 3.0}, {"max_length": 4}, {"suppress_tokens": list(range(200))}, {}]
+    requests = [{"input_ids": ids} | settings for ids, settings in zip(TEXTS, own, strict=True)]
+    results = ernie.model.generate_batch([*requests, {"input_ids": [5], "num_beams": 2}], max_new_tokens=7)
+    assert "num_beams" in results.pop("req_4").error
+    expected = [
+        alone(ernie.model, ids, **settings if "max_length" in settings else settings | {"max_new_tokens": 7})
+        for ids, settings in zip(TEXTS, own, strict=True)
+    ]
+    assert tokens(results) == expected
 
 
 def test_a_sample_depends_on_its_own_seed_alone(ernie):

@@ -9,26 +9,31 @@ from peft import get_peft_model
 from transformers import DynamicCache
 
 import keenvl
+from keenvl.modeling.decoder import Decoder
 from tests.support.tiny import picture, prompts, turn
 
 OPTIONS = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
 
 
-@pytest.fixture
-def work(tiny, monkeypatch):
-    """How many visuals were encoded, and how long the longest pass of the decoder was."""
+@pytest.fixture(params=["runner", "forward"])
+def work(request, tiny, monkeypatch):
+    """How many visuals were encoded, and how long the longest pass of the decoder was. A hook leads to `forward`."""
     counts, backbone = {"visuals": 0, "tokens": 0}, tiny.model.model
-    encode = backbone.encode
+    encode, forward = backbone.encode, Decoder.forward
 
     def counted(visuals, ops):
         counts["visuals"] += len(visuals)
         return encode(visuals, ops)
 
-    def measure(module, arguments):
-        counts["tokens"] = max(counts["tokens"], arguments[0].shape[1])
+    def measured(decoder, hidden, *arguments, **options):
+        counts["tokens"] = max(counts["tokens"], hidden.shape[1])
+        return forward(decoder, hidden, *arguments, **options)
 
     monkeypatch.setattr(backbone, "encode", counted)
-    with backbone.decoder.register_forward_pre_hook(measure):
+    monkeypatch.setattr(Decoder, "forward", measured)
+    with backbone.register_forward_hook(lambda *arguments: None) as hook:
+        if request.param == "runner":
+            hook.remove()
         yield counts
 
 

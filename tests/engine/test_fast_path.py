@@ -13,16 +13,11 @@ from transformers.generation.utils import DeferredStopCheck
 
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.vision.blocks import TowerLinear
+from tests.support.engine import DEVICE, ON_GPU, load_fast
 from tests.support.tiny import picture, prompts, turn
 
 pytest.importorskip("triton")
-ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if ON_GPU else "cpu"
 WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
-
-
-def load_fast(tiny):
-    return tiny.load(attn_implementation="triton", experts_implementation="triton", device_map=DEVICE)
 
 
 def assert_same_answer(fast, plain, inputs, **options):
@@ -132,7 +127,7 @@ class TestGraphs:
         batches = prompts("ernie")
         for name, count in (("pictures", 5), ("video", 300), ("text", 5)):
             assert_same_answer(fast, ernie.model, ernie.inputs(*batches[name]), max_new_tokens=count)
-        assert list(fast._graphs.graphs) == [1]
+        assert [shape.rows for shape, *_ in fast._graphs.graphs if not shape.tiles] == [1]
 
     def test_beams_and_many_rows(self, ernie, fast):
         assert_same_answer(fast, ernie.model, ernie.inputs(*prompts("ernie")["mixed"]), max_new_tokens=6, num_beams=3)

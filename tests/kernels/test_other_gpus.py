@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from keenvl.kernels.backends import triton_ops
-from keenvl.kernels.operands import AttentionPlan, CacheTable, ExpertWeights, LowRank, Norm, Rotation, Span, Warping
+from keenvl.kernels.operands import AttentionPlan, DrawParams, ExpertWeights, LowRank, Norm, PageTable, Rotation, Span
 from keenvl.kernels.packing import Packed, Packing
 
 triton = pytest.importorskip("triton")
@@ -35,17 +35,18 @@ def launch_at_ernies_widths():
 
     ops.activate(ops.rms_norm(x, norm), "silu", x)
     ops.rotate(heads[0], rotation)
-    ops.rotate_into(blank(1, 9, 2, 4, 128), 0, *heads, rotation, None)
     for width, causal in ((128, True), (80, False)):
         ops.attend(*blank(3, 1, 256, 16, width), AttentionPlan([Span(0, 0, 256)], causal))
-    ops.decode_attend(*heads, rotation, None, CacheTable(integers[None], integers, integers), 0)
+    table = PageTable([blank(64, 2, 4, 128)], 64, [], None, *[integers] * 3, *[integers[None]] * 2)
+    ops.attend_paged(heads[0], heads[1:], rotation, None, table, 0)
     ops.project(x, [packed], norm)
     ops.unpack(packed)
     ops.feed_forward(x, norm, None, (experts, routing := ops.route(logits, None, 6, 0.0, None)))
     ops.experts(x, routing, experts)
     ops.assign_slots(routing.ids, integers, integers, integers)
     ops.copy_experts(experts.down, experts.down, integers, integers)
-    ops.draw(noise := ops.exponential_noise(integers, 103424), noise, Warping())
+    scores = blank(2, 103424, dtype=torch.float32)
+    ops.draw(scores, ops.exponential_noise([1, 2], scores), [DrawParams()] * 2)
 
     training, lora = DifferentiableOps(), LowRank(blank(64, 16, 1536).requires_grad_(), blank(64, 2560, 16), 1.0)
     routing = training.route(logits.requires_grad_(), None, 6, 0.0, None)

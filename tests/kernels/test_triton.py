@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from keenvl.kernels.backends import _choose, triton_ops
 from keenvl.kernels.operands import (
     AttentionPlan,
-    CacheTable,
     DenseWeights,
     ExpertWeights,
     LowRank,
@@ -87,18 +86,6 @@ def test_rotation(draw, width, adjacent, normed):
     check_operation("rotate", x, draw_rotation(7, width, adjacent), draw_norm(draw, width) if normed else None)
 
 
-@pytest.mark.parametrize(("width", "adjacent", "normed"), [(128, True, False), (24, False, True)])
-def test_rotation_into_the_cache_writes_only_the_new_columns(draw, width, adjacent, normed):
-    query, key, value = draw(2 * 3, 12, width).split([6, 3, 3], dim=1)
-    rotation, cache = draw_rotation(6, width, adjacent), draw(2, 9, 2, 3, width).fill_(torch.nan)
-    norms = (draw_norm(draw, width), draw_norm(draw, width)) if normed else (None, None)
-    out = triton_ops().rotate_into(cache, 4, query, key, value, rotation, norms if normed else None)
-    check(out.flatten(0, 1), REFERENCE.rotate, query, rotation, norms[0])
-    check(cache[:, 4:7, 0].flatten(0, 1), REFERENCE.rotate, key, rotation, norms[1])
-    assert torch.equal(cache[:, 4:7, 1].flatten(0, 1), value)
-    assert cache[:, [0, 1, 2, 3, 7, 8]].isnan().all()
-
-
 @pytest.mark.parametrize("width", [8, 72, 80])
 def test_tower_attention_stays_within_each_picture(draw, width):
     query, key, value = draw(1, 170, 3, 2, width).unbind(2)
@@ -111,30 +98,6 @@ def test_causal_attention_with_padding_and_a_cached_prefix(draw, new):
     key, value = draw(3, 160, 2, 1, 128)[:, :150].unbind(2)
     plan = AttentionPlan([Span(0, 0, 150), Span(1, 121, 150), Span(2, 0, 90)], causal=True)
     check_operation("attend", draw(3, new, 2, 128), key, value, plan)
-
-
-@pytest.mark.parametrize(("width", "adjacent", "normed"), [(128, True, False), (24, False, True)])
-def test_decode_attention_writes_the_token_and_reads_only_the_filled_cache(draw, width, adjacent, normed):
-    starts, column = [0, 70, 200], 200
-    buffer = draw(3, 260, 2, 2, width)
-    buffer[:, column:] = buffer[1, :70] = buffer[2] = torch.nan
-    query, key, value = draw(3, 10, width).split([6, 2, 2], dim=1)
-    rotation = draw_rotation(3, width, adjacent)
-    norms = (draw_norm(draw, width), draw_norm(draw, width)) if normed else (None, None)
-
-    def reference(query, key, value, buffer, query_norm, key_norm):
-        new = torch.stack([REFERENCE.rotate(key, rotation, key_norm), value], dim=1)
-        keys, values = torch.cat([buffer[:, :column], new[:, None]], dim=1).unbind(2)
-        plan = AttentionPlan([Span(row, start, column + 1) for row, start in enumerate(starts)], causal=True)
-        return REFERENCE.attend(REFERENCE.rotate(query, rotation, query_norm)[:, None], keys, values, plan)[:, 0]
-
-    addresses = [[0] * 3, [row.data_ptr() for row in buffer]]
-    table = CacheTable(*(torch.tensor(values, device=DEVICE) for values in (addresses, starts, [column] * 3)))
-    out = triton_ops().decode_attend(query, key, value, rotation, norms if normed else None, table, 1)
-    check(out, reference, query, key, value, buffer, *norms)
-    check(buffer[:, column, 0], REFERENCE.rotate, key, rotation, norms[1])
-    assert torch.equal(buffer[:, column, 1], value)
-    assert buffer[:, column + 1 :].isnan().all()
 
 
 @pytest.mark.parametrize("biased", [True, False])

@@ -152,7 +152,7 @@ def on_triton(folder, batches):
         return run(kernel, *arguments, **options)
 
     model = load(folder, "qwen3_vl_moe", "expert", attn_implementation="triton", experts_implementation="triton")
-    no_session = mock.patch("keenvl.modeling.generating.DecodeSession", side_effect=AssertionError)
+    no_session = mock.patch("keenvl.modeling.generating.Session", side_effect=AssertionError)
     with mock.patch.object(InterpretedFunction, "run", record), no_session:
         out = model.generate(batches["text"]["input_ids"][:, -1:], **GREEDY | {"max_new_tokens": 1})
     return {"steps": torch.stack(out.logits), "launched": sorted(launched), "backends": model.backends_used()}

@@ -118,4 +118,4 @@ def test_choosing_hidden_layers_is_refused_before_the_cache_is_touched(ernie):
     cache = ernie.model(torch.tensor([[5, 6]])).cache
     with pytest.raises(ValueError, match="cannot choose layers"):
         ernie.model(torch.tensor([[7]]), cache=cache, output_hidden_states=[1])
-    assert cache.layers[0].ledger.shape[1] == cache.get_seq_length() == 2
+    assert len(cache.layers[0].ledger) == cache.get_seq_length() == 2

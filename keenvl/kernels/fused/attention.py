@@ -1,4 +1,4 @@
-"""Flash attention over packed spans of any length, for the towers and for prefill."""
+"""Flash attention over packed spans of any length, for the towers and for a plain forward pass."""
 
 import math
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.launch import blocks_of, dot_width, launch, stages_that_fit, with_dense_heads
-from keenvl.kernels.operands import AttentionPlan
+from keenvl.kernels.operands import QUERY_TILE, AttentionPlan
 
 # Finite, so that a row with no visible key yet gives no NaN.
 VERY_NEGATIVE = tl.constexpr(-1.0e30)
@@ -29,7 +29,7 @@ def softmax_step(scores, scale, peak, total):
 
 
 @triton.jit
-def _load_channels(
+def load_channels(
     tokens, live, FIRST: tl.constexpr, BLOCK: tl.constexpr, D: tl.constexpr, MASKED: tl.constexpr
 ):  # fmt: skip
     channels = FIRST + tl.arange(0, BLOCK)[None, :]
@@ -60,10 +60,10 @@ def _attention_kernel(
     columns = first + tl.arange(0, BLOCK_M)[:, None]
     tokens = (columns - past).to(tl.int64)
     queries = query + row * query_row + tokens * query_token + head * D
-    q_main = _load_channels(queries, columns < stop, 0, MAIN, D, True)
+    q_main = load_channels(queries, columns < stop, 0, MAIN, D, True)
     sum_main = tl.zeros((BLOCK_M, MAIN), tl.float32)
     if TAIL > 0:
-        q_tail = _load_channels(queries, columns < stop, MAIN, TAIL, D, True)
+        q_tail = load_channels(queries, columns < stop, MAIN, TAIL, D, True)
         sum_tail = tl.zeros((BLOCK_M, TAIL), tl.float32)
     peak = tl.full((BLOCK_M,), VERY_NEGATIVE, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
@@ -78,9 +78,9 @@ def _attention_kernel(
             keys = key + tl.cast(block, tl.int64) * key_token + lanes[:, None] * key_token
             values = value + tl.cast(block, tl.int64) * value_token + lanes[:, None] * value_token
             live = block + lanes[:, None] < stop
-            scores = tl.dot(q_main, _load_channels(keys, live, 0, MAIN, D, masked).T, input_precision="ieee")
+            scores = tl.dot(q_main, load_channels(keys, live, 0, MAIN, D, masked).T, input_precision="ieee")
             if TAIL > 0:
-                k_tail = _load_channels(keys, live, MAIN, TAIL, D, masked)
+                k_tail = load_channels(keys, live, MAIN, TAIL, D, masked)
                 scores = tl.dot(q_tail, k_tail.T, scores, input_precision="ieee")
             if masked:
                 visible = block + lanes[None, :] < stop
@@ -89,10 +89,10 @@ def _attention_kernel(
                 scores = tl.where(visible, scores, float("-inf"))
             weights, fade, peak, total = softmax_step(scores, scale, peak, total)
             weights = weights.to(q_main.dtype)
-            v_main = _load_channels(values, live, 0, MAIN, D, masked)
+            v_main = load_channels(values, live, 0, MAIN, D, masked)
             sum_main = tl.dot(weights, v_main, sum_main * fade, input_precision="ieee")
             if TAIL > 0:
-                v_tail = _load_channels(values, live, MAIN, TAIL, D, masked)
+                v_tail = load_channels(values, live, MAIN, TAIL, D, masked)
                 sum_tail = tl.dot(weights, v_tail, sum_tail * fade, input_precision="ieee")
 
     results = out + row * out_row + (tokens * Q + head) * D
@@ -103,10 +103,10 @@ def _attention_kernel(
         tl.store(results + rest, sum_tail / total[:, None], mask=(columns < stop) & (rest < D))
 
 
-def _tiles(query: Tensor, padded_width: int) -> dict[str, int]:
+def attention_tiles(query: Tensor, padded_width: int) -> dict[str, int]:
     if query.dtype == torch.float32:  # no tensor cores
         return {"BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 4, "num_stages": 1}
-    rows, keys, token_bytes = 128, 64, 2 * padded_width
+    rows, keys, token_bytes = QUERY_TILE, 64, 2 * padded_width
     stages = stages_that_fit(query.device, 2 * keys * token_bytes, most=3, other_bytes=rows * token_bytes)
     return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": 8, "num_stages": stages}
 
@@ -122,7 +122,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Te
 
     main = max(16, 1 << (width.bit_length() - 1))
     tail = dot_width(width - main) if width > main else 0
-    tiles = _tiles(query, main + tail)
+    tiles = attention_tiles(query, main + tail)
     grid = blocks_of(max(lengths), tiles["BLOCK_M"]), heads, len(lengths)
     strides = *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], out.stride(0)
     tensors = query, key, value, out, plan.table(query.device)

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from keenvl.kernels.fused.attention import attend
-from keenvl.kernels.fused.decode_attention import decode_attend
 from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, rms_norm
 from keenvl.kernels.fused.experts import experts, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.matvec import feed_forward, project
-from keenvl.kernels.fused.rotary import rotate, rotate_into
+from keenvl.kernels.fused.paged_attention import attend_paged
+from keenvl.kernels.fused.rotary import rotate
 from keenvl.kernels.fused.routing import route, route_groups, sort_picks
 from keenvl.kernels.fused.sampling import draw, exponential_noise
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
@@ -25,12 +25,11 @@ class TritonOps(ReferenceOps):
     # Fusions of several reference operations, for decoding.
     project = staticmethod(project)
     feed_forward = staticmethod(feed_forward)
-    decode_attend = staticmethod(decode_attend)
-    # And for prompts, which wait on the host for every launch.
-    rotate_into = staticmethod(rotate_into)
+    # And for prompts.
     route_groups = staticmethod(route_groups)
     run_groups = staticmethod(run_groups)
 
+    attend_paged = staticmethod(attend_paged)
     draw = staticmethod(draw)
     exponential_noise = staticmethod(exponential_noise)
     assign_slots = staticmethod(assign_slots)
@@ -50,7 +49,7 @@ class TritonOps(ReferenceOps):
         return rotate(x, rotation, norm)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
-        if plan.mask is None:
+        if plan.mask is None and plan.window is None:
             return attend(query, key, value, plan)
         return super().attend(query, key, value, plan)
 

@@ -5,16 +5,18 @@ wins. If the likelier tokens already make up top-p, the winner is outside the nu
 So the same noise gives the token that masking first would, and most rows need two rounds.
 """
 
+import functools
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.launch import blocks_of, launch, power_of_two
-from keenvl.kernels.operands import Warping
+from keenvl.kernels.operands import DrawParams, upload
 
 INF = tl.constexpr(float("inf"))
-_FLOAT32 = torch.finfo(torch.float32)
 LANES, WARPS = 8192, 32
 
 
@@ -66,17 +68,17 @@ def _race(scores, noise, peak, sharpness, floor, last, V: tl.constexpr, LANES: t
     return tl.min(tl.where(best == tl.max(best), best_token, V)), tl.sum(weights)
 
 
-@triton.jit(do_not_specialize=["top_k"])
-def _draw_kernel(scores, noise, winners, failed, sharpness, top_k, top_p, V: tl.constexpr, LANES: tl.constexpr):
+@triton.jit
+def _draw_kernel(scores, noise, settings, winners, V: tl.constexpr, LANES: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    scores, noise = scores + row * V, noise + row * V
+    scores, noise, settings = scores + row * V, noise + row * V, settings + row * 3
+    sharpness, top_k, top_p = tl.load(settings), tl.load(settings + 1).to(tl.int32), tl.load(settings + 2)
     peaks = tl.full((LANES,), -INF, tl.float32)
     for start in range(0, V, LANES):
         tokens = start + tl.arange(0, LANES)
         score = tl.load(scores + tokens, mask=tokens < V, other=-INF)
         peaks = tl.maximum(peaks, tl.where(score == score, score, INF))
     peak = tl.max(peaks)
-    tl.store(failed + row, tl.abs(peak) == INF)
     if tl.abs(peak) == INF:
         tl.store(winners + row, 0)
         return
@@ -93,20 +95,20 @@ def _draw_kernel(scores, noise, winners, failed, sharpness, top_k, top_p, V: tl.
     tl.store(winners + row, winner)
 
 
-def draw(scores: Tensor, noise: Tensor, warping: Warping) -> tuple[Tensor, Tensor]:
-    """A token for each row of contiguous float32 `scores` [B, V], given exponential `noise` of that shape.
+@functools.lru_cache(maxsize=8)
+def _on_device(params: tuple[DrawParams, ...], vocabulary: int, device: torch.device, stream: object) -> Tensor:
+    """A batch keeps its settings from step to step. A copy is valid only on the stream that made it."""
+    rows = [(row.sharpness, min(row.top_k or vocabulary, vocabulary), float(row.top_p)) for row in params]
+    return upload(rows, device, torch.float32)
 
-    Also returns which rows failed, because their best score is not finite or they hold a NaN. Those get token 0.
-    """
+
+def draw(scores: Tensor, noise: Tensor, params: Sequence[DrawParams]) -> Tensor:
     rows, vocabulary = scores.shape
-    winners, failed = scores.new_empty(rows, dtype=torch.int64), scores.new_empty(rows, dtype=torch.bool)
-    lanes = min(LANES, power_of_two(vocabulary))
-    sharpness = min(max(1 / float(warping.temperature), _FLOAT32.tiny), _FLOAT32.max / 2)
-    limits = min(warping.top_k or vocabulary, vocabulary), float(warping.top_p)
-    launch(
-        _draw_kernel, (rows,), scores, noise, winners, failed, sharpness, *limits, vocabulary, lanes, num_warps=WARPS
-    )
-    return winners, failed
+    stream = torch._C._cuda_getCurrentRawStream(scores.get_device()) if scores.is_cuda else None
+    table = _on_device(tuple(params), vocabulary, scores.device, stream)
+    winners, lanes = scores.new_empty(rows, dtype=torch.int64), min(LANES, power_of_two(vocabulary))
+    launch(_draw_kernel, (rows,), scores, noise, table, winners, vocabulary, lanes, num_warps=WARPS)
+    return winners
 
 
 @triton.jit
@@ -118,8 +120,7 @@ def _noise_kernel(seeds, out, V: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + row * V + tokens, noise, mask=tokens < V)
 
 
-def exponential_noise(seeds: Tensor, vocabulary: int) -> Tensor:
-    """Float32 [B, V], in which a row depends on its own seed alone."""
-    out = seeds.new_empty((len(seeds), vocabulary), dtype=torch.float32)
-    launch(_noise_kernel, (len(seeds), blocks_of(vocabulary, 1024)), seeds, out, vocabulary, 1024)
+def exponential_noise(seeds: Sequence[int], like: Tensor) -> Tensor:
+    out, (rows, vocabulary) = like.new_empty(like.shape), like.shape
+    launch(_noise_kernel, (rows, blocks_of(vocabulary, 1024)), upload(seeds, like.device), out, vocabulary, 1024)
     return out

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from keenvl.engine.budget import free_bytes
 from keenvl.kernels.packing import Packed, stored
 from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.offloading import ExpertCache, pin_in_place
@@ -88,15 +89,6 @@ def plan(footprint: Footprint, gpu_bytes: Sequence[int], host_bytes: float) -> P
     return Placement("layers")
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    import psutil
-
-    return psutil.virtual_memory().available + psutil.swap_memory().free
-
-
 def check_fit(parameters: Mapping[str, Tensor], places: Mapping[str, Any]) -> None:
     """Say so, before any weight is read, if a device cannot hold what is meant for it."""
     needed: Counter[torch.device] = Counter()
@@ -126,7 +118,7 @@ def offload_experts(model: Any, slots: int, device: torch.device) -> None:
                 for weight in experts.operand[:2]:
                     pin_in_place(stored(weight))
             experts.cache = ExpertCache(experts.operand, count, device)
-    model.model.backends.use_hub = False
+    model.model.backends.use_hub, model.model.backends.offloads_experts = False, True
 
 
 def hit_rate(model: Any) -> float:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from keenvl.configuration.description import require
 from keenvl.configuration.ernie import GROUP_NAMES, Ernie4_5_VLMoeConfig
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.families.ernie_compat import BaiduScripts
@@ -53,7 +53,7 @@ class ErnieBackbone(Backbone):
         vision, merge = self.config.vision_config, self.vision_tower.merge
         return Visual.blank(merge, merge**2, vision.in_channels * vision.patch_size**2)
 
-    def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
+    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
         grids = [visual.grid for visual in visuals]
         return self.resampler_model(self.vision_tower(torch.cat(pixels_of(visuals)), grids, ops), grids, ops)[None]
 

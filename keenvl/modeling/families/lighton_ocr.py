@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from keenvl.configuration.lighton_ocr import LightOnOcrConfig
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
@@ -59,7 +59,7 @@ class LightOnOcrBackbone(Backbone):
         vision, merge = self.config.vision_config, self.config.spatial_merge_size
         return Visual.blank(merge, vision.num_channels, merge * vision.patch_size, merge * vision.patch_size)
 
-    def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
+    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
         grids = [visual.grid for visual in visuals]
         return self.vision_projection(self.vision_encoder(pixels_of(visuals), grids, ops), grids, ops)[None]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.families.grids import GRID_ARGUMENTS, split_by_grid
@@ -38,7 +38,7 @@ class QwenBackbone(Backbone):
         vision, merge = self.config.vision_config, self.visual.merge
         return Visual.blank(merge, merge**2, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
 
-    def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
+    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
         return self.visual(torch.cat(pixels_of(visuals)), [visual.grid for visual in visuals], ops)
 
     def token_kinds(self, ids: np.ndarray) -> np.ndarray:

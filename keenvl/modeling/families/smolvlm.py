@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from keenvl.configuration.smolvlm import Idefics3Config
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
@@ -56,7 +56,7 @@ class SmolVLMBackbone(Backbone):
         vision, merge = self.config.vision_config, self.config.scale_factor
         return Visual.blank(merge, vision.num_channels, merge * vision.patch_size, merge * vision.patch_size)
 
-    def encode(self, visuals: list[Visual], ops: ReferenceOps) -> Tensor:
+    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
         tiles = self.vision_model(torch.stack(pixels_of(visuals)), [visual.grid for visual in visuals], ops)
         return self.connector(tiles)[None]
 

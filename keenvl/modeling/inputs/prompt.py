@@ -3,23 +3,21 @@
 All of this is worked out once, on the host, so that no layer has to ask the device.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from keenvl.engine.cache import CONTENT, FIRST_FINGERPRINT, NEXT_POSITION, PADDING, UNKNOWN
-from keenvl.engine.graphs import DecodeSession
+from keenvl.engine.tokens import PADDING, TOKEN, digest_of, picture_words, text_tokens
+from keenvl.kernels.operands import upload
 from keenvl.modeling.vision.blocks import Grid
 
 TEXT, IMAGE, VIDEO = range(3)  # the values of `mm_token_type_ids`
 KIND_NAMES = {IMAGE: "image", VIDEO: "video"}
-
-# A prompt's table is [B, T, FIELDS]. It begins with the two fields of the cache's ledger.
-LEDGER, POSITIONS, IS_VISUAL, FEATURE, FIELDS = slice(0, 2), slice(2, 5), 5, 6, 7
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,14 @@ class Visual:
         return sum(map(prod, self.blocks))
 
     def on(self, device: torch.device) -> "Visual":
-        return replace(self, pixels=None if self.pixels is None else self.pixels.to(device))
+        if self.pixels is None:
+            return self
+        is_upload = self.pixels.is_cpu and device.type == "cuda"
+        return replace(self, pixels=upload(self.pixels.contiguous(), device) if is_upload else self.pixels.to(device))
+
+    def digest(self) -> bytes:
+        assert self.pixels is not None
+        return digest_of(self.pixels, self.kind, self.grid)
 
 
 def pixels_of(visuals: Sequence[Visual]) -> list[Tensor]:
@@ -80,35 +85,42 @@ class Placed:
 
 
 @dataclass
-class Prompt:
-    table: np.ndarray
+class Layout:
+    """A prompt's padded rows."""
+
+    tokens: np.ndarray  # TOKEN [B, T]
     placed: list[Placed]
-    first_column: int = 0  # the tokens before it are in the cache and not in `table`
-    features: Tensor | None = None  # [levels, tokens, H]; the table's FEATURE field indexes the tokens
+    first_column: int = 0  # the tokens before it are in the cache and not in `tokens`
+    features: Tensor | None = None  # [levels, tokens, H]
     encode_from: int | None = None  # until the tower has run: the column at which the cache ends
-    weights: int | None = None  # the model's `weights_stamp`, if the cache outlives the call
-    session: DecodeSession | None = field(default=None, repr=False)
+    weights: Hashable = None  # the model's version, if the cache outlives the call
+    session: Any = field(default=None, repr=False)  # `generate`'s, if its passes can take the runner
+
+    def __post_init__(self) -> None:
+        self.feature = np.full(self.tokens.shape, -1)  # each token's index in `features`
 
     @property
     def end_column(self) -> int:
-        return self.first_column + self.table.shape[1]
+        return self.first_column + self.tokens.shape[1]
 
-    def window(self, column: int, rows: int, length: int, input_ids: Tensor | None) -> np.ndarray:
-        """The table for `length` tokens from `column` on. Those past the prompt's end were generated, and are text."""
-        table = self.table.repeat(rows // len(self.table), axis=0)  # beams
-        inside = table[:, column - self.first_column :][:, :length]
-        count = length - inside.shape[1]
-        if not count:
-            return inside
+    def identify_pictures(self) -> list[bytes]:
+        """Put each visual's digest in its tokens, so that a cache can tell it from another, and return the digests."""
+        digests = [item.visual.digest() for item in self.placed]
+        for item, digest in zip(self.placed, digests, strict=True):
+            self.tokens["picture"][item.row, item.columns] = picture_words(digest, len(item.columns))
+        return digests
+
+    def window(self, column: int, rows: int, length: int, input_ids: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+        """`tokens` and `feature` for `length` columns from `column` on. Those past the prompt's end were generated."""
+        start, copies = column - self.first_column, rows // len(self.tokens)  # beams repeat the rows
+        tokens, feature = (it[:, start : start + length].repeat(copies, axis=0) for it in (self.tokens, self.feature))
+        if not (count := length - tokens.shape[1]):
+            return tokens, feature
         if input_ids is None:
             raise ValueError("Embeddings were added to the prompt during generate: prompt tuning is not supported.")
-        generated = np.zeros((rows, count, FIELDS), dtype=np.int64)
-        positions = table[:, -1:, NEXT_POSITION] + max(0, column - self.end_column) + np.arange(count)
-        generated[..., CONTENT] = input_ids[:, -count:].cpu().numpy()
-        generated[..., NEXT_POSITION] = positions + 1
-        generated[..., POSITIONS] = positions[..., None]
-        generated[..., FEATURE] = -1
-        return np.concatenate([inside, generated], axis=1)
+        first = self.tokens["next_position"][:, -1:].repeat(copies, axis=0) + max(0, column - self.end_column)
+        generated = text_tokens(input_ids[:, -count:].cpu().numpy(), first + np.arange(count))
+        return np.concatenate([tokens, generated], axis=1), np.pad(feature, ((0, 0), (0, count)), constant_values=-1)
 
 
 def place(visuals: Sequence[Visual], kinds: np.ndarray, advice: str) -> list[Placed]:
@@ -135,7 +147,7 @@ def place(visuals: Sequence[Visual], kinds: np.ndarray, advice: str) -> list[Pla
 def tabulate(
     ids: np.ndarray, real: np.ndarray, is_visual: np.ndarray, spatial: Sequence[Placed], first_positions: np.ndarray
 ) -> np.ndarray:
-    """The table of a prompt whose visuals are not yet encoded. Only the `spatial` ones get 3D positions.
+    """The tokens of a prompt. Only the `spatial` visuals get 3D positions.
 
     A block's tokens count time, rows and columns from one start, and the text after it resumes past the largest.
     """
@@ -149,43 +161,20 @@ def tabulate(
             steps[item.row, own] = 0
             steps[item.row, own[-1]] = max(block)
 
-    table = np.empty((*ids.shape, FIELDS), dtype=np.int64)
-    # The same id is other content when other experts take it, as they do a delimiter that the model generated.
-    table[..., CONTENT] = np.where(real, np.where(ids == UNKNOWN, UNKNOWN, ids + (is_visual << np.int64(32))), PADDING)
-    table[..., NEXT_POSITION] = first_positions[:, None] + steps.cumsum(axis=1)
-    table[..., POSITIONS] = (table[..., NEXT_POSITION] - steps)[..., None] + offsets
-    table[..., IS_VISUAL] = is_visual
-    table[..., FEATURE] = -1
-    return table
+    tokens = np.zeros(ids.shape, TOKEN)
+    tokens["id"], tokens["is_visual"] = np.where(real, ids, PADDING), is_visual
+    tokens["next_position"] = first_positions[:, None] + steps.cumsum(axis=1)
+    tokens["position"] = (tokens["next_position"] - steps)[..., None] + offsets
+    return tokens
 
 
-def override_positions(table: np.ndarray, position_ids: Tensor) -> None:
+def override_positions(tokens: np.ndarray, position_ids: Tensor) -> None:
     """Take the caller's positions: [B, T], [3, B, T], or [4, B, T] with the text positions first."""
-    rows, length = table.shape[:2]
+    rows, length = tokens.shape
     given = position_ids.cpu().numpy()
     axes = given[None] if given.ndim == 2 else given[-3:]
     if axes.ndim != 3 or len(axes) == 2 or axes.shape[1] not in (1, rows) or axes.shape[2] < length:
         raise ValueError(f"position_ids must be [{rows}, {length}] or [3, {rows}, {length}], not {list(given.shape)}.")
     positions = np.moveaxis(axes[..., -length:], 0, -1)
-    if (table[..., POSITIONS] != positions)[table[..., CONTENT] != PADDING].any():
-        table[..., CONTENT] = np.where(table[..., CONTENT] == PADDING, PADDING, UNKNOWN)
-    table[..., POSITIONS] = positions
-    table[..., NEXT_POSITION] = np.maximum.accumulate(positions.max(axis=-1), axis=1) + 1
-
-
-def _multipliers(count: int, device: torch.device) -> Tensor:
-    mixed = torch.arange(1, count + 1, device=device) * 0x2545F4914F6CDD1D
-    return (mixed ^ (mixed >> 29)) * 0x1CE4E5B9BF58476D | 1
-
-
-def fingerprints(visuals: Sequence[Visual], dtype: torch.dtype) -> list[int]:
-    """Checksums that tell a cached picture from another of the same size. They lie above every token id."""
-    sums = []
-    for pixels in pixels_of(visuals):
-        values = pixels.detach().flatten(0, -2)
-        by_column = _multipliers(values.shape[1], values.device)
-        by_row = [(part.to(dtype).float().view(torch.int32) * by_column).sum(1) for part in values.split(8192)]
-        sums.append((torch.cat(by_row) * _multipliers(len(values), values.device)).sum())
-    totals = torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
-    hashes = [hash((total, visual.grid)) for total, visual in zip(totals, visuals, strict=True)]
-    return [FIRST_FINGERPRINT + value % FIRST_FINGERPRINT for value in hashes]
+    tokens["position"] = positions
+    tokens["next_position"] = np.maximum.accumulate(positions.max(axis=-1), axis=1) + 1

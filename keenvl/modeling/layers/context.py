@@ -1,6 +1,6 @@
 """What one forward pass hands to every layer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from keenvl.engine.cache import KVLayer
 from keenvl.kernels.backends import Backends
-from keenvl.kernels.operands import AttentionPlan, CacheTable, Rotation
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.operands import AttentionPlan, PageTable, Rotation
+from keenvl.kernels.ops import Ops
 
 if TYPE_CHECKING:
     from keenvl.kernels.fused.ops import TritonOps
@@ -21,26 +21,30 @@ FEW_TOKENS = 4
 @dataclass(frozen=True)
 class Context:
     backends: Backends
-    ops: ReferenceOps
+    ops: Ops
     gradients: bool
-    rotation: Rotation
-    attention: AttentionPlan | CacheTable  # a table for a decode step, whose kernel finds the cache by address
-    cache: list[KVLayer] | None = None
+    rotations: list[Rotation]  # for each of the decoder's `ropes`
+    attention: AttentionPlan | dict[int, PageTable]  # for `forward`'s padded rows, or by layer for a `Batch`
+    cache: list[KVLayer] | None = None  # with a plan
     is_visual: Tensor | None = None  # [N]: the tokens for the vision experts; None when there are none
+    shared_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # with a plan: for later layers
 
     def on(self, device: torch.device) -> "Context":
         """The same context, for a layer on `device`."""
-        if self.rotation.cos.device == device:
+        if self.rotations[0].cos.device == device:
             return self
-        is_visual = None if self.is_visual is None else self.is_visual.to(device)
-        return replace(self, rotation=self.rotation.on(device), is_visual=is_visual)
+        return replace(
+            self,
+            rotations=[rotation.on(device) for rotation in self.rotations],
+            is_visual=None if self.is_visual is None else self.is_visual.to(device),
+        )
 
     @property
     def triton(self) -> "TritonOps":
         return cast("TritonOps", self.ops)
 
     def takes_matvec(self, most_tokens: int = FEW_TOKENS) -> bool:
-        return self.ops.fuses and self.rotation.cos.shape[0] <= most_tokens
+        return self.ops.fuses and self.rotations[0].cos.shape[0] <= most_tokens
 
 
 def is_observed(module: nn.Module) -> bool:

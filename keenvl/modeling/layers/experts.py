@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from keenvl.configuration.description import DecoderSpec, SparseSpec
+from keenvl.configuration.description import SparseSpec
 from keenvl.engine.graphs import step_lock
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.modeling.layers.context import Context, is_bare
@@ -90,16 +90,16 @@ class SparseMLP(ExpertGroup):
     A token's modality is a mask on the device and never a branch, so the host does not wait for it.
     """
 
-    def __init__(self, decoder: DecoderSpec, spec: SparseSpec) -> None:
+    def __init__(self, hidden: int, spec: SparseSpec) -> None:
         super().__init__()
         self.group_names = [group.name for group in spec.groups]
         for group in spec.groups:
             if group.name:
                 self.add_module(group.name, ExpertGroup())
             holder = self.get_submodule(group.name)
-            holder.gate = Router(decoder.hidden, spec)
-            holder.experts = Experts(spec.experts, decoder.hidden, group.width) if group.width else IdentityExperts()
-        self.shared_experts = MLP(decoder.hidden, spec.shared_width, decoder.mlp_bias) if spec.shared_width else None
+            holder.gate = Router(hidden, spec)
+            holder.experts = Experts(spec.experts, hidden, group.width) if group.width else IdentityExperts()
+        self.shared_experts = MLP(hidden, spec.shared) if spec.shared else None
 
     @property
     def groups(self) -> list[ExpertGroup]:

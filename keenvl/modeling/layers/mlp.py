@@ -1,5 +1,6 @@
 from torch import Tensor, nn
 
+from keenvl.configuration.description import DenseSpec
 from keenvl.kernels.operands import DenseWeights
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.norm import RMSNorm
@@ -9,8 +10,9 @@ from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of
 class MLP(Adaptable):
     """A SiLU-gated MLP: a dense layer's, or a sparse layer's shared experts."""
 
-    def __init__(self, hidden: int, width: int, bias: bool) -> None:
+    def __init__(self, hidden: int, spec: DenseSpec) -> None:
         super().__init__()
+        width, bias = spec.width, spec.bias
         self.gate_proj = nn.Linear(hidden, width, bias=bias)
         self.up_proj = nn.Linear(hidden, width, bias=bias)
         self.down_proj = nn.Linear(width, hidden, bias=bias)

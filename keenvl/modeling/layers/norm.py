@@ -2,7 +2,8 @@ import torch
 from torch import Tensor, nn
 
 from keenvl.kernels.operands import Norm
-from keenvl.kernels.reference import REFERENCE, ReferenceOps
+from keenvl.kernels.ops import Ops
+from keenvl.kernels.reference import REFERENCE
 
 
 class RMSNorm(nn.Module):
@@ -15,7 +16,7 @@ class RMSNorm(nn.Module):
     def operand(self) -> Norm:
         return Norm(self.weight, self.eps)
 
-    def forward(self, x: Tensor, ops: ReferenceOps = REFERENCE) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops = REFERENCE) -> Tensor:
         return ops.rms_norm(x, self.operand)
 
     def extra_repr(self) -> str:

@@ -24,9 +24,9 @@ def _channels(spec: RopeSpec, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def rotation_for(spec: RopeSpec, positions: Tensor) -> Rotation:
-    """`positions` is [N, axes], or [N] when all axes agree."""
+    """`positions` is [N, axes]."""
     axes, frequencies = _channels(spec, positions.device)
-    angles = (positions[:, None] if positions.ndim == 1 else positions[:, axes]) * frequencies
+    angles = (positions[:, axes] if spec.is_spatial else positions[:, :1]) * frequencies
     cos, sin = angles.cos(), angles.sin()
     if spec.scale != 1.0:
         cos, sin = cos * spec.scale, sin * spec.scale

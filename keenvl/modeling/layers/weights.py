@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import LowRank
+from keenvl.kernels.ops import Ops
 from keenvl.kernels.packing import Packed, Packing, Weight, stored, unpack
-from keenvl.kernels.reference import ReferenceOps
 from keenvl.modeling.layers.context import is_bare, is_observed
 
 
@@ -95,7 +95,7 @@ def projection_of(module: Any) -> Projection | None:
     return None
 
 
-def run_projections(x: Tensor, modules: Sequence[nn.Module], ops: ReferenceOps) -> list[Tensor]:
+def run_projections(x: Tensor, modules: Sequence[nn.Module], ops: Ops) -> list[Tensor]:
     """Each module's output. Where all are frozen layers with LoRA, one operation does their work."""
     if all(map(is_plain_lora, modules)):
         found = [projection for projection in map(projection_of, modules) if projection is not None]

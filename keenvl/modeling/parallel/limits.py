@@ -65,7 +65,7 @@ def check_options(options: dict[str, Any]) -> None:
 
 def check_sizes(spec: DecoderSpec, config: DistributedConfig) -> None:
     splits_dense, whole_experts = config.tp_plan != {}, config.ep_size > 1
-    if whole_experts and not any(spec.layers):
+    if whole_experts and not spec.sparse_layers:
         raise ValueError("ep_size was given, and this model has no experts. Pass tp_size alone.")
     if obstacle := obstacle_to_splitting(spec, config.tp_size, splits_dense, whole_experts):
         counts = range(2, max(2 * config.tp_size, 8) + 1)

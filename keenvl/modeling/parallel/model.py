@@ -9,11 +9,9 @@ import torch
 from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 
-from keenvl.engine.graphs import DecodeSession
 from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
 from keenvl.modeling.checkpoint.quantizer import packings_of
 from keenvl.modeling.generating import Generating
-from keenvl.modeling.inputs.prompt import Prompt
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.layers.weights import Adaptable
 from keenvl.modeling.parallel.limits import (
@@ -77,7 +75,9 @@ class Splittable(Generating, StoredAsPublished):
             raise ValueError(NO_QUANTISATION)
         check_sizes(model.model.decoder.spec, distributed_config)
         model = super().maybe_distribute_model(model, distributed_config, mesh_manager)
-        peers = model.model.peers = Peers(mesh_manager.get_mesh("tp"))
+        mesh = mesh_manager.get_mesh("tp")
+        device = torch.empty(0, device=mesh.device_type).device  # transformers has just made this rank's current
+        peers = model.model.peers = Peers(mesh, device)
         if distributed_config.ep_size > 1:  # transformers applies only a plan that also installs its own `forward`
             apply_expert_parallelism(model, mesh_manager.get_mesh("ep"), peers.mesh, rules_for(model, EXPERT_STYLES))
         for module in model.modules():
@@ -103,10 +103,6 @@ class Splittable(Generating, StoredAsPublished):
             return super()._has_unfinished_sequences(this_peer_finished, synced_gpus, device)
         return not any(finished for (finished,) in self.model.peers.gather(int(this_peer_finished)))
 
-    def _start_session(self, prompt: Prompt, starts: list[int]) -> DecodeSession | None:
-        """A split model decodes through `forward`, and never captures a collective in a CUDA graph."""
-        return super()._start_session(prompt, starts) if self.model.peers is None else None
-
     # Refusals
 
     add_adapter = _only_when_whole(Generating.add_adapter, NO_ADAPTERS)
@@ -114,7 +110,7 @@ class Splittable(Generating, StoredAsPublished):
     load_state_dict = _only_when_whole(StoredAsPublished.load_state_dict, NO_NEW_WEIGHTS)
     resize_token_embeddings = _only_when_whole(Generating.resize_token_embeddings, NO_NEW_WEIGHTS)
     save_pretrained = _only_when_whole(StoredAsPublished.save_pretrained, NO_SAVING)
-    stream_batch = _only_when_whole(Generating.stream_batch, NO_BATCHING)
+    _runner = _only_when_whole(Generating._runner, NO_BATCHING)
 
     def train(self, mode: bool = True) -> Self:
         if mode and self.model.peers is not None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import zlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from keenvl.modeling.inputs.prompt import Prompt, Visual, fingerprints, in_chunks
+from keenvl.modeling.inputs.prompt import Layout, Visual, in_chunks
 
 
 def divide(visuals: Sequence[Visual], ranks: int, frames_per_token: int) -> list[list[Visual]]:
@@ -32,6 +32,7 @@ class Peers:
     """Every rank must make the same calls, in the same order."""
 
     mesh: Any
+    device: torch.device  # this rank's, which need not be the calling thread's current one
 
     @functools.cached_property
     def rank(self) -> int:
@@ -39,7 +40,7 @@ class Peers:
 
     def gather(self, *numbers: int) -> list[list[int]]:
         """Each rank's `numbers`."""
-        table = torch.zeros((self.mesh.size(), len(numbers)), dtype=torch.int64, device=self.mesh.device_type)
+        table = torch.zeros((self.mesh.size(), len(numbers)), dtype=torch.int64, device=self.device)
         table[self.rank] = torch.tensor(numbers)
         return self.add_up(table).tolist()
 
@@ -51,10 +52,11 @@ class Peers:
         distributed.broadcast(tensor, group=self.mesh.get_group(), group_src=rank)
         return tensor
 
-    def require_same(self, prompt: Prompt, dtype: torch.dtype) -> None:
+    def require_same(self, prompt: Layout) -> None:
         """The layers add up the ranks' results, so different prompts would give nonsense or wait for ever."""
-        pictures = fingerprints([item.visual for item in prompt.placed], dtype)
-        marks = self.gather(zlib.crc32(prompt.table.tobytes()), hash((prompt.first_column, *pictures)))
+        content = [prompt.tokens.tobytes(), *(item.visual.digest() for item in prompt.placed)]
+        digest = hashlib.sha256(b"".join(content)).digest()
+        marks = self.gather(prompt.first_column, int.from_bytes(digest[:8], signed=True))
         if others := [rank for rank, mark in enumerate(marks) if mark != marks[0]]:
             raise ValueError(
                 f"Rank {others[0]} was given other tokens or pictures than rank 0. The ranks of a split model work on "
@@ -85,12 +87,13 @@ class Peers:
     @contextlib.contextmanager
     def drawing_alike(self) -> Iterator[None]:
         """Every rank draws rank 0's random numbers. Afterwards, the others go on with their own."""
-        kind = self.mesh.device_type
-        generator: Any = torch if kind == "cpu" else torch.get_device_module(kind)
-        own = generator.get_rng_state()
-        generator.set_rng_state(self._copy_from(0, own.to(kind, copy=True)).cpu())
+        on_cpu = self.device.type == "cpu"
+        generator: Any = torch if on_cpu else torch.get_device_module(self.device)
+        place = () if on_cpu else (self.device,)
+        own = generator.get_rng_state(*place)
+        generator.set_rng_state(self._copy_from(0, own.to(self.device, copy=True)).cpu(), *place)
         try:
             yield
         finally:
             if self.rank:
-                generator.set_rng_state(own)
+                generator.set_rng_state(own, *place)

@@ -6,7 +6,7 @@ from math import gcd
 
 from torch import Tensor, nn
 
-from keenvl.configuration.description import DecoderSpec
+from keenvl.configuration.description import AttentionSpec, DecoderSpec
 from keenvl.kernels.operands import ExpertWeights, Routing
 from keenvl.modeling.decoder import Decoder
 from keenvl.modeling.layers.attention import Attention
@@ -41,17 +41,17 @@ def for_any_layer(rules: dict[str, str]) -> dict[str, str]:
     return {re.sub(r"\.\d+\.", ".*.", name): style for name, style in rules.items()}
 
 
-def _heads_divide(spec: DecoderSpec, ranks: int) -> bool:
+def _heads_divide(spec: AttentionSpec, ranks: int) -> bool:
     """Whether each rank's query heads come with the KV heads that they read, and with no others."""
     kv_shards = gcd(spec.kv_heads, ranks)
     return kv_shards in (spec.kv_heads, gcd(spec.heads, ranks))
 
 
 def obstacle_to_splitting(spec: DecoderSpec, ranks: int, splits_dense: bool, whole_experts: bool) -> str | None:
-    sparse = [layer for layer in spec.layers if layer is not None]
-    if splits_dense and not _heads_divide(spec, ranks):
-        return f"{spec.heads} query heads with {spec.kv_heads} KV heads do not divide among {ranks} ranks"
-    for layer in sparse:
+    for mixer in (layer.mixer for layer in spec.layers):
+        if splits_dense and not _heads_divide(mixer, ranks):
+            return f"{mixer.heads} query heads with {mixer.kv_heads} KV heads do not divide among {ranks} ranks"
+    for layer in spec.sparse_layers:
         if whole_experts and layer.experts % ranks:
             return f"{layer.experts} experts do not divide among {ranks} ranks"
         for group in layer.groups:

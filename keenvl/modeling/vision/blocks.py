@@ -10,7 +10,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from keenvl.configuration.description import RopeSpec, base_frequencies
 from keenvl.kernels.operands import AttentionPlan, Rotation, Span, upload
-from keenvl.kernels.reference import ACTIVATIONS, ReferenceOps
+from keenvl.kernels.ops import Ops
+from keenvl.kernels.reference import ACTIVATIONS
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.rope import rotation_for
 
@@ -36,7 +37,7 @@ class TowerLinear(nn.Module):
 class LayerNorm(nn.LayerNorm):
     """Called like `RMSNorm`. PyTorch's kernel is already a single pass."""
 
-    def forward(self, x: Tensor, ops: ReferenceOps | None = None) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops | None = None) -> Tensor:
         return super().forward(x)
 
 
@@ -64,7 +65,7 @@ class TowerAttention(nn.Module):
         self.qkv = TowerLinear(spec.hidden, 3 * spec.hidden, bias=not spec.llama_style)
         self.proj = TowerLinear(spec.hidden, spec.hidden, bias=not spec.llama_style)
 
-    def forward(self, x: Tensor, ops: ReferenceOps, plan: AttentionPlan, rotation: Rotation | None) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops, plan: AttentionPlan, rotation: Rotation | None) -> Tensor:
         heads = self.qkv(x).view(*x.shape[:2], 3 * self.heads, -1)
         query_key, value = heads.split_with_sizes([2 * self.heads, self.heads], dim=2)
         if rotation is not None:
@@ -80,7 +81,7 @@ class TowerMLP(nn.Module):
         self.fc1 = TowerLinear(widths[0], widths[1] * (2 if gated else 1), bias)
         self.fc2 = TowerLinear(widths[1], widths[2], bias)
 
-    def forward(self, x: Tensor, ops: ReferenceOps) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
         x, factor = self.fc1(x).chunk(2, dim=-1) if self.gated else (self.fc1(x), None)
         return self.fc2(ops.activate(x, self.activation, factor))
 
@@ -92,7 +93,7 @@ class TowerBlock(GradientCheckpointingLayer):
         self.norm1, self.attn = spec.norm(), TowerAttention(spec)
         self.norm2, self.mlp = spec.norm(), TowerMLP(widths, spec.activation, not spec.llama_style, spec.llama_style)
 
-    def forward(self, x: Tensor, *, ops: ReferenceOps, plan: AttentionPlan, rotation: Rotation | None = None) -> Tensor:
+    def forward(self, x: Tensor, *, ops: Ops, plan: AttentionPlan, rotation: Rotation | None = None) -> Tensor:
         x = x + self.attn(self.norm1(x, ops), ops, plan, rotation)
         return x + self.mlp(self.norm2(x, ops), ops)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.ops import Ops
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.vision.blocks import (
     BlockSpec,
@@ -29,7 +29,7 @@ class ErnieTower(nn.Module):
         self.blocks = nn.ModuleList(TowerBlock(spec) for _ in range(config.depth))
         self.ln = spec.norm()
 
-    def forward(self, patches: Tensor, grids: list[Grid], ops: ReferenceOps) -> Tensor:
+    def forward(self, patches: Tensor, grids: list[Grid], ops: Ops) -> Tensor:
         x = self.patch_embed(patches)[None]
         plan, rotation = within_frames(grids), patch_rotation(self.rope, grids, self.merge, x.device)
         for block in self.blocks:
@@ -42,7 +42,7 @@ class NormedMLP(TowerMLP):
         super().__init__((inputs, width, width), "gelu")
         self.ln = nn.LayerNorm(width, eps)
 
-    def forward(self, x: Tensor, ops: ReferenceOps) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return self.ln(super().forward(x, ops))
 
 
@@ -56,7 +56,7 @@ class Resampler(nn.Module):
         self.mlp = TowerLinear(width, text.hidden_size)
         self.after_norm = RMSNorm(text.hidden_size, text.rms_norm_eps)
 
-    def forward(self, patches: Tensor, grids: list[Grid], ops: ReferenceOps) -> Tensor:
+    def forward(self, patches: Tensor, grids: list[Grid], ops: Ops) -> Tensor:
         x = self.spatial_linear(patches.unflatten(0, (-1, self.merged_patches)).flatten(1), ops)
         sizes = [frames * rows * columns // self.merged_patches for frames, rows, columns in grids]
         pairs = []

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from keenvl.configuration.description import RopeSpec, base_frequencies
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.ops import Ops
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.vision.blocks import (
     BlockSpec,
@@ -36,7 +36,7 @@ class PixtralTower(nn.Module):
         self.ln_pre = spec.norm()
         self.blocks = nn.ModuleList(TowerBlock(spec) for _ in range(config.num_hidden_layers))
 
-    def forward(self, pictures: list[Tensor], grids: list[Grid], ops: ReferenceOps) -> Tensor:
+    def forward(self, pictures: list[Tensor], grids: list[Grid], ops: Ops) -> Tensor:
         patches = torch.cat([cut_patches(picture, self.patch).flatten(0, 1) for picture in pictures])
         x = self.ln_pre(self.patch_embed(patches), ops)[None]
         plan, rotation = within_frames(grids), patch_rotation(self.rope, grids, 1, x.device)
@@ -54,7 +54,7 @@ class Projector(nn.Module):
         self.merger = TowerLinear(width * self.merge**2, width, bias=False)
         self.mlp = TowerMLP((width, hidden, hidden), "gelu", bias=False)
 
-    def forward(self, patches: Tensor, grids: list[Grid], ops: ReferenceOps) -> Tensor:
+    def forward(self, patches: Tensor, grids: list[Grid], ops: Ops) -> Tensor:
         pictures = self.norm(patches, ops).split([rows * columns for _, rows, columns in grids])
         squares = []
         for picture, (_, rows, columns) in zip(pictures, grids, strict=True):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.ops import Ops
 from keenvl.modeling.vision.blocks import (
     BlockSpec,
     Grid,
@@ -32,7 +32,7 @@ class Merger(TowerMLP):
         self.merged_width = width
         self.norm = nn.LayerNorm(width if norm_after_merging else config.hidden_size, NORM_EPS)
 
-    def forward(self, x: Tensor, ops: ReferenceOps) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return super().forward(self.norm(x.view(-1, *self.norm.normalized_shape)).view(-1, self.merged_width), ops)
 
 
@@ -68,7 +68,7 @@ class QwenTower(nn.Module):
         self.merger = Merger(config, norm_after_merging=False)
         self.deepstack_merger_list = nn.ModuleList(Merger(config, norm_after_merging=True) for _ in self.taps)
 
-    def forward(self, patches: Tensor, grids: list[Grid], ops: ReferenceOps) -> Tensor:
+    def forward(self, patches: Tensor, grids: list[Grid], ops: Ops) -> Tensor:
         """[1 + taps, tokens, H]: the tokens' embeddings, then what each of the first decoder layers adds."""
         x = self.patch_embed(patches)
         x = (x + self.pos_embed(grids).to(x.device))[None]

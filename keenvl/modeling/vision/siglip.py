@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from keenvl.kernels.operands import AttentionPlan, Span, upload
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.ops import Ops
 from keenvl.modeling.vision.blocks import BlockSpec, Grid, TowerBlock, TowerLinear, cut_patches, in_merge_order
 
 
@@ -28,7 +28,7 @@ class SiglipTower(nn.Module):
         places = torch.arange(length, dtype=torch.float32, device="cpu")
         return torch.bucketize((places * (1 / torch.tensor(filled))).clamp(max=1 - 1e-6), edges, right=True)
 
-    def forward(self, tiles: Tensor, filled: list[Grid], ops: ReferenceOps) -> Tensor:
+    def forward(self, tiles: Tensor, filled: list[Grid], ops: Ops) -> Tensor:
         """[tiles, channels, height, width] to [tiles, rows, columns, width]. `filled` is each tile less its padding."""
         patches = cut_patches(tiles, self.patch)
         count, rows, columns = patches.shape[:3]

@@ -1,0 +1,185 @@
+"""`keenvl.Engine`."""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from random import Random
+from typing import Any, NamedTuple, Self
+
+import torch
+from transformers import GenerationConfig
+
+from keenvl.engine.answer import Answer
+from keenvl.engine.budget import Budget
+from keenvl.engine.graphs import current_device
+from keenvl.engine.loop import Loop
+from keenvl.engine.params import SETTING_NAMES, Settings, whole
+from keenvl.engine.read_ahead import ReadAhead
+from keenvl.engine.request import Request, Result
+from keenvl.engine.runner import Runner
+from keenvl.engine.text import Detokenizer
+from keenvl.engine.worker import Worker
+
+STEP_TOKENS = 2048  # ERNIE 28B runs this many in 35 ms on an H100, which is how long a stream then pauses
+READ_AHEAD = 16  # requests; a page's pixels are 20 MB
+
+
+class Stats(NamedTuple):
+    waiting: int
+    running: int
+    cache_tokens_in_use: int
+    preemptions: int
+
+
+class Engine:
+    """Runs many callers' requests on one model, batched, on a thread of its own.
+
+    Args:
+        model: One of keenvl's models, or a PEFT model around one.
+        tokenizer: Or a processor. With it, tokens come with their text, and `stop_strings` work.
+        max_requests_per_batch: Requests that run at once; the others wait.
+        max_batch_tokens: Tokens in a step. A longer prompt runs in chunks, and streams pause for one chunk at a time.
+        max_memory_percent: The share of the memory that is free now which the KV cache may grow to.
+        max_cache_tokens: A lower limit for it, in tokens.
+        seed: For the requests that have none. By default it follows from `torch.manual_seed`.
+    """
+
+    _lasts = True
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        max_requests_per_batch: int | None = None,
+        max_batch_tokens: int = STEP_TOKENS,
+        max_memory_percent: float | None = None,
+        max_cache_tokens: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not hasattr(model, "_runner"):
+            raise TypeError(f"Engine runs keenvl's models, and this is a {type(model).__name__}. See keenvl.register.")
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise ValueError("Engine runs LoRA and other adapters of weights, but not prompt or prefix tuning.")
+        self._model, self._tokenizer = model, getattr(tokenizer, "tokenizer", tokenizer)
+        if tokenizer is not None and not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise TypeError(f"tokenizer must be a processor or its tokenizer, not {type(tokenizer).__name__}.")
+        self._runner: Runner = model._runner()
+        limits = max_requests_per_batch, max_batch_tokens, max_memory_percent, max_cache_tokens
+        self._loop = Loop(self._runner, Budget(self._runner, *limits, self._lasts))
+        self._seed = None if seed is None else whole("seed", seed, 0)
+        self._numbers = itertools.count()
+        self._worker = Worker(self._loop, self._runner.model.device)
+        self._close = weakref.finalize(self, self._worker.close)  # also at exit, which a thread in native code crashes
+
+    def submit(self, inputs: Any, generation_config: GenerationConfig | None = None, **settings: Any) -> Answer:
+        """Queue a request. Wrong inputs or settings raise here.
+
+        Args:
+            inputs: The processor's output for one conversation, or a list of token ids.
+            **settings: Fields of `GenerationConfig`, as for `generate`; and `seed`, `logprobs`, `adapter`,
+                `logits_processor` and `skip_special_tokens`.
+        """
+        request = self._read(inputs, self._settings(generation_config, settings), next(self._numbers))
+        self._worker.submit(request, answer := Answer(request, self.cancel))
+        return answer
+
+    def cancel(self, answer: Answer) -> None:
+        self._worker.cancel(answer._request)
+
+    def stats(self) -> Stats:
+        scheduler = self._loop.scheduler
+        in_use = max(state.pool.in_use for state in self._loop.states) * self._loop.budget.page_size
+        return Stats(len(scheduler.waiting), len(scheduler.running), in_use, scheduler.preemptions)
+
+    def close(self) -> None:
+        """Cancel what has not ended, and free the cache."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *unused: object) -> None:
+        self.close()
+
+    def _settings(self, given: GenerationConfig | None, changes: Mapping[str, Any]) -> Settings:
+        with current_device(device := self._runner.model.device):
+            settings = Settings(self._model, given, changes, device)
+        if self._lasts and changes.get("continuous_batching_config") is not None:
+            raise TypeError("continuous_batching_config is not a request's setting: pass its fields to Engine.")
+        self._check(settings.stop_strings, settings.own["adapter"])
+        return settings
+
+    def _check(self, stop_strings: tuple[str, ...], adapter: str | None) -> None:
+        if stop_strings and self._tokenizer is None:
+            raise ValueError("stop_strings needs a tokenizer: pass the processor, or its tokenizer, as `tokenizer`.")
+        if adapter is not None:
+            self._runner.model.with_adapter(adapter, self._runner.model.version())
+
+    def _read(self, item: Any, settings: Settings, number: int) -> Request:
+        model, inputs = self._runner.model, dict(item) if isinstance(item, Mapping) else {"input_ids": item}
+        changes = {name: inputs.pop(name) for name in SETTING_NAMES & inputs.keys()}
+        with current_device(model.device):
+            prompt = model.read(inputs)
+            ids = prompt.tokens["id"].tolist()
+            params = settings.for_request(ids, changes, model.context, fills=self._lasts)
+        self._check(params.stop_strings, changes.get("adapter"))
+
+        seed = params.seed
+        if seed is None:
+            seed = (self._base_seed() if params.draw else 0) << 64 | number
+        result, detokenizer = Result(f"req_{number}", ids), None
+        if self._tokenizer is not None:
+            result.text, detokenizer = "", Detokenizer(self._tokenizer, params.stop_strings, params.skip_special_tokens)
+        return Request(prompt, params, result, Random(seed), detokenizer)
+
+    def _base_seed(self) -> int:
+        if self._seed is None:  # so that `torch.manual_seed` decides, as it does in `generate`
+            self._seed = int(torch.randint(2**62, (), device="cpu"))
+        return self._seed
+
+
+class OfflineEngine(Engine):
+    """The engine of one `stream_batch` call. The caller's thread runs its steps, so none runs while the caller does."""
+
+    _lasts = False
+
+    def stream(
+        self, inputs: Iterable[Any], given: GenerationConfig | None, changes: Mapping[str, Any], with_timestamps: bool
+    ) -> Iterator[Result]:
+        """Settings are checked at once. Another thread reads `inputs`, once the first result is asked for."""
+        settings, items = self._settings(given, changes), iter(inputs)
+        if settings.config.do_sample:
+            self._base_seed()
+
+        def requests() -> Iterator[Request | Result]:
+            for number, item in enumerate(items):
+                try:
+                    request = self._read(item, settings, number)
+                except Exception as error:
+                    (failed := Result(f"req_{number}", timestamps=[] if with_timestamps else None)).end("error", error)
+                    yield failed
+                else:
+                    request.result.timestamps = [] if with_timestamps else None
+                    yield request
+
+        return self._drive(requests())
+
+    def _drive(self, requests: Iterator[Request | Result]) -> Iterator[Result]:
+        loop = self._loop
+        try:
+            with closing(ReadAhead(requests, READ_AHEAD)) as incoming:
+                while loop.has_work or incoming.wait():
+                    for request in incoming.take_all():
+                        if isinstance(request, Result):
+                            yield request
+                        else:
+                            loop.add(request)
+                    events = loop.step()
+                    incoming.count_as_unread(len(loop.scheduler.waiting))
+                    for request, token in events:
+                        if token is None or token.finish_reason is not None:
+                            yield request.result
+        finally:
+            loop.abandon()

@@ -1,0 +1,175 @@
+"""One call of the decoder: flat tokens of any number of sequences, and where each keeps its keys and values.
+
+Prefill, a chunk of one, decoding and checking several tokens at once are all this call. What the device needs of it is
+packed into one array of integers, whose layout depends on a `Shape` alone. So a step takes one copy, and a CUDA graph
+serves every batch that fits its shape.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from keenvl.kernels.operands import QUERY_TILE, Extent, PageTable
+
+PAGE_SIZE = 64  # tokens: one block of keys for the attention kernels
+
+
+class Pages(NamedTuple):
+    """The pages of the layers that keep the same tokens."""
+
+    layers: tuple[int, ...]
+    starts: Sequence[np.ndarray]  # for each sequence, each page's first slot
+
+
+class Shape(NamedTuple):
+    tokens: int
+    rows: int  # sequences that take the decode kernel
+    tiles: int  # of the other sequences' queries
+    wanted: int | None  # None: every token
+    levels: int  # of picture features; 0 without any
+    has_visual_tokens: bool
+    groups: tuple[tuple[int, ...], ...]  # the layers of each page table
+    depth: int
+    page_size: int
+
+    def rounded_up(self, sequences: int) -> "Shape":
+        """One of few shapes that holds this one. Padding costs at most an eighth of a long prompt's time."""
+        if not self.tiles:
+            rows = self.rows if self.rows <= 4 else min(1 << (self.rows - 1).bit_length(), _multiple(self.rows, 64))
+            return self._replace(tokens=rows, rows=rows, wanted=None if self.wanted is None else rows)
+        tokens = _multiple(self.tokens, 32 if self.tokens <= 128 else 128 if self.tokens <= 2048 else 256)
+        most = max(sequences, self.wanted or 1)
+        seats = 1 if most == 1 else next(16 * 4**power for power in range(16) if 16 * 4**power >= most)
+        tiles = -(-tokens // QUERY_TILE) + min(seats, tokens) - 1
+        return self._replace(tokens=tokens, rows=min(seats, tokens) if self.rows else 0, tiles=tiles, wanted=seats)
+
+
+def _multiple(size: int, step: int) -> int:
+    return size + -size % step
+
+
+@functools.lru_cache(maxsize=256)
+def _sections(shape: Shape) -> tuple[dict[str, tuple[slice, tuple[int, ...]]], int]:
+    """Where each array lies, and where the pages begin, which run to the end."""
+    tokens = shape.tokens
+    sizes: dict[str, tuple[int, ...]] = {"ids": (tokens,), "positions": (tokens, 3), "addresses": (shape.depth,)}
+    sizes |= {"is_visual": (tokens,), "feature": (tokens,), "wanted": (shape.wanted or 0,)}
+    for group in range(len(shape.groups)):
+        sizes |= {f"slots{group}": (tokens,), f"rows{group}": (shape.rows, 2), f"tiles{group}": (shape.tiles, 4)}
+    # Each begins on 16 bytes, or Triton would compile its kernels again.
+    *starts, end = accumulate((_multiple(prod(size), 2) for size in sizes.values()), initial=0)
+    places = zip(sizes.items(), starts, strict=True)
+    return {name: (slice(start, start + prod(size)), size) for (name, size), start in places}, end
+
+
+def _split(packed: Any, shape: Shape) -> dict[str, Any]:
+    sections, end = _sections(shape)
+    return {name: packed[place].reshape(size) for name, (place, size) in sections.items()} | {"pages": packed[end:]}
+
+
+@dataclass
+class DeviceBatch:
+    ids: Tensor  # [N]
+    positions: Tensor  # [N, 3]
+    is_visual: Tensor | None  # [N]; None if no token is
+    features: Tensor | None  # [levels, tokens, H]
+    feature: Tensor  # [N]: each token's index in `features`, or -1
+    wanted: Tensor | None  # the tokens whose hidden states are wanted; None for all
+    tables: dict[int, PageTable]  # by layer
+
+
+@dataclass
+class Batch:
+    tokens: np.ndarray  # TOKEN [N]. Sequences with one token go first, to get the decode kernel
+    counts: list[int]  # of each sequence's tokens here
+    lengths: list[int]  # of each sequence, these tokens included
+    stores: Sequence[Tensor]  # for each layer, contiguous [..., 2, G, D]
+    pages: Sequence[Pages]
+    page_size: int
+    wanted: Sequence[int]  # the tokens whose logits are wanted, in order
+    features: Tensor | None = None
+    feature: np.ndarray | None = None
+    sampled_ids: Tensor | None = None  # those of the first tokens, which have not reached the host
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        rows = sum(takewhile((1).__eq__, self.counts))
+        return Shape(
+            tokens=len(self.tokens),
+            rows=rows,
+            tiles=sum(-(-count // QUERY_TILE) for count in self.counts[rows:]),
+            wanted=None if len(self.wanted) == rows == len(self.tokens) else len(self.wanted),
+            levels=0 if self.features is None else len(self.features),
+            has_visual_tokens=bool(self.tokens["is_visual"].any()),
+            groups=tuple(group.layers for group in self.pages),
+            depth=len(self.stores),
+            page_size=self.page_size,
+        )
+
+    @functools.cached_property
+    def _first_pages(self) -> list[list[int]]:
+        """For each group and sequence, where its pages begin among all."""
+        firsts = accumulate((len(starts) for group in self.pages for starts in group.starts), initial=0)
+        return [[next(firsts) for _ in group.starts] for group in self.pages]
+
+    def pack(self, shape: Shape) -> np.ndarray:
+        """`shape` is this batch's, or one that holds it."""
+        pages = [starts for group in self.pages for starts in group.starts]
+        packed = np.concatenate([np.zeros(_sections(shape)[1], np.int64), *pages])
+        parts, count, rows = _split(packed, shape), len(self.tokens), self.shape.rows
+        parts["ids"][:count], parts["positions"][:count] = self.tokens["id"], self.tokens["position"]
+        parts["addresses"][:] = [store.data_ptr() for store in self.stores]
+        if shape.has_visual_tokens:
+            parts["is_visual"][:count] = self.tokens["is_visual"]
+        if self.feature is not None:
+            parts["feature"][:count], parts["feature"][count:] = self.feature, -1
+        if shape.wanted:
+            parts["wanted"][: len(self.wanted)] = self.wanted
+
+        lengths = np.array(self.lengths)
+        if rows == count:
+            sequence, columns = np.arange(count), lengths - 1
+        else:
+            counts = np.array(self.counts)
+            sequence, ends = np.arange(len(counts)).repeat(counts), counts.cumsum()
+            columns = np.arange(count) + (lengths - ends)[sequence]
+            starts = np.flatnonzero((np.arange(count) - (ends - counts)[sequence]) % QUERY_TILE == 0)[rows:]
+            starts = starts[np.argsort(-columns[starts])]  # those with the most keys go first
+            tiles = np.stack([starts, np.minimum(ends[sequence[starts]] - starts, QUERY_TILE), columns[starts]], 1)
+        page, offset = np.divmod(columns, self.page_size)
+        for group, firsts in enumerate(map(np.array, self._first_pages)):
+            slots, decoding = parts[f"slots{group}"], parts[f"rows{group}"]
+            slots[:count], slots[count:] = parts["pages"][firsts[sequence] + page] + offset, -1
+            decoding[:rows, 0], decoding[:rows, 1] = lengths[:rows], firsts[:rows]
+            if rows < count:
+                parts[f"tiles{group}"][: len(tiles)] = np.column_stack([tiles, firsts[sequence[starts]]])
+        return packed
+
+    def view(self, shape: Shape, packed: np.ndarray, on_device: Tensor, features: Tensor | None) -> DeviceBatch:
+        """The batch as layers take it, over a copy of `packed`."""
+        parts, tables = _split(on_device, shape), {}
+        sequences = list(zip(accumulate(self.counts, initial=0), self.counts, self.lengths, strict=False))
+        for group, firsts in enumerate(self._first_pages):
+            extents = [Extent(*sequence, first) for sequence, first in zip(sequences, firsts, strict=True)]
+            own = (parts[f"{name}{group}"] for name in ("slots", "rows", "tiles"))
+            host = self.stores, self.page_size, extents, packed[_sections(shape)[1] :]
+            tables |= dict.fromkeys(shape.groups[group], PageTable(*host, parts["addresses"], parts["pages"], *own))
+        return DeviceBatch(
+            ids=parts["ids"],
+            positions=parts["positions"],
+            is_visual=parts["is_visual"] if shape.has_visual_tokens else None,
+            features=features,
+            feature=parts["feature"],
+            wanted=None if shape.wanted is None else parts["wanted"],
+            tables=tables,
+        )
+
+    def fill_in_sampled(self, on_device: Tensor) -> None:
+        if self.sampled_ids is not None:
+            on_device[: len(self.sampled_ids)].copy_(self.sampled_ids)  # the ids come first

@@ -1,0 +1,131 @@
+"""How much an engine may take: rows, tokens in a step, and pages."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from keenvl.engine.batch import PAGE_SIZE
+from keenvl.engine.graphs import step_lock
+from keenvl.engine.params import whole
+from keenvl.engine.runner import GRAPH_TOKENS, Runner
+
+GPU_ROWS, CPU_ROWS = 256, 8  # a CPU is bound by arithmetic early, and more rows only delay the first result
+MEMORY_SHARE = 0.8
+_SAFE_SHARE = 0.25  # the cache may always have this much, so a small job measures nothing
+_BYTES_A_SCORE = 64  # transformers' top-p sorts a copy of the scores, with 64-bit indices
+_FRAGMENTATION = 1.5
+_IDLE_BYTES, _FEATURE_BYTES = 2**30, 2**28
+_PROBE_TOKENS = 256
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
+    return psutil.virtual_memory().available + psutil.swap_memory().free
+
+
+class _Meter(TorchDispatchMode):
+    """Counts the tensors that this thread makes. PyTorch's own peak is the whole process's, and the user's to reset."""
+
+    alive = peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def storages(values: Any) -> set[torch.UntypedStorage]:
+            return {value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)}
+
+        out = operation(*args, **kwargs or {})
+        for storage in storages(out) - storages((args, kwargs)):
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return out
+
+    def _add(self, size: int) -> None:
+        self.alive += size
+        self.peak = max(self.peak, self.alive)
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    with _Meter() as meter:
+        work()
+    return meter.peak
+
+
+def activation_bytes(runner: Runner, tokens: int) -> int:
+    """What a step of `tokens` with its pictures takes, scaled up from small passes of the decoder and the tower."""
+    (blank, most_blanks), graphs = runner.model.blank_visuals(), runner.graphs
+    runner.warm_up([blank])
+    with step_lock:
+        graphs.follow(runner.version.layout, runner.model.device)
+        if "activations" not in graphs.facts:
+            batches = [runner.blank_batch([count], is_visual=True) for count in (_PROBE_TOKENS, 2 * _PROBE_TOKENS)]
+            short, long = (peak_bytes(functools.partial(runner.run_eagerly, batch)) for batch in batches)
+            graphs.facts["activations"] = short, long, peak_bytes(lambda: runner.model.encode([blank] * 64))
+        short, long, tower = graphs.facts["activations"]
+
+    def decoder(count: int) -> float:
+        return short + max(0, long - short) * (count / _PROBE_TOKENS - 1)
+
+    pictures = tower / 64 * min(most_blanks, max(tokens, GRAPH_TOKENS))
+    held_by_graphs = decoder(min(tokens, GRAPH_TOKENS)) if runner.version.replays_prompts else 0
+    return int(max(decoder(tokens), pictures) + held_by_graphs)
+
+
+class Budget:
+    def __init__(
+        self, runner: Runner, rows: int | None, tokens: int, share: float | None, cache_tokens: int | None, lasts: bool
+    ) -> None:
+        """An engine that `lasts` keeps, on a GPU, as many idle pages as fit."""
+        model, self._runner, self.page_size = runner.model, runner, PAGE_SIZE
+        self._share = MEMORY_SHARE if share is None else share
+        if not 0 < self._share <= 1:
+            raise ValueError(f"max_memory_percent is a share of the free memory, above 0 and up to 1, not {share}.")
+        self._page_bytes: Counter[torch.device] = Counter()
+        for spec in filter(None, model.describe_state()):
+            self._page_bytes[spec.device] += PAGE_SIZE * prod(spec.shape) * spec.dtype.itemsize
+        self._free = {device: free_bytes(device) for device in {model.device, *self._page_bytes}}
+
+        if rows is None:
+            fitting = int((1 - MEMORY_SHARE) * self._free[model.device]) // (model.vocabulary * _BYTES_A_SCORE)
+            rows = max(1, min(CPU_ROWS if model.device.type == "cpu" else GPU_ROWS, fitting))
+        self.rows, self.tokens = whole("max_requests_per_batch", rows, 1), whole("max_batch_tokens", tokens, 1)
+        self.feature_bytes = min(_FEATURE_BYTES, int(self._share * self._free[model.device]) // 32)
+        self._most_pages = self._pages_in(self._share)
+        if cache_tokens is not None:
+            self.limit_pages(-(-whole("max_cache_tokens", cache_tokens, 1) // PAGE_SIZE))
+        keeps_all = lasts and model.device.type == "cuda"
+        self.idle_pages = self._most_pages if keeps_all else _IDLE_BYTES // self._page_bytes.total()
+        self._safe_pages = self._pages_in(_SAFE_SHARE)
+
+    def _pages_in(self, share: float, reserved: int = 0) -> int:
+        """On the device that fills up first."""
+        return min(int(share * self._free[device] - reserved) // size for device, size in self._page_bytes.items())
+
+    def measure(self) -> None:
+        """Leave room for the activations. A CPU's memory is the whole machine's, and only the share limits it."""
+        runner, safe, self._safe_pages = self._runner, self._safe_pages, self._most_pages
+        if safe >= self._most_pages or runner.model.device.type == "cpu" or runner.version.is_observed:
+            return
+        scores = self.rows * runner.model.vocabulary * 4 * 4  # the logits, the scores, a copy and the noise
+        try:
+            reserved = int(_FRAGMENTATION * activation_bytes(runner, self.tokens)) + scores + self.feature_bytes
+        except torch.OutOfMemoryError:
+            reserved = max(self._free.values())
+        self.limit_pages(max(safe, self._pages_in(1, reserved)))
+
+    def pages_allowed(self, wanted: int) -> int:
+        if wanted > self._safe_pages:
+            self.measure()
+        return min(wanted, self._most_pages)
+
+    def limit_pages(self, count: int) -> None:
+        self._most_pages = min(self._most_pages, count)

@@ -1,0 +1,244 @@
+"""The engine's steps: plan, run, sample, hand out the tokens, and recover from whatever fails.
+
+The host queues a step before it reads the tokens of the one before, so the device does not wait for it. A request can
+therefore run one step past its end, and what that gives is dropped.
+"""
+
+import traceback
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from keenvl.engine.batch import Batch
+from keenvl.engine.budget import Budget
+from keenvl.engine.features import FeatureCache
+from keenvl.engine.graphs import current_device, step_lock
+from keenvl.engine.request import FinishReason, Request, Token
+from keenvl.engine.runner import Runner
+from keenvl.engine.sampler import Sampled
+from keenvl.engine.scheduler import Chunk, Scheduler
+from keenvl.engine.state import PagedState
+from keenvl.engine.tokens import text_tokens
+from keenvl.kernels.operands import upload
+
+Event = tuple[Request, Token | None]  # None: it has ended without a last token
+_SMALL_CHUNK = 16  # tokens; less would hardly save memory
+_STEPS_TO_REGROW = 64  # after running out of memory, steps double in size again this often
+
+
+class Loop:
+    """One thread at a time may use it."""
+
+    def __init__(self, runner: Runner, budget: Budget) -> None:
+        self._runner, self.budget = runner, budget
+        self._specs = runner.model.describe_state()
+        self.states = PagedState.for_layers(self._specs, budget)
+        self.scheduler = Scheduler(self.states, budget)
+        self._features = FeatureCache(budget.feature_bytes)
+        self._in_flight: Sampled | None = None
+        self._events: list[Event] = []
+        # After a failure:
+        self._tokens, self._rows, self._regrow_at = budget.tokens, budget.rows, 0
+        self._suspects: deque[list[Request]] = deque()  # groups that run apart, until the one at fault is alone
+        self._has_all_memory: Request | None = None
+        self._pages_before = 0
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self._runner.model.device.type == "cuda"
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._events)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.waiting.append(request)
+
+    def end(self, request: Request, reason: FinishReason, error: BaseException | None = None) -> None:
+        if request.result.finish_reason is None:
+            self._finish(request, reason, error)
+            self._events.append((request, None))
+
+    def _finish(self, request: Request, reason: FinishReason, error: BaseException | None = None) -> None:
+        self.scheduler.remove(request)
+        request.error, request.history, request.prompt = error, None, replace(request.prompt, pictures=[])
+        request.result.end(reason, error)
+
+    def step(self) -> list[Event]:
+        with current_device(self._runner.model.device), torch.inference_mode(False), torch.no_grad():
+            if self._in_flight is not None and self.runs_ahead and self._in_flight.download.has_arrived:
+                self._receive()
+            self._advance()
+        events, self._events = self._events, []
+        return events
+
+    def _advance(self) -> None:
+        chunks: list[Chunk] = []
+        try:
+            self._follow_model()
+            chunks = self.scheduler.plan(self._runner.version.weights, self._tokens, self._rows, self._group())
+            sampled = self._run(chunks) if chunks else None
+        except torch.AcceleratorError:  # the device is lost to every request
+            raise
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # which hold the activations
+            self.scheduler.roll_back()
+            self._receive()
+            self._recover(chunks, error)
+            return
+        self.scheduler.commit(chunks)
+        self._note_success(sampled)
+        self._receive()
+        self._in_flight = sampled
+        if not self.runs_ahead:
+            self._receive()
+
+    def _follow_model(self) -> None:
+        runner = self._runner
+        before, runner.version = runner.version, runner.model.version()
+        if runner.version.layout != before.layout and (specs := runner.model.describe_state()) != self._specs:
+            raise ValueError(
+                f"The model is now {specs[0]}, and its cache was made for {self._specs[0]}. "
+                "After moving or casting a model, make a new Engine."
+            )
+
+    # A step
+
+    def _run(self, chunks: Sequence[Chunk]) -> Sampled | None:
+        version = self._runner.version
+        if self._has_all_memory is not None:
+            version = version._replace(replays_decoding=False, replays_prompts=False)
+        model = self._runner.model.with_adapter(chunks[0].request.params.adapter, version)
+        runner = Runner(model, self._runner.graphs, version)
+        if starting := [request for request, _ in chunks if request.last_step < 0]:
+            runner.warm_up([request.prompt.pictures[0].visual for request in starting if request.prompt.pictures])
+
+        batch = self._batch(chunks)
+        batch.features, batch.feature = self._features.gather(chunks, model, version.weights) or (None, None)
+        logits = runner.run(batch, is_patient=True)[:, 0]
+        sampling = [request for request, count in chunks if request.computed + count == request.length]
+        return Sampled(logits.to(model.device), sampling, model.ops) if sampling else None
+
+    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
+        requests, counts = [request for request, _ in chunks], [count for _, count in chunks]
+        lengths = [request.computed + count for request, count in chunks]
+        ahead = [request for request in requests if request.known < request.length]  # these come first
+        tokens = [text_tokens(0, np.array([it.computed + it.position_offset for it in ahead], np.int64))]
+        tokens += [
+            request.tokens(request.computed, request.computed + count) for request, count in chunks[len(ahead) :]
+        ]
+        ends = zip(requests, lengths, np.cumsum(counts).tolist(), strict=True)
+
+        sampled_ids = None
+        if ahead and (before := self._in_flight) is not None:
+            rows = [before.row_of[request] for request in ahead]
+            in_order = rows == list(range(len(rows)))
+            sampled_ids = before.tokens[slice(len(rows)) if in_order else upload(rows, before.tokens.device)]
+        stores, nothing = {k: v for state in self.states for k, v in state.pool.stores.items()}, torch.empty(0)
+        return Batch(
+            tokens=tokens[0] if len(tokens) == 1 else np.concatenate(tokens),
+            counts=counts,
+            lengths=lengths,
+            stores=[stores.get(layer, nothing) for layer in range(len(self._specs))],
+            pages=[state.pages_of(requests) for state in self.states],
+            page_size=self.budget.page_size,
+            wanted=[end - 1 for request, length, end in ends if length == request.length],
+            sampled_ids=sampled_ids,
+        )
+
+    def _receive(self) -> None:
+        sampled, self._in_flight = self._in_flight, None
+        for request, choice in zip(sampled.requests, sampled.read(), strict=True) if sampled else ():
+            if request.result.finish_reason is not None:
+                continue
+            try:
+                if isinstance(choice, Exception):
+                    raise choice
+                token = request.receive(*choice)
+            except Exception as error:
+                self.end(request, "error", error)
+                continue
+            if token.finish_reason is not None:
+                self._finish(request, token.finish_reason)
+            self._events.append((request, token))
+
+    # Failures
+
+    def _group(self) -> list[Request] | None:
+        """The only requests that may run now, if a failure has set some apart."""
+        if self._has_all_memory is not None and self._has_all_memory not in self.scheduler.running:
+            self._has_all_memory = None
+        if self._has_all_memory is not None:
+            return [self._has_all_memory]
+        while self._suspects and not any(it in self.scheduler.running and it.pending for it in self._suspects[0]):
+            self._suspects.popleft()
+        return self._suspects[0] if self._suspects else None
+
+    def _note_success(self, sampled: Sampled | None) -> None:
+        if self._has_all_memory is not None:
+            if sampled is not None:
+                if self._pages_before:  # so it was the cache that left too little room
+                    self.budget.limit_pages(self._pages_before * 3 // 4)
+                self._has_all_memory = None
+        elif self._suspects:
+            self._suspects.popleft()
+        if self.scheduler.steps >= self._regrow_at:
+            self._resize(2 * self._tokens, 2 * self._rows)
+
+    def _resize(self, tokens: int, rows: int) -> None:
+        self._tokens, self._rows = max(1, min(tokens, self.budget.tokens)), max(1, min(rows, self.budget.rows))
+        self._regrow_at = self.scheduler.steps + _STEPS_TO_REGROW
+
+    def _recover(self, chunks: Sequence[Chunk], error: Exception) -> None:
+        """Nothing of the step was committed. Change something, so that the next try gets further."""
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        requests = [request for request, _ in chunks if request in running]
+        if not isinstance(error, torch.OutOfMemoryError):
+            if self._suspects and chunks:
+                self._suspects.popleft()
+            if len(chunks) > 1:
+                self._suspects.extendleft([requests[len(requests) // 2 :], requests[: len(requests) // 2]])
+                return
+            for request in requests if chunks else [*running, *waiting]:
+                self.end(request, "error", error)
+            return
+
+        self._features.clear()
+        longest = max((count for _, count in chunks), default=0)
+        if longest > (_SMALL_CHUNK if self._has_all_memory is None else 1):
+            self._resize(sum(count for _, count in chunks) // 2, self._rows)
+        elif len(chunks) > 1:
+            self._resize(self._tokens, len(chunks) // 2)
+        elif request := next(iter(requests if chunks else running), None):  # without chunks, its pages did not fit
+            if request is self._has_all_memory:
+                self.end(request, "error", error)
+            else:
+                self._give_all_memory_to(request)
+            self._resize(self.budget.tokens, self.budget.rows)
+
+    def _give_all_memory_to(self, request: Request) -> None:
+        """The last resort, and the test of whether it can run at all."""
+        self._pages_before = max(state.pool.capacity for state in self.states)
+        for other in reversed(list(self.scheduler.running)):
+            self.scheduler.preempt(other)
+        self._clear_caches()
+        with step_lock:
+            self._runner.graphs.clear()
+        self.scheduler.waiting.remove(request)
+        self.scheduler.start(request, cached=0)
+        self._has_all_memory = request
+
+    def abandon(self) -> None:
+        """Free everything, whatever state a step was left in. The loop is not used again."""
+        self.scheduler.running.clear()
+        self.scheduler.waiting.clear()
+        self._in_flight = None
+        self._clear_caches()
+
+    def _clear_caches(self) -> None:
+        self._features.clear()
+        for state in self.states:
+            state.clear()

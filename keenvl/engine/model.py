@@ -1,0 +1,86 @@
+"""All that the engine knows of a model."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keenvl.engine.batch import DeviceBatch
+from keenvl.kernels.ops import Ops
+
+
+class Picture(NamedTuple):
+    """A picture, tile or video of a prompt."""
+
+    digest: bytes
+    visual: Any  # in the model's own form
+    columns: np.ndarray  # of its tokens
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: np.ndarray  # TOKEN [T]
+    pictures: list[Picture]
+
+
+class StateSpec(NamedTuple):
+    """What a layer keeps for each token."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    window: int | None  # only this many of the latest tokens are read again
+
+
+class Version(NamedTuple):
+    """A model's modules, weights and adapters at one moment."""
+
+    layout: Hashable  # changes when a CUDA graph would no longer be the model
+    weights: Hashable  # changes when cached keys and values would no longer be the model's
+    is_observed: bool  # a hook or a replaced `forward` would see whatever is run
+    replays_decoding: bool  # a graph may stand in for a step of one token a sequence
+    replays_prompts: bool  # and for any other
+
+
+class Model(Protocol):
+    adapter: str | None
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def ops(self) -> Ops: ...
+
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def context(self) -> int: ...
+
+    def version(self) -> Version: ...
+
+    def with_adapter(self, name: str | None, version: Version) -> "Model":
+        """The same weights under one adapter. The model itself, which None gives, does not change."""
+
+    def describe_state(self) -> list[StateSpec | None]:
+        """For each layer; None for one that reads another's."""
+
+    def read(self, inputs: Mapping[str, Any]) -> Prompt:
+        """Check a request and lay it out. This runs nothing, so any thread may do it."""
+
+    def blank_visuals(self) -> tuple[Any, int]:
+        """A picture of one token, and how many of those make the largest pass of the tower."""
+
+    def encode(self, visuals: Sequence[Any]) -> Tensor:
+        """The features [levels, tokens, H] of all, end to end."""
+
+    def run(self, batch: DeviceBatch) -> Tensor:
+        """The last hidden states [wanted, H], with no host work that depends on a tensor's value."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From [B, T, H]."""
+
+    def record_decoding(self, backend: str) -> None: ...

@@ -1,0 +1,185 @@
+"""From transformers' generation settings to one request's sampling parameters."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from keenvl.kernels.operands import DrawParams, upload
+
+# Every field of `GenerationConfig` that is in neither set is refused unless it is off, new ones included.
+_FOLLOWED = {
+    "max_length", "max_new_tokens", "min_length", "min_new_tokens", "stop_strings", "eos_token_id", "do_sample",
+    "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff",
+    "repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size",
+    "bad_words_ids", "renormalize_logits", "forced_bos_token_id", "forced_eos_token_id", "remove_invalid_values",
+    "exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens", "sequence_bias",
+    "watermarking_config", "prefill_chunk_size", "continuous_batching_config",
+}  # fmt: skip
+# These change no token in `generate` either, or only in a mode that is refused.
+_WITHOUT_EFFECT = {
+    "bos_token_id", "pad_token_id", "decoder_start_token_id", "use_cache", "max_cache_len", "compile_config",
+    "disable_compile", "low_memory", "return_dict_in_generate", "transformers_version", "_from_model_config",
+    "early_stopping", "length_penalty", "diversity_penalty", "num_assistant_tokens", "num_assistant_tokens_schedule",
+    "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind", "max_matching_ngram_size",
+}  # fmt: skip
+_OFF: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), (1,)),
+    "cache_implementation": ("dynamic", "static", "paged"),
+}
+_CONFIG_FIELDS = frozenset(vars(GenerationConfig()))
+_OWN_DEFAULTS = {"seed": None, "adapter": None, "logprobs": None, "logits_processor": (), "skip_special_tokens": True}
+SETTING_NAMES = _CONFIG_FIELDS | _OWN_DEFAULTS.keys()
+_LEAVE_PROCESSORS_ALONE = {"max_new_tokens", "seed", "adapter", "logprobs", "skip_special_tokens"}
+
+# These never look at earlier tokens, so one call serves all rows that have the same settings.
+_IGNORE_HISTORY = (
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.InfNanRemoveLogitsProcessor,
+    transformers.LogitNormalization,
+    transformers.MinPLogitsWarper,
+    transformers.SuppressTokensLogitsProcessor,
+    transformers.TypicalLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+_WARPERS = {TemperatureLogitsWarper: "temperature", TopKLogitsWarper: "top_k", TopPLogitsWarper: "top_p"}
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def room_in_context(prompt_length: int, context: int) -> int:
+    """How many tokens an answer may have."""
+    if prompt_length >= context:
+        raise ValueError(
+            f"The prompt has {prompt_length} tokens, which leaves no room within this model's context of {context}."
+        )
+    return context - prompt_length
+
+
+def _has_defaults(warper: Any) -> bool:
+    return getattr(warper, "filter_value", -math.inf) == -math.inf and getattr(warper, "min_tokens_to_keep", 1) == 1
+
+
+def split_off_draw(processors: Sequence[Any]) -> tuple[list[Any], DrawParams]:
+    """The processors that must still run, and the settings of the last ones, which the draw applies."""
+    rest, found = list(processors), {}
+    for kind, name in reversed(_WARPERS.items()):
+        if rest and type(rest[-1]) is kind and _has_defaults(rest[-1]):
+            found[name] = getattr(rest.pop(), name)
+    return rest, DrawParams(**found)
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_new_tokens: int
+    own_processors: Sequence[Any]  # which read this request's tokens
+    shared_processors: Sequence[Any]  # after those; one object for all requests with the same settings
+    draw: DrawParams | None  # None is greedy
+    seed: int | None
+    stop_tokens: frozenset[int]
+    stop_strings: tuple[str, ...]
+    logprobs: int | None  # how many alternatives to report
+    adapter: str | None
+    skip_special_tokens: bool
+    chunk: int | None  # the most prompt tokens in a step
+
+
+class Settings:
+    """A model's generation config with a caller's changes, checked once for any number of requests."""
+
+    def __init__(self, model: Any, given: GenerationConfig | None, changes: Mapping[str, Any], device: torch.device):
+        self._model, self._given, self._changes, self._device = model, given, dict(changes), device
+        self.own: dict[str, Any] = _OWN_DEFAULTS | {k: v for k, v in changes.items() if k in _OWN_DEFAULTS}
+        fields = {name: value for name, value in changes.items() if name not in _OWN_DEFAULTS}
+        config, unread = model._prepare_generation_config(given, **fields)
+        self.config = config
+        for name in sorted(_CONFIG_FIELDS - _FOLLOWED - _WITHOUT_EFFECT):
+            value = getattr(config, name, None)
+            if value is not None and value not in _OFF.get(name, (False,)):
+                raise ValueError(f"Continuous batching does not support {name}={value!r}. Use generate for that.")
+        if unread:
+            raise TypeError(f"{', '.join(sorted(unread))}: not a field of GenerationConfig.")
+
+        lengths = changes.get("max_length"), getattr(given, "max_length", None), model.generation_config.max_length
+        self.has_length = config.max_new_tokens is not None or any(lengths)
+        self._check(self.own | {name: getattr(config, name) for name in ("max_new_tokens", "prefill_chunk_size")})
+        strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or ()
+        if not all(isinstance(string, str) and string for string in strings):
+            raise ValueError(f"stop_strings must be text, and none of them empty, not {config.stop_strings!r}.")
+        self.stop_strings = tuple(strings)
+        ends = torch.as_tensor(() if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
+        self._stop_tokens = frozenset(ends)
+        config._eos_token_tensor = upload(ends, device) if ends else None
+
+        custom = self.own["logits_processor"] or ()
+        if not isinstance(custom, Sequence) or not all(map(callable, custom)):
+            raise TypeError(f"logits_processor must be a list of callables, not {custom!r:.60}.")
+        processors = self._processors([0], limit=1)
+        needs_history = [at for at, processor in enumerate(processors) if type(processor) not in _IGNORE_HISTORY]
+        self._own_count = max(needs_history, default=-1) + 1
+        self._shared, self._draw = processors[self._own_count :], None
+        if config.do_sample:
+            self._shared, self._draw = split_off_draw(self._shared)
+
+    def _check(self, values: Mapping[str, Any]) -> None:
+        for name, least in (("max_new_tokens", 1), ("prefill_chunk_size", 1), ("seed", 0), ("logprobs", 0)):
+            if values.get(name) is not None:
+                whole(name, values[name], least)
+        if (values.get("logprobs") or 0) > (vocabulary := self._model.config.get_text_config().vocab_size):
+            raise ValueError(f"logprobs={values['logprobs']} is more than this model's {vocabulary} tokens.")
+
+    def _processors(self, prompt: list[int], limit: int) -> list[Any]:
+        """Those that `generate` would apply, in its order."""
+        config, ids = copy.copy(self.config), torch.tensor([prompt], device="cpu")
+        config.max_length = len(prompt) + limit
+        if config.min_new_tokens is not None:
+            config.min_length = None
+        if config.encoder_repetition_penalty not in (None, 1):  # else on the host, where checking it does not wait
+            ids = ids.to(self._device)
+        custom = list(self.own["logits_processor"] or ())
+        build = self._model._get_logits_processor
+        return list(build(config, len(prompt), ids, logits_processor=custom, device=self._device))
+
+    def for_request(self, prompt: list[int], changes: Mapping[str, Any], context: int, fills: bool) -> SamplingParams:
+        """With no length set, an answer `fills` the context, or else has the default length of `generate`."""
+        if changes.keys() - _LEAVE_PROCESSORS_ALONE:
+            merged = self._changes | dict(changes)
+            if "max_length" in changes and "max_new_tokens" not in changes:
+                merged["max_new_tokens"] = None
+            return Settings(self._model, self._given, merged, self._device).for_request(prompt, {}, context, fills)
+        self._check(changes)
+        own, config = self.own | dict(changes), self.config
+        limit = changes.get("max_new_tokens") or config.max_new_tokens
+        if limit is None and not self.has_length:
+            limit = context if fills else config.max_length
+        elif limit is None and (limit := config.max_length - len(prompt)) < 1:
+            raise ValueError(
+                f"The prompt has {len(prompt)} tokens, which leaves no room within max_length={config.max_length}."
+            )
+        limit = min(int(limit), room_in_context(len(prompt), context))
+        return SamplingParams(
+            max_new_tokens=limit,
+            own_processors=self._processors(prompt, limit)[: self._own_count] if self._own_count else (),
+            shared_processors=self._shared,
+            draw=self._draw,
+            seed=None if own["seed"] is None else int(own["seed"]),
+            stop_tokens=self._stop_tokens,
+            stop_strings=self.stop_strings,
+            logprobs=None if own["logprobs"] is None else int(own["logprobs"]),
+            adapter=own["adapter"],
+            skip_special_tokens=bool(own["skip_special_tokens"]),
+            chunk=config.prefill_chunk_size,
+        )

@@ -1,0 +1,103 @@
+"""Running a `Batch` on a model: replayed from a CUDA graph where one can be had, else the same kernels one by one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keenvl.engine.batch import PAGE_SIZE, Batch, Pages
+from keenvl.engine.graphs import Graphs, step_lock
+from keenvl.engine.model import Model, Version
+from keenvl.engine.tokens import text_tokens
+from keenvl.kernels.backends import triton_ops
+from keenvl.kernels.operands import pinned, upload
+
+GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
+_PACKED_INTEGERS = 2**18  # enough for the page tables of 14 million tokens
+
+
+@dataclass
+class Runner:
+    model: Model
+    graphs: Graphs
+    version: Version
+
+    def run(self, batch: Batch, is_patient: bool = False, rows: int | None = None) -> Tensor:
+        """The logits [rows, wanted / rows, V] of the wanted tokens; by default each is a row.
+
+        `is_patient` captures a shape with prompts only when it comes again.
+        """
+        if self.version.replays_prompts if batch.shape.tiles else self.version.replays_decoding:
+            with step_lock:
+                if (hidden := self._replay(batch, is_patient and batch.shape.tiles > 0)) is not None:
+                    return self._logits(batch, hidden[: len(batch.wanted)], rows, "cuda_graph")
+        return self._logits(batch, self.run_eagerly(batch), rows, "eager")
+
+    def _logits(self, batch: Batch, hidden: Tensor, rows: int | None, backend: str) -> Tensor:
+        if batch.shape.rows and not batch.shape.tiles:
+            self.model.record_decoding(backend)
+        if not len(hidden):
+            return hidden.new_empty((0, 1, self.model.vocabulary))
+        return self.model.logits(hidden.view(rows or len(hidden), -1, hidden.shape[1]))
+
+    def run_eagerly(self, batch: Batch) -> Tensor:
+        packed = batch.pack(batch.shape)
+        batch.fill_in_sampled(on_device := upload(packed, self.model.device))
+        return self.model.run(batch.view(batch.shape, packed, on_device, batch.features))
+
+    def _replay(self, batch: Batch, is_patient: bool) -> Tensor | None:
+        given, graphs, device = batch.features, self.graphs, self.model.device
+        if max(batch.shape.tokens, 0 if given is None else given.shape[1]) > GRAPH_TOKENS:
+            return None
+        packed = batch.pack(shape := batch.shape.rounded_up(len(batch.counts)))
+        if len(packed) > _PACKED_INTEGERS:
+            return None
+
+        graphs.follow(self.version.layout, device)
+        on_device, features = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, device), None
+        if given is not None:
+            features = graphs.buffer("features", (len(given), GRAPH_TOKENS, given.shape[2]), given.dtype, device)
+
+        def work() -> Tensor:
+            return self.model.run(batch.view(shape, packed, on_device, features))
+
+        graph = graphs.obtain((shape, self.model.adapter, given is None or given.dtype), work, device, is_patient)
+        if graph is None:
+            return None
+        on_device[: len(packed)].copy_(pinned(packed, device), non_blocking=True)
+        batch.fill_in_sampled(on_device)
+        if features is not None and given is not None:
+            features[:, : given.shape[1]].copy_(given)
+        return graph.replay()
+
+    def blank_batch(self, counts: list[int], is_visual: bool = False) -> Batch:
+        """Sequences of token 0 that all write to one page."""
+        nothing = torch.empty(0)
+        specs = self.model.describe_state()
+        stores = [
+            torch.zeros((PAGE_SIZE, *it.shape), dtype=it.dtype, device=it.device) if it else nothing for it in specs
+        ]
+        tokens = text_tokens(0, np.zeros(sum(counts), np.int64))
+        tokens["is_visual"] = is_visual
+        pages = Pages(tuple(range(len(specs))), [np.zeros(count // PAGE_SIZE + 1, np.int64) for count in counts])
+        return Batch(tokens, counts, counts, stores, [pages], PAGE_SIZE, wanted=[0])
+
+    def warm_up(self, visuals: Sequence[Any]) -> None:
+        """Compile, side by side, the kernels of every prompt length and batch size. One by one they take 20 s."""
+        model, kind = self.model, ("warm", self.model.adapter, bool(visuals))
+        if model.device.type != "cuda" or not self.version.replays_decoding or self.version.is_observed:
+            return  # something other than a kernel would see the rubbish
+        with step_lock:
+            self.graphs.follow(self.version.layout, model.device)
+            if kind in self.graphs.facts:
+                return
+            with triton_ops().warm_up(model.device):
+                if visuals:
+                    model.encode(visuals[:1])
+                model.logits(self.run_eagerly(self.blank_batch([1]))[None])
+                for is_visual in (False, True):
+                    self.run_eagerly(self.blank_batch([1, 15], is_visual))
+            self.graphs.facts[kind] = True

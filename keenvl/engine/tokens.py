@@ -1,0 +1,51 @@
+"""A token as the decoder takes it. Two runs of equal records have equal keys and values."""
+
+import functools
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+TOKEN = np.dtype(
+    [
+        ("id", np.int64),
+        ("position", np.int64, 3),  # time, height and width; all equal for text
+        ("next_position", np.int64),  # that text would take after it
+        ("is_visual", np.int64),  # it takes the vision experts
+        ("picture", np.int64),  # the words of its picture's digest, in turn; 0 for text
+    ]
+)
+PADDING, UNKNOWN = -1, -2  # in place of an id. The second is a token given as an embedding
+_SLICE_BYTES = 2**20
+
+
+def text_tokens(ids: ArrayLike, positions: ArrayLike) -> np.ndarray:
+    """Generated tokens, which are text whatever their ids."""
+    positions = np.asarray(positions)
+    tokens = np.zeros(positions.shape, TOKEN)
+    tokens["id"], tokens["position"], tokens["next_position"] = ids, positions[..., None], positions + 1
+    return tokens
+
+
+@functools.cache
+def _hashers(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "keenvl-digest")
+
+
+def digest_of(pixels: Tensor, *facts: object) -> bytes:
+    """SHA-256 of a tensor, taken by slices on several cores: on one, a page takes as long as its prefill."""
+    data = pixels.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    slices = [data[start : start + _SLICE_BYTES] for start in range(0, len(data), _SLICE_BYTES)]
+    hashes = (map if len(slices) < 2 else _hashers(os.getpid()).map)(hashlib.sha256, slices)
+    header = repr((tuple(pixels.shape), pixels.dtype, *facts)).encode()
+    return hashlib.sha256(b"".join([header, *(part.digest() for part in hashes)])).digest()
+
+
+def picture_words(digest: bytes, count: int) -> np.ndarray:
+    """The "picture" field of a picture's `count` tokens."""
+    return (np.frombuffer(digest, np.int64) | 1)[np.arange(count) % 4]

@@ -1,0 +1,78 @@
+"""The thread that runs a long-lived engine's steps."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from keenvl.engine.answer import Answer
+from keenvl.engine.graphs import current_device
+from keenvl.engine.loop import Loop
+from keenvl.engine.request import Request
+
+
+class Worker:
+    """Other threads only leave it orders, so nothing in the loop needs a lock."""
+
+    def __init__(self, loop: Loop, device: torch.device) -> None:
+        self._loop, self._device = loop, device
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._answers: dict[Request, Answer] = {}
+        self._lock = threading.RLock()  # so that no request is accepted after the last has been ended
+        self._refusal: str | None = None
+        self._thread = threading.Thread(target=self._work, name="keenvl-engine", daemon=True)
+
+    def submit(self, request: Request, answer: Answer) -> None:
+        with self._lock:
+            if self._refusal is not None:
+                raise RuntimeError(self._refusal)
+            self._answers[request] = answer
+            self._orders.put(partial(self._loop.add, request))
+            if self._thread.ident is None:
+                self._thread.start()
+
+    def cancel(self, request: Request) -> None:
+        if request in self._answers:
+            self._orders.put(partial(self._loop.end, request, "cancelled"))
+
+    def close(self) -> None:
+        with self._lock:
+            self._refusal = self._refusal or "This engine is closed."
+            self._orders.put(None)
+        if self._thread.ident is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _work(self) -> None:
+        error = None
+        try:
+            with current_device(self._device), torch.no_grad():
+                self._loop.budget.measure()  # now, so that no stream has to pause for it
+            while self._follow_orders():
+                self._step()
+        except BaseException as caught:
+            error = caught
+        with self._lock:
+            self._refusal = self._refusal or f"This engine stopped after an error: {error!r}"
+        while self._answers:
+            request, answer = self._answers.popitem()
+            if request.result.finish_reason is None:
+                request.error = error
+                request.result.end("cancelled" if error is None else "error", error)
+            answer._put(None)
+        self._loop.abandon()
+
+    def _step(self) -> None:
+        """A method of its own, so that an idle thread holds no answer, which would keep its engine alive."""
+        for request, token in self._loop.step():
+            has_ended = token is None or token.finish_reason is not None
+            (self._answers.pop(request) if has_ended else self._answers[request])._put(token)
+
+    def _follow_orders(self) -> bool:
+        """Waits while there is no work. False means stop."""
+        while not (self._loop.has_work and self._orders.empty()):
+            if (order := self._orders.get()) is None:
+                return False
+            order()
+        return True

@@ -1,0 +1,216 @@
+"""Attention over paged keys and values, with the QK norm, RoPE and the cache write.
+
+A sequence with one new token cannot fill a GPU, so its keys are split among programs and a second kernel merges their
+sums. Sequences with more take flash attention, a tile of queries at a time. A block of keys never crosses a page.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keenvl.kernels.fused.attention import VERY_NEGATIVE, attention_tiles, load_channels, score_scale, softmax_step
+from keenvl.kernels.fused.launch import (
+    await_previous,
+    blocks_of,
+    dot_width,
+    launch,
+    limits,
+    release_next,
+    with_dense_heads,
+)
+from keenvl.kernels.fused.rotary import load_rotated, rotate_token
+from keenvl.kernels.operands import QUERY_TILE, Norm, PageTable, Rotation
+
+MAX_SPLITS = 64
+DECODE_STAGES = 3  # one more than the keys need, for the page that they are in
+
+
+@triton.jit
+def _store_of(addresses, layer, like):
+    return tl.multiple_of(tl.load(addresses + layer).to(like.dtype), 16)
+
+
+@triton.jit(do_not_specialize=["layer", "splits"])
+def _partial_kernel(
+    query, key, value, cos, sin, query_norm, key_norm, addresses, layer, query_stride, key_stride, value_stride, eps,
+    rows, pages, sums, levels, splits, scale,
+    G: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    ADJACENT: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    release_next(OVERLAP)
+    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    members = tl.arange(0, BLOCK_Q)  # the query heads that share this key-value head
+    heads = kv_head * GROUP + members
+    channels = tl.arange(0, BLOCK_D)[None, :]
+    parts = (row * G * GROUP + heads) * splits + split
+    SLOT: tl.constexpr = 2 * G * D
+
+    # No kernel writes the page table, so it is read while the one before ends.
+    length, keys = tl.load(rows + 2 * row).to(tl.int32), _store_of(addresses, layer, query) + kv_head * D
+    pages += tl.load(rows + 2 * row + 1)
+    oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
+    start = oldest // BLOCK_N * BLOCK_N
+    share = tl.cdiv(tl.cdiv(length - start, splits), BLOCK_N) * BLOCK_N
+    first = start + split * share
+    stop = tl.minimum(first + share, length)
+    page = tl.load(pages + first // PAGE, mask=first < stop, other=0)
+    newest = tl.load(pages + (length - 1) // PAGE, mask=first < stop, other=0) + (length - 1) % PAGE
+    await_previous(OVERLAP)
+    if first >= stop:
+        tl.store(levels + parts, float("-inf"), mask=members < GROUP)
+        return
+
+    cos, sin = cos + row * D, sin + row * D
+    if key is not None:  # noqa: SIM102 (the first is decided when compiling)
+        if stop == length:  # only this program reads the new token, so it alone writes it
+            one = tl.zeros((1, 1), tl.int32)
+            source = key + row * key_stride + kv_head * D + one
+            new_key = load_rotated(source, one == 0, cos, sin, key_norm, eps, D, BLOCK_D, ADJACENT)
+            new_value = tl.load(value + row * value_stride + kv_head * D + channels, mask=channels < D)
+            tl.store(keys + newest * SLOT + channels, new_key, mask=channels < D)
+            tl.store(keys + newest * SLOT + G * D + channels, new_value, mask=channels < D)
+    sources = query + row * query_stride + heads[:, None] * D
+    queries = load_rotated(sources, members[:, None] < GROUP, cos, sin, query_norm, eps, D, BLOCK_D, ADJACENT)
+    queries = queries.to(query.dtype.element_ty)
+    tl.debug_barrier()
+
+    peak = tl.full((BLOCK_Q,), VERY_NEGATIVE, tl.float32)
+    total = tl.zeros((BLOCK_Q,), tl.float32)
+    summed = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+    lanes = tl.arange(0, BLOCK_N)
+    for block in range(first, stop, BLOCK_N):
+        tile = keys + (page + block % PAGE) * SLOT + (lanes[:, None] * SLOT + channels)
+        page = tl.load(pages + (block + BLOCK_N) // PAGE, mask=block + BLOCK_N < stop, other=0)
+        visible = block + lanes < stop
+        if WINDOW:
+            visible &= block + lanes >= oldest
+        filled = visible[:, None] & (channels < D)
+        scores = tl.dot(queries, tl.load(tile, mask=filled, other=0).T, input_precision="ieee")
+        scores = tl.where(visible[None, :], scores, float("-inf"))
+        weights, fade, peak, total = softmax_step(scores, scale, peak, total)
+        values = tl.load(tile + G * D, mask=filled, other=0)
+        summed = tl.dot(weights.to(values.dtype), values, summed * fade, input_precision="ieee")
+
+    tl.store(levels + parts, peak + tl.log2(total), mask=members < GROUP)
+    stored = (members[:, None] < GROUP) & (channels < D)
+    tl.store(sums + parts[:, None] * D + channels, summed / total[:, None], mask=stored)
+
+
+@triton.jit(do_not_specialize=["splits", "clears"])
+def _merge_kernel(
+    sums, levels, rows, out, splits, clears,
+    Q: tl.constexpr, D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    # A row of padding gets zeros if `clears`. Otherwise its place in `out` is a prompt's.
+    release_next(OVERLAP)
+    head = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK_S)[:, None]
+    channels = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    parts, is_real = head * splits + lanes, tl.load(rows + head // Q * 2) > 0
+    await_previous(OVERLAP)
+    if not is_real:
+        tl.store(out + head * D + channels, 0.0, mask=(channels < D) & (clears > 0))
+        return
+    level = tl.load(levels + parts, mask=lanes < splits, other=float("-inf"))
+    values = tl.load(sums + parts * D + channels[None, :], mask=(lanes < splits) & (channels[None, :] < D), other=0)
+    weights = tl.exp2(level - tl.max(level))
+    weighted = tl.where(level == float("-inf"), 0.0, weights * values)  # an idle split wrote no sum
+    tl.store(out + head * D + channels, tl.sum(weighted, axis=0) / tl.sum(weights), mask=channels < D)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _rotate_into_kernel(
+    query, key, value, cos, sin, query_norm, key_norm, addresses, layer, query_stride, key_stride, value_stride, eps,
+    slots, out, Q: tl.constexpr, G: tl.constexpr, D: tl.constexpr, ADJACENT: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    cos, sin = cos + token * D, sin + token * D
+    slot, store = tl.load(slots + token), _store_of(addresses, layer, query)
+    rotate_token(query + token * query_stride, cos, sin, query_norm, out + token * Q * D, eps, Q, D, ADJACENT)
+    if key is not None:  # noqa: SIM102 (the first is decided when compiling)
+        if slot >= 0:
+            target, lanes = store + slot * (2 * G * D), tl.arange(0, triton.next_power_of_2(G * D))
+            rotate_token(key + token * key_stride, cos, sin, key_norm, target, eps, G, D, ADJACENT)
+            values = tl.load(value + token * value_stride + lanes, mask=lanes < G * D)
+            tl.store(target + G * D + lanes, values, mask=lanes < G * D)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _prompt_kernel(
+    out, addresses, layer, tiles, pages, scale,
+    G: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    # `out` holds the rotated queries, and each program replaces its own with their results.
+    head, tile, skipped = tl.program_id(0), tiles + 4 * tl.program_id(1), tl.program_id(2) * BLOCK_M
+    count = tl.minimum(tl.load(tile + 1).to(tl.int32) - skipped, BLOCK_M)
+    if count <= 0:
+        return
+    SLOT: tl.constexpr = 2 * G * D
+    first, members = tl.load(tile + 2).to(tl.int32) + skipped, tl.arange(0, BLOCK_M)[:, None]
+    pages += tl.load(tile + 3)
+    keys = _store_of(addresses, layer, out) + head // GROUP * D
+    out += ((tl.load(tile) + skipped + members) * (G * GROUP) + head) * D
+    queries = load_channels(out, members < count, 0, BLOCK_D, D, True)
+    summed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    peak = tl.full((BLOCK_M,), VERY_NEGATIVE, tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+
+    lanes, stop = tl.arange(0, BLOCK_N), first + count
+    start = tl.maximum(first + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW else 0
+    unmasked_end = start if WINDOW else first // BLOCK_N * BLOCK_N
+    for masked in tl.static_range(2):
+        for block in range(unmasked_end if masked else start, stop if masked else unmasked_end, BLOCK_N):
+            slots = keys + (tl.load(pages + block // PAGE) + block % PAGE) * SLOT + lanes[:, None] * SLOT
+            live = block + lanes[:, None] < stop
+            scores = tl.dot(queries, load_channels(slots, live, 0, BLOCK_D, D, masked).T, input_precision="ieee")
+            if masked:
+                age = first + members - block - lanes[None, :]
+                scores = tl.where((age >= 0) & (age < WINDOW) if WINDOW else age >= 0, scores, float("-inf"))
+            weights, fade, peak, total = softmax_step(scores, scale, peak, total)
+            values = load_channels(slots + G * D, live, 0, BLOCK_D, D, masked)
+            summed = tl.dot(weights.to(values.dtype), values, summed * fade, input_precision="ieee")
+
+    channels = tl.arange(0, BLOCK_D)[None, :]
+    tl.store(out + channels, summed / total[:, None], mask=(members < count) & (channels < D))
+
+
+def attend_paged(
+    query: Tensor,
+    new: tuple[Tensor, Tensor] | None,
+    rotation: Rotation,
+    norms: tuple[Norm, Norm] | None,
+    table: PageTable,
+    layer: int,
+    window: int | None = None,
+) -> Tensor:
+    store, (tokens, heads, width) = table.stores[layer], query.shape
+    # The kernels take a store's address for a pointer of the queries' type.
+    given = [with_dense_heads(x if x.dtype == store.dtype else x.to(store.dtype)) for x in (query, *(new or ()))]
+    strides = (*(x.stride(0) for x in given), 0, 0)[:3]
+    norm_weights, eps = ((norms[0].weight, norms[1].weight), norms[0].eps) if norms else ((None, None), 0.0)
+    inputs = *(*given, None, None)[:3], rotation.cos, rotation.sin, *norm_weights, table.addresses, layer, *strides, eps
+
+    kv_heads, rows, tiles = store.shape[-2], table.rows.shape[0], table.tiles.shape[0]
+    shape = kv_heads, heads // kv_heads, width, table.page_size, window or 0
+    out, scale = given[0].new_empty(query.shape), score_scale(width)
+    if tiles:
+        launch(_rotate_into_kernel, (tokens,), *inputs, table.slots, out, heads, kv_heads, width, rotation.adjacent)
+        blocks = attention_tiles(out, dot_width(width))
+        blocks["BLOCK_N"] = min(blocks["BLOCK_N"], table.page_size)
+        grid, tensors = (heads, tiles, QUERY_TILE // blocks["BLOCK_M"]), (table.tiles, table.pages)
+        launch(_prompt_kernel, grid, out, table.addresses, layer, *tensors, scale, *shape, dot_width(width), **blocks)
+    if rows:
+        splits = min(MAX_SPLITS, blocks_of(2 * limits(out.device).processors, rows * kv_heads))
+        sums = out.new_empty((rows, heads, splits, width), dtype=torch.float32)
+        levels = out.new_empty((rows, heads, splits), dtype=torch.float32)
+        launch(
+            _partial_kernel, (splits, kv_heads, rows),
+            *inputs, table.rows, table.pages, sums, levels, splits, scale, *shape, rotation.adjacent,
+            dot_width(heads // kv_heads), dot_width(width), min(128 // out.element_size(), table.page_size),
+            num_stages=DECODE_STAGES,
+        )  # fmt: skip
+        grid, clears = (rows * heads, blocks_of(width, 32), 1), int(not tiles)
+        launch(_merge_kernel, grid, sums, levels, table.rows, out, splits, clears, heads, width, MAX_SPLITS, 32)
+    return out if out.dtype == query.dtype else out.to(query.dtype)

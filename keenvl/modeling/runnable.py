@@ -1,0 +1,126 @@
+"""A model as the engine sees it."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from keenvl.engine.batch import DeviceBatch
+from keenvl.engine.model import Picture, Prompt, StateSpec, Version
+from keenvl.kernels.backends import triton_ops
+from keenvl.kernels.ops import Ops
+from keenvl.modeling.adapters import check_adapter_name, under_adapter
+from keenvl.modeling.backbone import Backbone
+from keenvl.modeling.inputs.prompt import Visual
+from keenvl.modeling.layers.context import is_bare
+from keenvl.modeling.ranks import device_of
+
+_PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids")
+
+
+def _one_row(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's inputs as tensors, with a row axis and no padding."""
+    tensors = {name: value for name, value in inputs.items() if value is not None}
+    if "input_ids" not in tensors:
+        raise ValueError("A request is a processor's output, which has input_ids, or a list of token ids.")
+    for name, value in tensors.items():
+        try:
+            tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        except (TypeError, ValueError):
+            raise TypeError(f"{name} must hold numbers, not {value!r:.60}. Use the processor's output.") from None
+        tensors[name] = torch.atleast_2d(tensor).cpu() if name in _PER_TOKEN else tensor
+
+    ids = tensors["input_ids"]
+    if ids.ndim != 2 or len(ids) != 1 or not ids.numel() or ids.is_floating_point():
+        raise ValueError(f"A request is one row of one or more token ids, not {ids.dtype} {list(ids.shape)}.")
+    if (mask := tensors.pop("attention_mask", None)) is not None:
+        tensors |= {name: tensors[name][:, mask[0].bool()] for name in _PER_TOKEN if name in tensors}
+    return tensors
+
+
+class Runnable:
+    """`keenvl.engine.model.Model`, for one of our models under one adapter."""
+
+    def __init__(self, model: Any, adapter: str | None = None) -> None:
+        self._model, self.adapter = model, adapter
+        self._backbone: Backbone = under_adapter(model.model, adapter)
+        probe = self._backbone.probe()
+        self.device, self.ops = probe.device, self._backbone.backends.ops_for(probe, False)
+        self.context = self._backbone.decoder.spec.context
+        self._adapted: dict[str, tuple[object, Runnable]] = {}
+        self._kept: weakref.WeakValueDictionary[bytes, Visual] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    ops: Ops
+
+    @property
+    def vocabulary(self) -> int:
+        return self._backbone.vocabulary
+
+    def version(self) -> Version:
+        return self._backbone.version()
+
+    def with_adapter(self, name: str | None, version: Version) -> "Runnable":
+        if name is None:
+            return self
+        if not isinstance(name, str) or self._adapted.get(name, (None,))[0] != version.layout:
+            check_adapter_name(self._model, name)
+            current = {key: value for key, value in self._adapted.items() if value[0] == version.layout}
+            self._adapted = current | {name: (version.layout, Runnable(self._model, name))}
+        return self._adapted[name][1]
+
+    def describe_state(self) -> list[StateSpec | None]:
+        probe, decoder, specs = self._backbone.probe(), self._backbone.decoder, list[StateSpec | None]()
+        for layer, spec in zip(decoder.layers, decoder.spec.layers, strict=True):
+            weight, mixer = layer.input_layernorm.weight, spec.mixer
+            device = probe.device if weight.is_meta else device_of(weight)
+            own = StateSpec((2, mixer.kv_heads, mixer.head_width), probe.dtype, device, mixer.window)
+            specs.append(own if mixer.kv_layer is None else None)
+        return specs
+
+    def read(self, inputs: Mapping[str, Any]) -> Prompt:
+        media = _one_row(inputs)
+        layout = self._backbone.read_prompt(media.pop("input_ids"), None, None, None, media)
+        digests = layout.identify_pictures()
+        pictures = [
+            Picture(digest, self._keep(item.visual, digest), item.columns)
+            for item, digest in zip(layout.placed, digests, strict=True)
+        ]
+        return Prompt(layout.tokens[0], pictures)
+
+    def _keep(self, visual: Visual, digest: bytes) -> Visual:
+        """One copy for all requests with this picture, which the caller cannot change under its digest."""
+        with self._lock:
+            kept = self._kept.get(digest)
+        if kept is None and visual.pixels is not None:
+            dtype = next(self._backbone.towers[0].parameters()).dtype
+            pixels = visual.pixels.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+            with self._lock:
+                kept = self._kept.setdefault(digest, replace(visual, pixels=pixels))
+        return kept or visual
+
+    def blank_visuals(self) -> tuple[Visual, int]:
+        blank = self._backbone.blank_visual()
+        return blank, self._backbone.patch_budget // prod(blank.grid)
+
+    def encode(self, visuals: Sequence[Visual]) -> Tensor:
+        return self._backbone.encode_in_chunks(visuals).to(self.device)
+
+    def run(self, batch: DeviceBatch) -> Tensor:
+        hidden = self._backbone(batch=batch).last_hidden_state[0]
+        return hidden if batch.wanted is None else hidden[batch.wanted.to(hidden.device)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head, is_one = under_adapter(self._model.lm_head, self.adapter), hidden.shape[0] * hidden.shape[1] == 1
+        if is_one and self.ops.fuses and is_bare(head, nn.Linear) and hidden.device == head.weight.device:
+            return triton_ops().project(hidden[0].contiguous(), [head.weight])[None]
+        return head(hidden)
+
+    def record_decoding(self, backend: str) -> None:
+        self._backbone.backends.record("decoding", backend)

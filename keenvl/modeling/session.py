@@ -1,0 +1,68 @@
+"""The passes of one `generate` call as batches for the runner, over the call's own cache."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from keenvl.engine.batch import PAGE_SIZE, Batch, Pages
+from keenvl.engine.cache import adopt, commit, ledger_of, reserve
+from keenvl.engine.runner import Runner
+from keenvl.engine.tokens import text_tokens
+from keenvl.modeling.inputs.prompt import Layout
+
+
+class Session:
+    """A row of the cache is a run of slots, so its page table is arithmetic, and no pool is needed."""
+
+    def __init__(self, runner: Runner, layout: Layout, starts: np.ndarray) -> None:
+        """`starts` is each row's first column that is not padding."""
+        self._runner, self._layout, self._starts = runner, layout, starts
+        self._offsets = layout.tokens["next_position"][:, -1] - layout.end_column  # a new token's position less column
+        self._specs = runner.model.describe_state()
+        self._stores: list[Tensor] = []
+        self._pages: list[Pages] = []
+
+    def can_run(self, ids: Tensor, cache: Cache, logits_to_keep: object) -> bool:
+        """Only real tokens run, so each row needs as many of them as logits are wanted."""
+        end = cache.get_seq_length() + ids.shape[1]
+        return isinstance(logits_to_keep, int) and 0 < logits_to_keep <= min(ids.shape[1], end - self._starts.max())
+
+    def __call__(self, ids: Tensor, cache: Cache, logits_to_keep: int) -> Tensor:
+        (rows, new), past = ids.shape, cache.get_seq_length()
+        if len(self._starts) != rows:  # beams repeat the prompt's rows
+            self._starts, self._offsets = (it.repeat(rows // len(it)) for it in (self._starts, self._offsets))
+        if past < self._layout.end_column or not self._stores:
+            adopt(cache, len(self._specs))
+        self._make_room(cache, rows, past + new)
+        shared = (past + new - self._starts).tolist(), self._stores, self._pages, PAGE_SIZE
+
+        if new == 1 and past >= self._layout.end_column:  # the host has not seen these ids, and need not
+            tokens = text_tokens(0, past + self._offsets)
+            logits = self._runner.run(Batch(tokens, [1] * rows, *shared, range(rows), sampled_ids=ids[:, 0]))
+            commit(cache, ids)
+            return logits
+
+        tokens, feature = self._layout.window(past, rows, new, ids)
+        real = past + np.arange(new) >= self._starts[:, None]
+        counts = real.sum(axis=1)
+        wanted = (counts.cumsum()[:, None] + np.arange(-logits_to_keep, 0)).ravel().tolist()
+        batch = Batch(tokens[real], counts.tolist(), *shared, wanted)
+        if self._layout.features is not None and (feature >= 0).any():
+            batch.features, batch.feature = self._layout.features.to(self._runner.model.device), feature[real]
+        if (padding := int(self._starts.max())) > past:  # a later pass with a mask would read it
+            torch._foreach_zero_([store[:, past:padding] for store in self._stores if store.ndim > 1])
+        logits = self._runner.run(batch, rows=rows)
+        if not past:
+            ledger_of(cache).weights = self._layout.weights
+        commit(cache, tokens)
+        return logits
+
+    def _make_room(self, cache: Cache, rows: int, length: int) -> None:
+        moved = any(layer.buffer is not store for layer, store in zip(cache.layers, self._stores, strict=False))
+        if moved or not self._stores or length > self._stores[0].shape[1]:
+            self._stores = []  # so that each old buffer is freed as its layer grows
+            self._stores = reserve(cache, self._specs, rows, length)
+            capacity = self._stores[0].shape[1]
+            starts = (np.arange(rows) * capacity + self._starts)[:, None] + np.arange(0, capacity, PAGE_SIZE)
+            self._pages = [Pages(tuple(range(len(self._specs))), list(starts))]

@@ -1,0 +1,101 @@
+"""Noticing that a model has changed, cheaply enough to look before every step."""
+
+import threading
+import uuid
+import weakref
+from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from keenvl.modeling.layers.context import is_observed
+from keenvl.modeling.layers.weights import is_plain_lora
+
+_CAPTURABLE = {nn.Linear, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity}
+_OWN_PACKAGE = __name__.removesuffix("watch")
+_children, _weights = itemgetter("_modules"), itemgetter("_parameters")
+_hooks = itemgetter("_forward_pre_hooks", "_forward_hooks")
+
+
+def is_adapter_layer(module: nn.Module) -> bool:
+    """Whether `module` is one of PEFT's wrappers, which choose among adapters."""
+    return "_active_adapter" in vars(module)
+
+
+def _adapter_state(layer: Any) -> object:
+    state = vars(layer)
+    choice = str(state["_active_adapter"]), state.get("_disable_adapters"), *state.get("merged_adapters", ())
+    return *choice, *state.get("scaling", {}).items()
+
+
+def _is_capturable(module: nn.Module) -> bool:
+    """Whether all that decides which kernels `module` launches is watched."""
+    kind = type(module)
+    is_known = kind in _CAPTURABLE or kind.__module__.startswith(_OWN_PACKAGE) or is_plain_lora(module)
+    weights_are_plain = all(type(it) is nn.Parameter for it in module._parameters.values() if it is not None)
+    return (is_known or (kind is nn.Dropout and not module.training)) and weights_are_plain and not is_observed(module)
+
+
+class Watch:
+    """Gives a new `layout` after any change of modules, hooks, adapters or weights' addresses, and new `weights` also
+    after a write to a weight. A write through `.data`, which PyTorch does not record, goes unseen.
+
+    Walking a tree of modules takes milliseconds. So it keeps flat lists of their dictionaries, and walks again only
+    when what those hold has changed. It holds the model itself nowhere, which would keep that from being freed.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._states: list[dict[str, Any]] = []
+        self._adapters: list[nn.Module] = []
+        self._dropouts: list[nn.Module] = []
+        self._alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._seen: tuple[object, ...] = ()
+        self._writes: list[int] = []
+        self.layout = self.weights = 0
+        self.observed: set[str] = set()  # the children that a hook watches some part of; "" is the model itself
+        self.uncapturable: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, ()
+
+    def look(self, model: nn.Module, *settings: object) -> None:
+        with self._lock:
+            seen, weights = self._describe(model, settings)
+            if seen != self._seen:
+                self._walk(model)
+                self._seen, weights = self._describe(model, settings)
+                self.layout = self.weights = uuid.uuid4().int
+            writes = [0 if weight.is_inference() else weight._version for weight in weights]
+            if writes != self._writes:
+                self._writes, self.weights = writes, uuid.uuid4().int
+
+    def _describe(self, model: nn.Module, settings: object) -> tuple[tuple[object, ...], list[Tensor]]:
+        states = [vars(model), *self._states]
+        weights = [it for held in map(_weights, states) if held for it in held.values() if type(it) is nn.Parameter]
+        seen = (
+            [child for children in map(_children, states) if children for child in children.values()],
+            list(chain.from_iterable(filter(None, chain.from_iterable(map(_hooks, states))))),
+            ["forward" in state for state in states],
+            list(map(Tensor.data_ptr, weights)),
+            list(map(attrgetter("dtype"), weights)),
+            len(self._alive),  # a new weight may take the address of the one that it replaced
+            list(map(_adapter_state, self._adapters)),
+            [dropout.training for dropout in self._dropouts],
+            settings,
+        )
+        return seen, weights
+
+    def _walk(self, model: nn.Module) -> None:
+        parts = {name: list(child.modules()) for name, child in model.named_children()}
+        modules = list(chain.from_iterable(parts.values()))
+        self._states = list(map(vars, modules))
+        self._adapters = list(filter(is_adapter_layer, modules))
+        self._dropouts = [module for module in modules if isinstance(module, nn.Dropout)]
+        # accelerate makes an offloaded weight anew for each call, and FSDP a sharded one.
+        lasting = [it for it in model.parameters() if type(it) is nn.Parameter and not it.is_meta]
+        self._alive = weakref.WeakValueDictionary({id(weight): weight for weight in lasting})
+        parts[""] = [model]
+        self.observed = {name for name, own in parts.items() if any(map(is_observed, own))}
+        self.uncapturable = {name for name, own in parts.items() if not all(map(_is_capturable, own))}

@@ -1,0 +1,73 @@
+"""Paged attention, on Triton and in PyTorch, against attention over each sequence's keys laid out in a row."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from keenvl.engine.batch import Batch, Pages
+from keenvl.engine.tokens import text_tokens
+from keenvl.kernels.backends import triton_ops
+from keenvl.kernels.reference import REFERENCE
+from tests.kernels.test_triton import DEVICE, check, draw, draw_norm, draw_rotation  # noqa: F401 (a fixture)
+
+PAGE = 64
+# Each sequence's new tokens and length.
+BATCHES = {
+    "decoding": [(1, 201), (1, 1), (1, 64), (1, 65), (1, 65)],
+    "prompts": [(140, 140), (37, 150), (1, 70)],
+    "mixed": [(1, 130), (1, 3), (5, 129), (2, 2)],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "normed", "window", "is_padded"),
+    [
+        ("decoding", 128, False, None, True),
+        ("decoding", 24, True, 70, False),
+        ("prompts", 128, False, None, False),
+        ("prompts", 24, True, 20, True),
+        ("mixed", 24, True, None, True),
+    ],
+)
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_new_tokens_are_stored_and_only_a_sequences_own_are_read(draw, backend, name, width, normed, window, is_padded):  # noqa: F811
+    (counts, lengths), ops = zip(*BATCHES[name], strict=True), triton_ops() if backend == "triton" else REFERENCE
+    shuffled = iter(np.random.default_rng(0).permutation(16) * PAGE)
+    pages = [np.array([next(shuffled) for _ in range(-(-length // PAGE))]) for length in lengths]
+    slots = [(own[:, None] + np.arange(PAGE)).ravel()[:length] for own, length in zip(pages, lengths, strict=True)]
+    store = draw(16 * PAGE, 2, 2, width).fill_(torch.nan)
+    pasts = [draw(length - count, 2, 2, width) for count, length in BATCHES[name]]
+    for own, past in zip(slots, pasts, strict=True):
+        store[own[: len(past)]] = past
+
+    total = sum(counts)
+    described = text_tokens(0, np.zeros(total, int)), list(counts), list(lengths)
+    batch = Batch(*described, [store[:0], store], [Pages((1,), pages)], PAGE, wanted=[0])
+    shape = batch.shape.rounded_up(len(counts)) if is_padded else batch.shape
+    packed = batch.pack(shape)
+    table = batch.view(shape, packed, torch.from_numpy(packed).to(DEVICE), None).tables[1]
+    query, key, value = draw(shape.tokens, 10, width).split([6, 2, 2], dim=1)
+    rotation = draw_rotation(shape.tokens, width, adjacent=not normed)
+    norms = (draw_norm(draw, width), draw_norm(draw, width)) if normed else (None, None)
+
+    def expected(query, key, value, pasts, query_norm, key_norm):
+        queries = REFERENCE.rotate(query, rotation, query_norm)[:total].split(counts)
+        news = torch.stack([REFERENCE.rotate(key, rotation, key_norm), value], dim=1)[:total].split(counts)
+        outs = []
+        for own, past, new in zip(queries, pasts, news, strict=True):
+            keys, values = torch.cat([past, new]).permute(1, 2, 0, 3)
+            age = torch.arange(len(past), keys.shape[1])[:, None] - torch.arange(keys.shape[1])
+            mask = ((age >= 0) & (age < (window or 10**6))).to(DEVICE)
+            outs.append(F.scaled_dot_product_attention(own.transpose(0, 1), keys, values, mask, enable_gqa=True))
+        return torch.cat(outs, dim=1).transpose(0, 1)
+
+    arguments = rotation, norms if normed else None, table, 1, window
+    out = ops.attend_paged(query, (key, value), *arguments)
+    check(out[:total], expected, query, key, value, pasts, *norms)
+    assert out.isfinite().all()
+    written = np.concatenate([own[len(past) :] for own, past in zip(slots, pasts, strict=True)])
+    assert torch.equal(store[written, 1], value[:total])
+    assert store.isfinite().flatten(1).any(1).sum() == sum(lengths)
+    if name == "mixed":  # a later layer that shares these keys
+        torch.testing.assert_close(ops.attend_paged(query, None, *arguments), out, atol=0, rtol=0)
