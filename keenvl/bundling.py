@@ -8,9 +8,12 @@ import json
 import sys
 from pathlib import Path
 
+from keenvl.saving import Replacement
+
 PACKAGE = "keenvl"
 ENTRY = f"{PACKAGE}__integrations__bundled"
 RUNS_FROM_BUNDLE = __name__.rpartition(".")[2] == f"{PACKAGE}__bundling"
+_CODE = f"{PACKAGE}__*.py"
 _MODEL_CLASSES = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 _ALWAYS_THERE = {*sys.stdlib_module_names, "torch", "transformers", "numpy", "safetensors", "PIL"}
 
@@ -43,7 +46,7 @@ def _flatten(source: str) -> tuple[str, set[str]]:
 
 def _code_files() -> dict[str, str]:
     if RUNS_FROM_BUNDLE:
-        return {file.name: file.read_text(encoding="utf-8") for file in Path(__file__).parent.glob(f"{PACKAGE}__*.py")}
+        return {file.name: file.read_text(encoding="utf-8") for file in Path(__file__).parent.glob(_CODE)}
     files, waiting = {}, {ENTRY.replace("__", ".")}
     while waiting:
         module = waiting.pop()
@@ -57,19 +60,18 @@ def has_code(folder: Path) -> bool:
     return (folder / f"{ENTRY}.py").is_file()
 
 
-def write_code(folder: Path) -> None:
-    files = _code_files()
-    for name, source in files.items():
-        (folder / name).write_text(source, encoding="utf-8")
-    for stale in folder.glob(f"{PACKAGE}__*.py"):
-        if stale.name not in files:
-            stale.unlink()
+def _write_code(change: Replacement) -> None:
+    for copied in change.staging.glob(_CODE):  # from another bundle
+        copied.unlink()
+    for name, source in _code_files().items():
+        (change.staging / name).write_text(source, encoding="utf-8")
+    change.supersede(lambda name: Path(name).match(_CODE))
 
 
-def link_code(folder: Path) -> None:
-    """Point the `auto_map` of each config in `folder` at the bundled code."""
+def _link_code(change: Replacement) -> None:
+    """Point the `auto_map` of each config at the bundled code."""
     for name in ("config.json", "processor_config.json", "preprocessor_config.json"):
-        if not (file := folder / name).is_file():
+        if not (file := change.latest(name)).is_file():
             continue
         values = json.loads(file.read_bytes())
         auto_map = values.setdefault("auto_map", {})
@@ -77,12 +79,12 @@ def link_code(folder: Path) -> None:
         if name == "config.json":
             models = [*_MODEL_CLASSES, *(auto for auto in auto_map if auto.startswith("AutoModel"))]
             auto_map |= dict.fromkeys(models, f"{ENTRY}.BundledModel") | {"AutoConfig": f"{ENTRY}.BundledConfig"}
-        file.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        (change.staging / name).write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def bundle_after_saving(folder: Path, asked: bool = False) -> None:
+def add_code(change: Replacement, asked: bool = False) -> None:
     """Add the code if asked to, and keep a bundle a bundle: one that is saved into, or one whose code is running."""
     if asked or RUNS_FROM_BUNDLE:
-        write_code(folder)
-    if has_code(folder):
-        link_code(folder)
+        _write_code(change)
+    if has_code(change.staging) or has_code(change.target):
+        _link_code(change)

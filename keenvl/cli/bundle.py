@@ -1,5 +1,6 @@
 """`keenvl bundle`."""
 
+import filecmp
 import pickle
 import shutil
 from pathlib import Path
@@ -10,10 +11,10 @@ from huggingface_hub import snapshot_download
 from transformers.modeling_utils import _get_resolved_checkpoint_files
 from transformers.utils import CHAT_TEMPLATE_DIR, list_repo_templates
 
-from keenvl.bundling import bundle_after_saving
+from keenvl.bundling import add_code, has_code
 from keenvl.cli.loading import load_config
 from keenvl.modeling.checkpoint.reading import open_tensors
-from keenvl.modeling.checkpoint.writing import staged
+from keenvl.saving import HIDDEN_PREFIX, replacing, tidy
 
 
 def _download(name: str) -> Path:
@@ -39,20 +40,41 @@ def _check_weights(folder: Path) -> None:
             raise OSError(f"{file} is cut short or damaged; fetch it again.") from None
 
 
+def _contents(folder: Path) -> list[str]:
+    """Less what a failed run leaves behind."""
+    names = sorted(entry.name for entry in folder.glob("*") if not entry.name.startswith(HIDDEN_PREFIX))
+    return [name for name in names if name != CHAT_TEMPLATE_DIR or any((folder / name).iterdir())]
+
+
+def _are_alike(left: Path, right: Path) -> bool:
+    if left.is_dir() and right.is_dir():
+        names = _contents(left)
+        return names == _contents(right) and all(_are_alike(left / name, right / name) for name in names)
+    return filecmp.cmp(left, right, shallow=False)
+
+
+def _require_empty(folder: Path) -> None:
+    if found := _contents(folder):
+        raise FileExistsError(f"{folder} is not empty: it holds {found[0]}.")
+
+
 def bundle(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint's folder, or its name on the Hub.")],
     target: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
 ) -> None:
     """Copy a checkpoint and add keenvl's code, for trust_remote_code=True where keenvl is not installed."""
     load_config(source)
-    if target.exists() and (found := next(target.iterdir(), None)):
-        raise FileExistsError(f"{target} is not empty: it holds {found.name}.")
+    tidy(target)
+    if not has_code(target):  # It may be this very bundle, from a run that was stopped just before its end.
+        _require_empty(target)
     folder = Path(source) if Path(source).is_dir() else _download(source)
     _check_weights(folder)
-    files = [file for file in (*folder.iterdir(), *folder.glob(f"{CHAT_TEMPLATE_DIR}/*")) if file.is_file()]
-    with staged(target, variant=None) as copy:  # fills the folder and does not replace it: a shell may be in it
+    files = filter(Path.is_file, [*map(folder.joinpath, _contents(folder)), *folder.glob(f"{CHAT_TEMPLATE_DIR}/*")])
+    with replacing(target) as change:
         for file in files:
-            (copied := copy / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+            (copied := change.staging / file.relative_to(folder)).parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copied)
-        bundle_after_saving(copy, asked=True)
+        add_code(change, asked=True)
+        if not _are_alike(change.staging, target):
+            _require_empty(target)
     typer.echo(f"Wrote {target}")

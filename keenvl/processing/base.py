@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from transformers import BatchFeature, ProcessorMixin, TokenizersBackend
 
-from keenvl.bundling import bundle_after_saving
+from keenvl.bundling import add_code
 from keenvl.processing.answers import Span
 from keenvl.processing.chat import Kind, MediaItem
 from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
@@ -27,6 +27,7 @@ from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, Options, 
 from keenvl.processing.rows import Row, Visual, text_inputs
 from keenvl.processing.template import RenderedChat, Template
 from keenvl.processing.text import encode
+from keenvl.saving import replacing
 
 TOKENIZER_OPTIONS = ("model_max_length", "padding_side", "truncation_side")
 # `pipeline` and the Auto classes hand a processor the model's arguments too.
@@ -119,14 +120,15 @@ class Processor(ProcessorMixin):
         return given(super().to_dict()) | given({"processor_class": self._saved_class})
 
     def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: Any) -> list[str]:
-        Path(save_directory).mkdir(parents=True, exist_ok=True)
-        for source in self._companion_files():
-            target = Path(save_directory, source.name)
-            if source.is_file() and not (target.exists() and target.samefile(source)):
-                shutil.copyfile(source, target)
-        saved: list[str] = super().save_pretrained(os.fspath(save_directory), push_to_hub, **kwargs)
-        bundle_after_saving(Path(save_directory))
-        return saved
+        """After a failure, the folder holds the processor that it held before, or this one."""
+        with replacing(save_directory) as change:
+            for source in filter(Path.is_file, self._companion_files()):
+                shutil.copyfile(source, change.staging / source.name)
+            saved = super().save_pretrained(os.fspath(change.staging), **kwargs)
+            add_code(change)
+        if push_to_hub:
+            change.push_to_hub(kwargs)
+        return [os.fspath(Path(save_directory, Path(file).relative_to(change.staging))) for file in saved]
 
     def _companion_files(self) -> list[Path]:
         """Files that transformers would leave behind."""

@@ -57,3 +57,11 @@ def test_the_current_folder_gets_all_that_is_read(keenvl_command, source, tmp_pa
     assert Path("model.safetensors").is_file()
     assert [file.as_posix() for file in Path().glob("*/*")] == [TEMPLATE]
     assert not (tmp_path / "snapshot" / "onnx").exists()
+
+
+def test_a_bundle_is_not_replaced_by_another(keenvl_command, source, tmp_path):
+    (tmp_path / "bundle" / ".saving-x81k2m0q").mkdir(parents=True)  # what a killed run of the first release left
+    assert keenvl_command("bundle", source, tmp_path / "bundle")[0] == 0
+    (source / TEMPLATE).write_text("changed")
+    code, _, err = keenvl_command("bundle", source, tmp_path / "bundle")
+    assert (code, "not empty" in err, (tmp_path / "bundle" / TEMPLATE).read_text()) == (1, True, TEMPLATE)

@@ -121,20 +121,11 @@ def test_random_weights_only_when_asked_for(ernie, tmp_path):
     assert model.lm_head.weight.std().item() == pytest.approx(0.02, rel=0.1)
 
 
-def test_a_failed_save_leaves_the_old_checkpoint_and_a_good_one_replaces_it(ernie, tmp_path, monkeypatch):
+def test_a_save_replaces_the_weights_of_its_own_variant_only(ernie, tmp_path):
+    ernie.model.save_pretrained(tmp_path, variant="fp32")
     ernie.model.save_pretrained(tmp_path, max_shard_size="500KB")
-    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
-
-    def disk_full(*args, **kwargs):
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("keenvl.modeling.checkpoint.writing.save_file", disk_full)
-        ernie.load(dtype=torch.bfloat16).save_pretrained(tmp_path)
-    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
-
     ernie.model.save_pretrained(tmp_path)
-    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+    assert {file.name for file in tmp_path.glob("model*")} == {"model.safetensors", "model.fp32.safetensors"}
 
 
 def test_load_state_dict_takes_saved_shards_as_trainer_passes_them(tiny, tmp_path):

@@ -3,21 +3,18 @@
 import copy
 import dataclasses
 import os
-import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from huggingface_hub import HfApi
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.accelerate import expand_device_map, load_offloaded_parameter
 
-from keenvl.bundling import bundle_after_saving
+from keenvl.bundling import add_code
 from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.adapters import refuse_unplaced
 from keenvl.modeling.checkpoint.layout import Layout
@@ -25,8 +22,9 @@ from keenvl.modeling.checkpoint.options import settle_options
 from keenvl.modeling.checkpoint.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, make_room_for_packed, packings_of
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
-from keenvl.modeling.checkpoint.writing import staged, stored_tensors, write_shards
+from keenvl.modeling.checkpoint.writing import stored_tensors, write_config, write_shards
 from keenvl.modeling.parallel.shards import shaped_as_whole, shard_of
+from keenvl.saving import Replacement, replacing
 
 _placement: ContextVar[Placement | None] = ContextVar("placement", default=None)
 
@@ -154,6 +152,28 @@ class StoredAsPublished(PreTrainedModel):
                 is_packed = name in packings and tensor.dtype == torch.uint8
                 yield name, unpack(Packed(tensor, packings[name])) if is_packed else tensor
 
+    def _write_checkpoint(
+        self,
+        change: Replacement,
+        tensors: Mapping[str, Tensor],
+        max_shard_size: int | str,
+        variant: str | None,
+        as_read: bool,
+    ) -> None:
+        packed = packings_of(self)
+        # Once an adapter has been merged into some quantised weights, all are saved as floats.
+        is_packed = bool(packed) and all(self.get_parameter(name).dtype == torch.uint8 for name in packed)
+        layout = self.layouts[self._layout_read if as_read and not is_packed else -1]
+        self.config.dtype = self.dtype
+        self.config.architectures = self.config.architectures or [type(self).__name__.removeprefix("FSDP")]
+        config = copy.copy(self.config)
+        if not is_packed:
+            vars(config).pop("quantization_config", None)
+        write_config(change, config)
+        self.generation_config.save_pretrained(change.staging)
+        stored = stored_tensors(self._parameters_to_save(tensors, as_floats=not is_packed), layout)
+        write_shards(change, stored, max_shard_size, variant)
+
     def save_pretrained(
         self,
         save_directory: str | os.PathLike,
@@ -167,43 +187,26 @@ class StoredAsPublished(PreTrainedModel):
         bundle_code: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Write the names, shapes and config form that were read. A failure leaves an earlier checkpoint as it was.
+        """Write the names, shapes and config form that were read.
 
+        After a failure, the folder holds the checkpoint that it held before, or this one.
         `bundle_code` adds keenvl's source, which `trust_remote_code=True` then runs where keenvl is not installed.
         """
-        if self._hf_peft_config_loaded:  # only the adapter is saved
-            if bundle_code:
-                raise ValueError("An adapter cannot be a bundle: merge it into the model, or bundle its base model.")
-            super().save_pretrained(
-                save_directory, is_main_process, state_dict, push_to_hub, max_shard_size, variant, **kwargs
-            )
-            return
+        is_adapter = self._hf_peft_config_loaded  # only the adapter is saved then
+        if is_adapter and bundle_code:
+            raise ValueError("An adapter cannot be a bundle: merge it into the model, or bundle its base model.")
+        for_adapter = (is_main_process, state_dict, False, max_shard_size, variant)
         if not self.should_save_on_this_rank(is_main_process):
+            if is_adapter:  # transformers gathers it from every rank
+                super().save_pretrained(save_directory, *for_adapter, **kwargs)
             return
 
-        target = Path(save_directory)
-        before = {file: file.stat().st_mtime_ns for file in target.glob("*")}
-        tensors, packed = self.state_dict() if state_dict is None else state_dict, packings_of(self)
-        # Once an adapter has been merged into some quantised weights, all are saved as floats.
-        is_packed = bool(packed) and all(self.get_parameter(name).dtype == torch.uint8 for name in packed)
-        layout = self.layouts[self._layout_read if save_original_format and not is_packed else -1]
-        with staged(target, variant) as staging:
-            # Code that `auto_map` names and that is already in place must count as present.
-            for code in target.glob("*.py"):
-                shutil.copy2(code, staging)
-            self.config.dtype = self.dtype
-            self.config.architectures = self.config.architectures or [type(self).__name__.removeprefix("FSDP")]
-            config = copy.copy(self.config)
-            if not is_packed:
-                vars(config).pop("quantization_config", None)
-            config.save_pretrained(staging)
-            self.generation_config.save_pretrained(staging)
-            stored = stored_tensors(self._parameters_to_save(tensors, as_floats=not is_packed), layout)
-            write_shards(staging, stored, max_shard_size, variant)
-        bundle_after_saving(target, asked=bundle_code)
+        with replacing(save_directory) as change:
+            if is_adapter:
+                super().save_pretrained(change.staging, *for_adapter, **kwargs)
+            else:
+                tensors = self.state_dict() if state_dict is None else state_dict
+                self._write_checkpoint(change, tensors, max_shard_size, variant, save_original_format)
+                add_code(change, asked=bundle_code)
         if push_to_hub:
-            hub = HfApi(token=kwargs.get("token"))
-            name = hub.create_repo(kwargs.get("repo_id", target.name), private=kwargs.get("private"), exist_ok=True)
-            options = {key: kwargs[key] for key in ("commit_message", "create_pr") if key in kwargs}
-            written = [file.name for file in target.iterdir() if file.stat().st_mtime_ns != before.get(file)]
-            hub.upload_folder(repo_id=name.repo_id, folder_path=target, allow_patterns=written, **options)
+            change.push_to_hub(kwargs)

@@ -1,19 +1,18 @@
-"""Writing a checkpoint one shard at a time, and putting it in place only once it is whole."""
+"""Writing a checkpoint one shard at a time."""
 
-import contextlib
 import json
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.utils.hub import convert_file_size_to_int
 
 from keenvl.modeling.checkpoint.layout import Layout
+from keenvl.saving import Replacement
 
 
 def stored_tensors(parameters: Iterable[tuple[str, Tensor]], layout: Layout) -> Iterator[tuple[str, Tensor]]:
@@ -31,9 +30,10 @@ def stored_tensors(parameters: Iterable[tuple[str, Tensor]], layout: Layout) -> 
 
 
 def write_shards(
-    folder: Path, tensors: Iterable[tuple[str, Tensor]], max_shard_size: int | str, variant: str | None
+    change: Replacement, tensors: Iterable[tuple[str, Tensor]], max_shard_size: int | str, variant: str | None
 ) -> None:
-    limit = convert_file_size_to_int(max_shard_size)
+    """They supersede the weights of that variant that the folder has, however those are sharded."""
+    folder, limit = change.staging, convert_file_size_to_int(max_shard_size)
     written: list[list[str]] = []
     shard: dict[str, Tensor] = {}
     shard_bytes = total_bytes = 0
@@ -61,17 +61,16 @@ def write_shards(
     if len(written) > 1:
         content = json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)
         (folder / f"model.safetensors.index{tag}.json").write_text(content + "\n", encoding="utf-8")
-
-
-@contextlib.contextmanager
-def staged(target: Path, variant: str | None) -> Iterator[Path]:
-    """A folder to write into. If all goes well its files replace `target`'s, and weights left from before go."""
-    tag = re.escape(f".{variant}") if variant else ""
+    tag = re.escape(tag)
     weights = re.compile(rf"model{tag}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{tag}\.json")
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target, prefix=".saving-") as staging:
-        yield Path(staging)
-        fresh = {file.replace(target / file.name) for file in list(Path(staging).iterdir())}
-    for file in target.iterdir():
-        if weights.fullmatch(file.name) and file not in fresh:
-            file.unlink()
+    change.supersede(weights.fullmatch)
+
+
+def write_config(change: Replacement, config: PreTrainedConfig) -> None:
+    # The config keeps an `auto_map` entry only if its code lies beside it, and the target's code stays where it is.
+    stand_ins = [change.staging / code.name for code in change.target.glob("*.py")]
+    for file in stand_ins:
+        file.touch()
+    config.save_pretrained(change.staging)
+    for file in stand_ins:
+        file.unlink()
