@@ -1,9 +1,11 @@
+import copy
 import json
 import shutil
 
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
@@ -32,6 +34,18 @@ def edited(tiny, folder, tensors=lambda tensors: None, **config):
     save_file({name: tensor.clone() for name, tensor in stored.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config_in(folder) | config))
     return folder
+
+
+def tied_stock(tiny):
+    stock = copy.deepcopy(tiny.stock)
+    stock.config.tie_word_embeddings = stock.config.text_config.tie_word_embeddings = True
+    stock.tie_weights()
+    return stock
+
+
+def tied(tiny, folder):
+    """The published checkpoint, with its head tied and not stored."""
+    return edited(tiny, folder, lambda tensors: tensors.pop("lm_head.weight", None), tie_word_embeddings=True)
 
 
 @pytest.mark.parametrize("max_shard_size", ["5GB", "200KB"])
@@ -85,6 +99,52 @@ def test_a_tied_head_is_saved_only_if_it_was_stored(ernie, tmp_path, stores_head
     assert model.lm_head.weight is model.get_input_embeddings().weight
     model.save_pretrained(tmp_path / "out")
     assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|no longer tied)")
+@pytest.mark.parametrize("trained", [["lm_head"], ["embed_tokens"], ["embed_tokens", "lm_head"]])
+def test_a_head_trained_apart_from_tied_embeddings_is_saved(tiny, tmp_path, trained):
+    model = AutoModelForImageTextToText.from_pretrained(tied(tiny, tmp_path / "in"))
+    model = get_peft_model(model, LoraConfig(modules_to_save=trained))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    merged = model.merge_and_unload()
+    assert not torch.equal(merged.lm_head.weight, merged.get_input_embeddings().weight)
+    merged.save_pretrained(tmp_path / "out")
+
+    again = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    assert_same_tensors(again.state_dict(), merged.state_dict())
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")  # transformers' cannot read ERNIE's flat form
+    stock = type(tiny.stock).from_pretrained(tmp_path / "out", config=config)
+    assert_same_tensors(stock.lm_head.weight, merged.lm_head.weight)
+
+
+@pytest.mark.parametrize("way", ["module", "state_dict", "config", "equal copies"])
+def test_the_saved_config_ties_the_head_only_if_it_is_the_embedding(tiny, tmp_path, way):
+    tied_stock(tiny).save_pretrained(tmp_path / "in")
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path / "in")
+    head, state_dict = model.lm_head.weight.detach() + (way in ("module", "state_dict")), None
+    if way == "module":
+        model.lm_head.weight = torch.nn.Parameter(head)
+    elif way == "config":
+        model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = False
+    else:  # as FSDP gathers it
+        state_dict = model.state_dict() | {"lm_head.weight": head}
+    model.save_pretrained(out := tmp_path / "out", state_dict=state_dict)
+
+    is_tied = way == "equal copies"
+    assert config_in(out)["tie_word_embeddings"] is config_in(out)["text_config"]["tie_word_embeddings"] is is_tied
+    assert ("lm_head.weight" not in tensors_in(out)) is is_tied
+    assert_same_tensors(type(tiny.stock).from_pretrained(out).lm_head.weight, head)
+    assert model.config.tie_word_embeddings is (way != "config")
+
+
+def test_a_tied_model_on_disk_saves_no_head(ernie, tmp_path):
+    places = {"model.language_model": "disk", "lm_head": "disk", "model.vision_tower": "cpu"}
+    options = {"device_map": places | {"model.resampler_model": "cpu"}, "offload_folder": tmp_path / "offload"}
+    AutoModelForImageTextToText.from_pretrained(tied(ernie, tmp_path / "in"), **options).save_pretrained(tmp_path)
+    assert_same_tensors(tensors_in(tmp_path), tensors_in(tmp_path / "in"))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.accelerate import expand_device_map, load_offloaded_parameter
 
@@ -144,13 +144,32 @@ class StoredAsPublished(PreTrainedModel):
             given = {name: value for name, value in given.items() if name in parameters or name not in read}
         return super().load_state_dict(given, strict, assign)
 
-    def _parameters_to_save(self, tensors: Mapping[str, Tensor], as_floats: bool) -> Iterator[tuple[str, Tensor]]:
-        packings = packings_of(self) if as_floats else {}
-        for name, tensor in tensors.items():
-            if name not in self.all_tied_weights_keys or name in self._tied_copies_read:
-                tensor = load_offloaded_parameter(self, name) if tensor.is_meta else tensor
-                is_packed = name in packings and tensor.dtype == torch.uint8
-                yield name, unpack(Packed(tensor, packings[name])) if is_packed else tensor
+    def _fetched(self, name: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        if not tensors[name].is_meta:
+            return tensors[name]
+        if name not in self._tied_copies_read:  # a tied head is offloaded under its embedding's name
+            name = self.all_tied_weights_keys.get(name, name)
+        return load_offloaded_parameter(self, name)
+
+    def _head_has_come_apart(self, tensors: Mapping[str, Tensor]) -> bool:
+        """From the embedding that it was tied to, as when a trained copy takes its place. Only the values can tell."""
+        for head, source in (self.get_expanded_tied_weights_keys() | self.all_tied_weights_keys).items():
+            if head in tensors and source in tensors:
+                weight = self._fetched(head, tensors)
+                if not torch.equal(weight, self._fetched(source, tensors).to(weight.device)):
+                    return True
+        return False
+
+    def _config_to_save(self, is_packed: bool, untie: bool) -> PreTrainedConfig:
+        self.config.dtype = self.dtype
+        self.config.architectures = self.config.architectures or [type(self).__name__.removeprefix("FSDP")]
+        config = copy.deepcopy(self.config)
+        if not is_packed:
+            vars(config).pop("quantization_config", None)
+        for part in (config, config.text_config) if untie else ():  # other runtimes go by either
+            if getattr(part, "tie_word_embeddings", False):
+                part.tie_word_embeddings = False
+        return config
 
     def _write_checkpoint(
         self,
@@ -160,19 +179,24 @@ class StoredAsPublished(PreTrainedModel):
         variant: str | None,
         as_read: bool,
     ) -> None:
-        packed = packings_of(self)
+        packings = packings_of(self)
         # Once an adapter has been merged into some quantised weights, all are saved as floats.
-        is_packed = bool(packed) and all(self.get_parameter(name).dtype == torch.uint8 for name in packed)
-        layout = self.layouts[self._layout_read if as_read and not is_packed else -1]
-        self.config.dtype = self.dtype
-        self.config.architectures = self.config.architectures or [type(self).__name__.removeprefix("FSDP")]
-        config = copy.copy(self.config)
-        if not is_packed:
-            vars(config).pop("quantization_config", None)
-        write_config(change, config)
+        is_packed = bool(packings) and all(self.get_parameter(name).dtype == torch.uint8 for name in packings)
+        untie = self._head_has_come_apart(tensors)
+        ties = {} if untie else self.get_expanded_tied_weights_keys()
+        copies = {head for head, source in ties.items() if source in tensors} - self._tied_copies_read
+
+        def parameters() -> Iterator[tuple[str, Tensor]]:
+            for name in tensors:
+                if name not in copies:
+                    tensor = self._fetched(name, tensors)
+                    unpacks = not is_packed and name in packings and tensor.dtype == torch.uint8
+                    yield name, unpack(Packed(tensor, packings[name])) if unpacks else tensor
+
+        write_config(change, self._config_to_save(is_packed, untie))
         self.generation_config.save_pretrained(change.staging)
-        stored = stored_tensors(self._parameters_to_save(tensors, as_floats=not is_packed), layout)
-        write_shards(change, stored, max_shard_size, variant)
+        layout = self.layouts[self._layout_read if as_read and not is_packed else -1]
+        write_shards(change, stored_tensors(parameters(), layout), max_shard_size, variant)
 
     def save_pretrained(
         self,
