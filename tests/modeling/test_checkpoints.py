@@ -73,6 +73,68 @@ def test_what_transformers_saves_loads_and_goes_back(tiny, tmp_path, original_fo
     assert_same_tensors(type(tiny.stock).from_pretrained(tmp_path / "ours").state_dict(), tiny.stock.state_dict())
 
 
+@pytest.mark.parametrize("original_format", [True, False])
+def test_a_checkpoint_of_the_base_model_loads_and_saves_whole(tiny, tmp_path, original_format):
+    stock = tied_stock(tiny)
+    stock.model.save_pretrained(tmp_path / "base", save_original_format=original_format)
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    assert type(model) is type(tiny.model)
+    inputs = tiny.inputs(*prompts(tiny.family)["pictures"])
+    torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits, atol=1e-4, rtol=0)
+
+    model.save_pretrained(tmp_path / "ours")
+    assert config_in(tmp_path / "ours")["architectures"] == [type(stock).__name__]
+    assert_same_tensors(type(stock).from_pretrained(tmp_path / "ours").state_dict(), stock.state_dict())
+
+
+def test_a_base_model_without_a_tied_head_is_refused(tiny, tmp_path):
+    stock = copy.deepcopy(tiny.stock)
+    stock.config.tie_word_embeddings = False
+    stock.model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"fit the model. 1 missing: lm_head.weight\.$"):
+        AutoModelForImageTextToText.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("way", ["argument", "torch.save", "quantised"])
+def test_from_pretrained_takes_the_model_s_own_state_dict(tiny, tmp_path, way):
+    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)} if way == "quantised" else {}
+    model = tiny.load(**options)
+    if way == "torch.save":
+        model.config.save_pretrained(tmp_path)
+        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+        again = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    else:
+        again = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
+    assert_same_tensors(again.state_dict(), model.state_dict())
+    if way != "quantised":
+        again.save_pretrained(tmp_path / "out")
+        stock = type(tiny.stock).from_pretrained(tmp_path / "out", config=copy.deepcopy(tiny.stock.config))
+        assert_same_tensors(stock.state_dict(), tiny.stock.state_dict())
+
+
+def test_a_fault_in_our_own_state_dict_is_named_as_it_is_there(ernie):
+    state_dict = ernie.model.state_dict()
+    del state_dict[name := "model.language_model.norm.weight"]
+    with pytest.raises(ValueError, match=f"1 missing: {name}"):
+        type(ernie.model).from_pretrained(None, config=ernie.model.config, state_dict=state_dict)
+
+
+def test_a_tied_pair_may_be_stored_under_the_head_s_name(tiny, tmp_path):
+    """As `safetensors.torch.save_model` stores it."""
+    (stock := tied_stock(tiny)).save_pretrained(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in tensors_in(tmp_path).items()}
+    tensors["lm_head.weight"] = tensors.pop(next(name for name in tensors if "embed_tokens" in name))
+    save_file(tensors, tmp_path / "model.safetensors")
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert_same_tensors(model.lm_head.weight, stock.lm_head.weight)
+
+    del tensors["lm_head.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"1 missing: \S*embed_tokens"):
+        AutoModelForImageTextToText.from_pretrained(tmp_path)
+
+
 def test_changes_to_the_model_reach_the_saved_config(tiny, tmp_path):
     model = tiny.load(dtype=torch.bfloat16)
     model.resize_token_embeddings(520, mean_resizing=False)

@@ -44,3 +44,8 @@ def store(name: str, tensor: Tensor) -> list[Stored]:
     options = match[2].split(",")
     shares = tensor.chunk(len(options))
     return [Stored(match[1] + option + match[3], share) for option, share in zip(options, shares, strict=True)]
+
+
+def without_prefix(layout: Layout, prefix: str) -> Layout:
+    """The same layout, as the submodule at `prefix` saves it."""
+    return lambda name, tensor: [view._replace(name=view.name.removeprefix(prefix)) for view in layout(name, tensor)]

@@ -17,7 +17,7 @@ from transformers.integrations.accelerate import expand_device_map, load_offload
 from keenvl.bundling import add_code
 from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.adapters import refuse_unplaced
-from keenvl.modeling.checkpoint.layout import Layout
+from keenvl.modeling.checkpoint.layout import Layout, store, without_prefix
 from keenvl.modeling.checkpoint.options import settle_options
 from keenvl.modeling.checkpoint.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, make_room_for_packed, packings_of
@@ -39,6 +39,13 @@ class StoredAsPublished(PreTrainedModel):
     @property
     def layouts(self) -> list[Layout]:
         return [getattr(self, name) for name in self.layout_names]
+
+    def _layouts_to_read(self, is_packed: bool) -> dict[Layout, int]:
+        """Every layout that a checkpoint may be in, with the index of the one in which the model then saves."""
+        # What is dequantised from a quantised checkpoint is saved as published, and so is our own `state_dict()`.
+        whole = {self.layouts[-1]: 0} if is_packed else {layout: index for index, layout in enumerate(self.layouts)}
+        whole[store] = 0
+        return whole | {without_prefix(layout, f"{self.base_model_prefix}."): index for layout, index in whole.items()}
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
@@ -84,7 +91,7 @@ class StoredAsPublished(PreTrainedModel):
             refuse_unplaced(report.unexpected_keys)
             return report, index
 
-        quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), set(model.all_tied_weights_keys)
+        quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), model.all_tied_weights_keys
         if quantizer is not None and quantizer.quantization_config.quant_method != METHOD:
             raise ValueError(
                 f"This checkpoint was quantised with {type(quantizer).__name__}. Load the 16-bit one with a "
@@ -97,13 +104,13 @@ class StoredAsPublished(PreTrainedModel):
             for name, packing in to_pack.items()
         }
         tensors = state_dict or open_tensors(checkpoint_files or (), load_config.weights_only)
-        fit = best_fit(model.layouts[-1:] if is_stored_packed else model.layouts, as_stored, tied, tensors)
+        layouts = model._layouts_to_read(is_stored_packed)
+        fit = best_fit(list(layouts), as_stored, tied, tensors)
         fit.raise_for_faults(load_config.pretrained_model_name_or_path, load_config.ignore_mismatched_sizes)
         if fit.misshapen:
             warnings.warn(f"These tensors do not fit, and start at random: {', '.join(fit.misshapen)}", stacklevel=2)
-        # A quantised checkpoint has a layout of its own, so what is dequantised from it is saved as published.
-        model._layout_read = 0 if is_stored_packed else model.layouts.index(fit.layout)
-        model._tied_copies_read = frozenset(tied.intersection(fit.readable))
+        model._layout_read = layouts[fit.layout]
+        model._tied_copies_read = frozenset(tied.keys() & fit.readable)
 
         placement, device_map = _placement.get(), load_config.device_map or {"": "cpu"}
         on_host = offloaded_names(model) if placement is not None else []
@@ -162,7 +169,11 @@ class StoredAsPublished(PreTrainedModel):
 
     def _config_to_save(self, is_packed: bool, untie: bool) -> PreTrainedConfig:
         self.config.dtype = self.dtype
-        self.config.architectures = self.config.architectures or [type(self).__name__.removeprefix("FSDP")]
+        name = type(self).__name__.removeprefix("FSDP")
+        if self.config.architectures == [name.replace("ForConditionalGeneration", "Model")]:  # the base model's
+            self.config.architectures = None
+            vars(self.config).get("_as_read", {}).pop("architectures", None)
+        self.config.architectures = self.config.architectures or [name]
         config = copy.deepcopy(self.config)
         if not is_packed:
             vars(config).pop("quantization_config", None)

@@ -34,6 +34,10 @@ class PackingConfig(QuantizationConfigMixin):
         self.quant_method, self.format_version = quant_method, format_version
         self.weights, self.double_quant, self.skip_modules = weights, double_quant, list(skip_modules)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """transformers takes it for a dict when a loaded model's config is passed to `from_pretrained`."""
+        return getattr(self, name, default)
+
 
 def packing_config(given: Any) -> PackingConfig:
     if isinstance(given, dict) and given.get("quant_method", "bitsandbytes") == "bitsandbytes":

@@ -76,8 +76,13 @@ class Fit:
             raise ValueError(f"The tensors in {source} do not fit the model. {'; '.join(described)}.")
 
 
-def _fit(layout: Layout, parameters: Mapping[str, Tensor], optional: set[str], tensors: Mapping[str, Any]) -> Fit:
+def _fit(layout: Layout, parameters: Mapping[str, Tensor], ties: Mapping[str, str], tensors: Mapping[str, Any]) -> Fit:
     fit, expected = Fit(layout, [], [], [], [], [], []), set()
+    # Either of a tied pair stands for both.
+    optional = {
+        source if all(stored.name in tensors for stored in layout(head, parameters[head])) else head
+        for head, source in ties.items()
+    }
     for name, parameter in parameters.items():
         whole = True
         for stored in layout(name, parameter):
@@ -103,12 +108,12 @@ def _fit(layout: Layout, parameters: Mapping[str, Tensor], optional: set[str], t
 
 
 def best_fit(
-    layouts: Sequence[Layout], parameters: Mapping[str, Tensor], optional: set[str], tensors: Mapping[str, Any]
+    layouts: Sequence[Layout], parameters: Mapping[str, Tensor], ties: Mapping[str, str], tensors: Mapping[str, Any]
 ) -> Fit:
-    """The layout with the most parameters in place. `optional` parameters need not be stored."""
+    """The layout with the most parameters in place. `ties` gives the parameter that each tied one is."""
     fits = []
     for layout in layouts:
-        fits.append(_fit(layout, parameters, optional, tensors))
+        fits.append(_fit(layout, parameters, ties, tensors))
         if not (fits[-1].missing or fits[-1].misshapen):
             break
     return max(fits, key=lambda fit: len(fit.readable))
