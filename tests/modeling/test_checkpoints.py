@@ -1,9 +1,11 @@
+import copy
 import json
 import shutil
 
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
@@ -34,6 +36,18 @@ def edited(tiny, folder, tensors=lambda tensors: None, **config):
     return folder
 
 
+def tied_stock(tiny):
+    stock = copy.deepcopy(tiny.stock)
+    stock.config.tie_word_embeddings = stock.config.text_config.tie_word_embeddings = True
+    stock.tie_weights()
+    return stock
+
+
+def tied(tiny, folder):
+    """The published checkpoint, with its head tied and not stored."""
+    return edited(tiny, folder, lambda tensors: tensors.pop("lm_head.weight", None), tie_word_embeddings=True)
+
+
 @pytest.mark.parametrize("max_shard_size", ["5GB", "200KB"])
 def test_saving_writes_what_was_read(tiny, tmp_path, max_shard_size):
     tiny.model.save_pretrained(tmp_path, max_shard_size=max_shard_size)
@@ -57,6 +71,68 @@ def test_what_transformers_saves_loads_and_goes_back(tiny, tmp_path, original_fo
     model.save_pretrained(tmp_path / "ours")
     assert_same_tensors(tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "stock"))
     assert_same_tensors(type(tiny.stock).from_pretrained(tmp_path / "ours").state_dict(), tiny.stock.state_dict())
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_a_checkpoint_of_the_base_model_loads_and_saves_whole(tiny, tmp_path, original_format):
+    stock = tied_stock(tiny)
+    stock.model.save_pretrained(tmp_path / "base", save_original_format=original_format)
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    assert type(model) is type(tiny.model)
+    inputs = tiny.inputs(*prompts(tiny.family)["pictures"])
+    torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits, atol=1e-4, rtol=0)
+
+    model.save_pretrained(tmp_path / "ours")
+    assert config_in(tmp_path / "ours")["architectures"] == [type(stock).__name__]
+    assert_same_tensors(type(stock).from_pretrained(tmp_path / "ours").state_dict(), stock.state_dict())
+
+
+def test_a_base_model_without_a_tied_head_is_refused(tiny, tmp_path):
+    stock = copy.deepcopy(tiny.stock)
+    stock.config.tie_word_embeddings = False
+    stock.model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"fit the model. 1 missing: lm_head.weight\.$"):
+        AutoModelForImageTextToText.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("way", ["argument", "torch.save", "quantised"])
+def test_from_pretrained_takes_the_model_s_own_state_dict(tiny, tmp_path, way):
+    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)} if way == "quantised" else {}
+    model = tiny.load(**options)
+    if way == "torch.save":
+        model.config.save_pretrained(tmp_path)
+        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+        again = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    else:
+        again = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
+    assert_same_tensors(again.state_dict(), model.state_dict())
+    if way != "quantised":
+        again.save_pretrained(tmp_path / "out")
+        stock = type(tiny.stock).from_pretrained(tmp_path / "out", config=copy.deepcopy(tiny.stock.config))
+        assert_same_tensors(stock.state_dict(), tiny.stock.state_dict())
+
+
+def test_a_fault_in_our_own_state_dict_is_named_as_it_is_there(ernie):
+    state_dict = ernie.model.state_dict()
+    del state_dict[name := "model.language_model.norm.weight"]
+    with pytest.raises(ValueError, match=f"1 missing: {name}"):
+        type(ernie.model).from_pretrained(None, config=ernie.model.config, state_dict=state_dict)
+
+
+def test_a_tied_pair_may_be_stored_under_the_head_s_name(tiny, tmp_path):
+    """As `safetensors.torch.save_model` stores it."""
+    (stock := tied_stock(tiny)).save_pretrained(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in tensors_in(tmp_path).items()}
+    tensors["lm_head.weight"] = tensors.pop(next(name for name in tensors if "embed_tokens" in name))
+    save_file(tensors, tmp_path / "model.safetensors")
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert_same_tensors(model.lm_head.weight, stock.lm_head.weight)
+
+    del tensors["lm_head.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"1 missing: \S*embed_tokens"):
+        AutoModelForImageTextToText.from_pretrained(tmp_path)
 
 
 def test_changes_to_the_model_reach_the_saved_config(tiny, tmp_path):
@@ -85,6 +161,52 @@ def test_a_tied_head_is_saved_only_if_it_was_stored(ernie, tmp_path, stores_head
     assert model.lm_head.weight is model.get_input_embeddings().weight
     model.save_pretrained(tmp_path / "out")
     assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "in"))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|no longer tied)")
+@pytest.mark.parametrize("trained", [["lm_head"], ["embed_tokens"], ["embed_tokens", "lm_head"]])
+def test_a_head_trained_apart_from_tied_embeddings_is_saved(tiny, tmp_path, trained):
+    model = AutoModelForImageTextToText.from_pretrained(tied(tiny, tmp_path / "in"))
+    model = get_peft_model(model, LoraConfig(modules_to_save=trained))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    merged = model.merge_and_unload()
+    assert not torch.equal(merged.lm_head.weight, merged.get_input_embeddings().weight)
+    merged.save_pretrained(tmp_path / "out")
+
+    again = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    assert_same_tensors(again.state_dict(), merged.state_dict())
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")  # transformers' cannot read ERNIE's flat form
+    stock = type(tiny.stock).from_pretrained(tmp_path / "out", config=config)
+    assert_same_tensors(stock.lm_head.weight, merged.lm_head.weight)
+
+
+@pytest.mark.parametrize("way", ["module", "state_dict", "config", "equal copies"])
+def test_the_saved_config_ties_the_head_only_if_it_is_the_embedding(tiny, tmp_path, way):
+    tied_stock(tiny).save_pretrained(tmp_path / "in")
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path / "in")
+    head, state_dict = model.lm_head.weight.detach() + (way in ("module", "state_dict")), None
+    if way == "module":
+        model.lm_head.weight = torch.nn.Parameter(head)
+    elif way == "config":
+        model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = False
+    else:  # as FSDP gathers it
+        state_dict = model.state_dict() | {"lm_head.weight": head}
+    model.save_pretrained(out := tmp_path / "out", state_dict=state_dict)
+
+    is_tied = way == "equal copies"
+    assert config_in(out)["tie_word_embeddings"] is config_in(out)["text_config"]["tie_word_embeddings"] is is_tied
+    assert ("lm_head.weight" not in tensors_in(out)) is is_tied
+    assert_same_tensors(type(tiny.stock).from_pretrained(out).lm_head.weight, head)
+    assert model.config.tie_word_embeddings is (way != "config")
+
+
+def test_a_tied_model_on_disk_saves_no_head(ernie, tmp_path):
+    places = {"model.language_model": "disk", "lm_head": "disk", "model.vision_tower": "cpu"}
+    options = {"device_map": places | {"model.resampler_model": "cpu"}, "offload_folder": tmp_path / "offload"}
+    AutoModelForImageTextToText.from_pretrained(tied(ernie, tmp_path / "in"), **options).save_pretrained(tmp_path)
+    assert_same_tensors(tensors_in(tmp_path), tensors_in(tmp_path / "in"))
 
 
 @pytest.mark.parametrize(
@@ -121,20 +243,11 @@ def test_random_weights_only_when_asked_for(ernie, tmp_path):
     assert model.lm_head.weight.std().item() == pytest.approx(0.02, rel=0.1)
 
 
-def test_a_failed_save_leaves_the_old_checkpoint_and_a_good_one_replaces_it(ernie, tmp_path, monkeypatch):
+def test_a_save_replaces_the_weights_of_its_own_variant_only(ernie, tmp_path):
+    ernie.model.save_pretrained(tmp_path, variant="fp32")
     ernie.model.save_pretrained(tmp_path, max_shard_size="500KB")
-    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
-
-    def disk_full(*args, **kwargs):
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("keenvl.modeling.checkpoint.writing.save_file", disk_full)
-        ernie.load(dtype=torch.bfloat16).save_pretrained(tmp_path)
-    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
-
     ernie.model.save_pretrained(tmp_path)
-    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+    assert {file.name for file in tmp_path.glob("model*")} == {"model.safetensors", "model.fp32.safetensors"}
 
 
 def test_load_state_dict_takes_saved_shards_as_trainer_passes_them(tiny, tmp_path):

@@ -3,30 +3,28 @@
 import copy
 import dataclasses
 import os
-import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from huggingface_hub import HfApi
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.accelerate import expand_device_map, load_offloaded_parameter
 
-from keenvl.bundling import bundle_after_saving
+from keenvl.bundling import add_code
 from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.adapters import refuse_unplaced
-from keenvl.modeling.checkpoint.layout import Layout
+from keenvl.modeling.checkpoint.layout import Layout, store, without_prefix
 from keenvl.modeling.checkpoint.options import settle_options
 from keenvl.modeling.checkpoint.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, make_room_for_packed, packings_of
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
-from keenvl.modeling.checkpoint.writing import staged, stored_tensors, write_shards
+from keenvl.modeling.checkpoint.writing import stored_tensors, write_config, write_shards
 from keenvl.modeling.parallel.shards import shaped_as_whole, shard_of
+from keenvl.saving import Replacement, replacing
 
 _placement: ContextVar[Placement | None] = ContextVar("placement", default=None)
 
@@ -41,6 +39,13 @@ class StoredAsPublished(PreTrainedModel):
     @property
     def layouts(self) -> list[Layout]:
         return [getattr(self, name) for name in self.layout_names]
+
+    def _layouts_to_read(self, is_packed: bool) -> dict[Layout, int]:
+        """Every layout that a checkpoint may be in, with the index of the one in which the model then saves."""
+        # What is dequantised from a quantised checkpoint is saved as published, and so is our own `state_dict()`.
+        whole = {self.layouts[-1]: 0} if is_packed else {layout: index for index, layout in enumerate(self.layouts)}
+        whole[store] = 0
+        return whole | {without_prefix(layout, f"{self.base_model_prefix}."): index for layout, index in whole.items()}
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
@@ -86,7 +91,7 @@ class StoredAsPublished(PreTrainedModel):
             refuse_unplaced(report.unexpected_keys)
             return report, index
 
-        quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), set(model.all_tied_weights_keys)
+        quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), model.all_tied_weights_keys
         if quantizer is not None and quantizer.quantization_config.quant_method != METHOD:
             raise ValueError(
                 f"This checkpoint was quantised with {type(quantizer).__name__}. Load the 16-bit one with a "
@@ -99,13 +104,13 @@ class StoredAsPublished(PreTrainedModel):
             for name, packing in to_pack.items()
         }
         tensors = state_dict or open_tensors(checkpoint_files or (), load_config.weights_only)
-        fit = best_fit(model.layouts[-1:] if is_stored_packed else model.layouts, as_stored, tied, tensors)
+        layouts = model._layouts_to_read(is_stored_packed)
+        fit = best_fit(list(layouts), as_stored, tied, tensors)
         fit.raise_for_faults(load_config.pretrained_model_name_or_path, load_config.ignore_mismatched_sizes)
         if fit.misshapen:
             warnings.warn(f"These tensors do not fit, and start at random: {', '.join(fit.misshapen)}", stacklevel=2)
-        # A quantised checkpoint has a layout of its own, so what is dequantised from it is saved as published.
-        model._layout_read = 0 if is_stored_packed else model.layouts.index(fit.layout)
-        model._tied_copies_read = frozenset(tied.intersection(fit.readable))
+        model._layout_read = layouts[fit.layout]
+        model._tied_copies_read = frozenset(tied.keys() & fit.readable)
 
         placement, device_map = _placement.get(), load_config.device_map or {"": "cpu"}
         on_host = offloaded_names(model) if placement is not None else []
@@ -146,13 +151,63 @@ class StoredAsPublished(PreTrainedModel):
             given = {name: value for name, value in given.items() if name in parameters or name not in read}
         return super().load_state_dict(given, strict, assign)
 
-    def _parameters_to_save(self, tensors: Mapping[str, Tensor], as_floats: bool) -> Iterator[tuple[str, Tensor]]:
-        packings = packings_of(self) if as_floats else {}
-        for name, tensor in tensors.items():
-            if name not in self.all_tied_weights_keys or name in self._tied_copies_read:
-                tensor = load_offloaded_parameter(self, name) if tensor.is_meta else tensor
-                is_packed = name in packings and tensor.dtype == torch.uint8
-                yield name, unpack(Packed(tensor, packings[name])) if is_packed else tensor
+    def _fetched(self, name: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        if not tensors[name].is_meta:
+            return tensors[name]
+        if name not in self._tied_copies_read:  # a tied head is offloaded under its embedding's name
+            name = self.all_tied_weights_keys.get(name, name)
+        return load_offloaded_parameter(self, name)
+
+    def _head_has_come_apart(self, tensors: Mapping[str, Tensor]) -> bool:
+        """From the embedding that it was tied to, as when a trained copy takes its place. Only the values can tell."""
+        for head, source in (self.get_expanded_tied_weights_keys() | self.all_tied_weights_keys).items():
+            if head in tensors and source in tensors:
+                weight = self._fetched(head, tensors)
+                if not torch.equal(weight, self._fetched(source, tensors).to(weight.device)):
+                    return True
+        return False
+
+    def _config_to_save(self, is_packed: bool, untie: bool) -> PreTrainedConfig:
+        self.config.dtype = self.dtype
+        name = type(self).__name__.removeprefix("FSDP")
+        if self.config.architectures == [name.replace("ForConditionalGeneration", "Model")]:  # the base model's
+            self.config.architectures = None
+            vars(self.config).get("_as_read", {}).pop("architectures", None)
+        self.config.architectures = self.config.architectures or [name]
+        config = copy.deepcopy(self.config)
+        if not is_packed:
+            vars(config).pop("quantization_config", None)
+        for part in (config, config.text_config) if untie else ():  # other runtimes go by either
+            if getattr(part, "tie_word_embeddings", False):
+                part.tie_word_embeddings = False
+        return config
+
+    def _write_checkpoint(
+        self,
+        change: Replacement,
+        tensors: Mapping[str, Tensor],
+        max_shard_size: int | str,
+        variant: str | None,
+        as_read: bool,
+    ) -> None:
+        packings = packings_of(self)
+        # Once an adapter has been merged into some quantised weights, all are saved as floats.
+        is_packed = bool(packings) and all(self.get_parameter(name).dtype == torch.uint8 for name in packings)
+        untie = self._head_has_come_apart(tensors)
+        ties = {} if untie else self.get_expanded_tied_weights_keys()
+        copies = {head for head, source in ties.items() if source in tensors} - self._tied_copies_read
+
+        def parameters() -> Iterator[tuple[str, Tensor]]:
+            for name in tensors:
+                if name not in copies:
+                    tensor = self._fetched(name, tensors)
+                    unpacks = not is_packed and name in packings and tensor.dtype == torch.uint8
+                    yield name, unpack(Packed(tensor, packings[name])) if unpacks else tensor
+
+        write_config(change, self._config_to_save(is_packed, untie))
+        self.generation_config.save_pretrained(change.staging)
+        layout = self.layouts[self._layout_read if as_read and not is_packed else -1]
+        write_shards(change, stored_tensors(parameters(), layout), max_shard_size, variant)
 
     def save_pretrained(
         self,
@@ -167,43 +222,26 @@ class StoredAsPublished(PreTrainedModel):
         bundle_code: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Write the names, shapes and config form that were read. A failure leaves an earlier checkpoint as it was.
+        """Write the names, shapes and config form that were read.
 
+        After a failure, the folder holds the checkpoint that it held before, or this one.
         `bundle_code` adds keenvl's source, which `trust_remote_code=True` then runs where keenvl is not installed.
         """
-        if self._hf_peft_config_loaded:  # only the adapter is saved
-            if bundle_code:
-                raise ValueError("An adapter cannot be a bundle: merge it into the model, or bundle its base model.")
-            super().save_pretrained(
-                save_directory, is_main_process, state_dict, push_to_hub, max_shard_size, variant, **kwargs
-            )
-            return
+        is_adapter = self._hf_peft_config_loaded  # only the adapter is saved then
+        if is_adapter and bundle_code:
+            raise ValueError("An adapter cannot be a bundle: merge it into the model, or bundle its base model.")
+        for_adapter = (is_main_process, state_dict, False, max_shard_size, variant)
         if not self.should_save_on_this_rank(is_main_process):
+            if is_adapter:  # transformers gathers it from every rank
+                super().save_pretrained(save_directory, *for_adapter, **kwargs)
             return
 
-        target = Path(save_directory)
-        before = {file: file.stat().st_mtime_ns for file in target.glob("*")}
-        tensors, packed = self.state_dict() if state_dict is None else state_dict, packings_of(self)
-        # Once an adapter has been merged into some quantised weights, all are saved as floats.
-        is_packed = bool(packed) and all(self.get_parameter(name).dtype == torch.uint8 for name in packed)
-        layout = self.layouts[self._layout_read if save_original_format and not is_packed else -1]
-        with staged(target, variant) as staging:
-            # Code that `auto_map` names and that is already in place must count as present.
-            for code in target.glob("*.py"):
-                shutil.copy2(code, staging)
-            self.config.dtype = self.dtype
-            self.config.architectures = self.config.architectures or [type(self).__name__.removeprefix("FSDP")]
-            config = copy.copy(self.config)
-            if not is_packed:
-                vars(config).pop("quantization_config", None)
-            config.save_pretrained(staging)
-            self.generation_config.save_pretrained(staging)
-            stored = stored_tensors(self._parameters_to_save(tensors, as_floats=not is_packed), layout)
-            write_shards(staging, stored, max_shard_size, variant)
-        bundle_after_saving(target, asked=bundle_code)
+        with replacing(save_directory) as change:
+            if is_adapter:
+                super().save_pretrained(change.staging, *for_adapter, **kwargs)
+            else:
+                tensors = self.state_dict() if state_dict is None else state_dict
+                self._write_checkpoint(change, tensors, max_shard_size, variant, save_original_format)
+                add_code(change, asked=bundle_code)
         if push_to_hub:
-            hub = HfApi(token=kwargs.get("token"))
-            name = hub.create_repo(kwargs.get("repo_id", target.name), private=kwargs.get("private"), exist_ok=True)
-            options = {key: kwargs[key] for key in ("commit_message", "create_pr") if key in kwargs}
-            written = [file.name for file in target.iterdir() if file.stat().st_mtime_ns != before.get(file)]
-            hub.upload_folder(repo_id=name.repo_id, folder_path=target, allow_patterns=written, **options)
+            change.push_to_hub(kwargs)
