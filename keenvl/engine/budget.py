@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from keenvl.engine.batch import PAGE_SIZE
-from keenvl.engine.graphs import step_lock
+from keenvl.engine.graphs import eagerly, step_lock
 from keenvl.engine.params import whole
 from keenvl.engine.runner import GRAPH_TOKENS, Runner
 
@@ -55,7 +55,7 @@ class _Meter(TorchDispatchMode):
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    with _Meter() as meter:
+    with _Meter() as meter, eagerly():
         work()
     return meter.peak
 

@@ -9,6 +9,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ step_lock = threading.RLock()
 # Sampling with CUDA's own generator fails in any thread while another captures. So nothing is captured while another
 # thread is in `generate`, and no call of it starts during a capture.
 _generating_threads: list[int] = []
+_is_eager = ContextVar("is_eager", default=False)
 
 
 @contextlib.contextmanager
@@ -33,6 +35,23 @@ def generating() -> Iterator[None]:
     finally:
         with step_lock:
             _generating_threads.remove(threading.get_ident())
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """For a pass that is run to compile its kernels or to measure them."""
+    token = _is_eager.set(True)
+    try:
+        yield
+    finally:
+        _is_eager.reset(token)
+
+
+def may_replay(x: Tensor) -> bool:
+    """Whether work on tensors like `x` can come from a graph of ours, and so is not part of the caller's own."""
+    if not x.is_cuda or _is_eager.get() or torch.compiler.is_compiling():
+        return False
+    return not (torch.is_autocast_enabled("cuda") or torch.cuda.is_current_stream_capturing())
 
 
 def current_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:

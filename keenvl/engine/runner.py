@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.batch import PAGE_SIZE, Batch, Pages
-from keenvl.engine.graphs import Graphs, step_lock
+from keenvl.engine.graphs import Graphs, eagerly, step_lock
 from keenvl.engine.model import Model, Version
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
@@ -94,7 +94,7 @@ class Runner:
             self.graphs.follow(self.version.layout, model.device)
             if kind in self.graphs.facts:
                 return
-            with triton_ops().warm_up(model.device):
+            with triton_ops().warm_up(model.device), eagerly():
                 if visuals:
                     model.encode(visuals[:1])
                 model.logits(self.run_eagerly(self.blank_batch([1]))[None])

@@ -89,12 +89,6 @@ class Backends:
     def allows_triton_experts(self) -> bool:
         return self.experts in ("auto", "triton")
 
-    def replays_on(self, x: Tensor) -> bool:
-        """Whether a step on tensors like `x` launches only kernels that a CUDA graph can hold."""
-        if not x.is_cuda or torch.is_autocast_enabled("cuda"):
-            return False
-        return self.allows_triton_experts and _choose(self.attention, x, gradients=False).fuses
-
     def may_take_hub(self, device: torch.device) -> bool:
         return self.experts == "auto" and self.use_hub and hub_is_available(device)
 

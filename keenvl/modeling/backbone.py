@@ -12,6 +12,7 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from keenvl.engine.batch import DeviceBatch
 from keenvl.engine.cache import KVLayer, adopt, commit, ledger_of
+from keenvl.engine.graphs import may_replay
 from keenvl.engine.model import Version
 from keenvl.engine.tokens import UNKNOWN
 from keenvl.kernels.backends import Backends
@@ -185,7 +186,8 @@ class Backbone(nn.Module):
         backends, watch, probe = self.backends, self.watch, self.probe()
         watch.look(self, backends.attention, backends.experts, backends.use_hub)
         decoding = {"", self.decoder_name}
-        replays = backends.replays_on(probe) and not decoding & watch.uncapturable and self.peers is None
+        on_kernels = backends.allows_triton_experts and backends.ops_for(probe, False).fuses and self.peers is None
+        replays = on_kernels and may_replay(probe) and not decoding & watch.uncapturable
         # A prompt fetches offloaded experts into stacks of its own, which a graph would hold for good.
         with_prompts = replays and not (self.decoder.spec.sparse_layers and backends.may_take_hub(probe.device))
         with_prompts &= not backends.offloads_experts

@@ -23,7 +23,7 @@ from keenvl.kernels.fused.rotary import load_rotated, rotate_token
 from keenvl.kernels.operands import QUERY_TILE, Norm, PageTable, Rotation
 
 MAX_SPLITS = 64
-DECODE_STAGES = 3  # one more than the keys need, for the page that they are in
+DECODE_STAGES = 2
 
 
 @triton.jit
@@ -160,9 +160,11 @@ def _prompt_kernel(
     lanes, stop = tl.arange(0, BLOCK_N), first + count
     start = tl.maximum(first + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW else 0
     unmasked_end = start if WINDOW else first // BLOCK_N * BLOCK_N
+    page = tl.load(pages + start // PAGE)  # read a block ahead, or it would take one of the keys' pipeline stages
     for masked in tl.static_range(2):
         for block in range(unmasked_end if masked else start, stop if masked else unmasked_end, BLOCK_N):
-            slots = keys + (tl.load(pages + block // PAGE) + block % PAGE) * SLOT + lanes[:, None] * SLOT
+            slots = keys + (page + block % PAGE) * SLOT + lanes[:, None] * SLOT
+            page = tl.load(pages + (block + BLOCK_N) // PAGE, mask=block + BLOCK_N < stop, other=0)
             live = block + lanes[:, None] < stop
             scores = tl.dot(queries, load_channels(slots, live, 0, BLOCK_D, D, masked).T, input_precision="ieee")
             if masked:

@@ -16,6 +16,7 @@ from keenvl.modeling.vision.blocks import (
     patch_rotation,
     within_frames,
 )
+from keenvl.modeling.vision.stack import BlockStack
 
 
 class ErnieTower(nn.Module):
@@ -26,14 +27,13 @@ class ErnieTower(nn.Module):
         self.merge = config.spatial_merge_size
         self.rope = axial_rope(config.rope_parameters["rope_theta"], width // heads)
         self.patch_embed = TowerLinear(config.in_channels * config.patch_size**2, width, bias=False)
-        self.blocks = nn.ModuleList(TowerBlock(spec) for _ in range(config.depth))
+        self.blocks = BlockStack(TowerBlock(spec) for _ in range(config.depth))
         self.ln = spec.norm()
 
     def forward(self, patches: Tensor, grids: list[Grid], ops: Ops) -> Tensor:
         x = self.patch_embed(patches)[None]
         plan, rotation = within_frames(grids), patch_rotation(self.rope, grids, self.merge, x.device)
-        for block in self.blocks:
-            x = block(x, ops=ops, plan=plan, rotation=rotation)
+        (x,) = self.blocks.run(x, ops, plan, rotation)
         return self.ln(x[0])
 
 

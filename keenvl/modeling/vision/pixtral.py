@@ -18,6 +18,7 @@ from keenvl.modeling.vision.blocks import (
     patch_rotation,
     within_frames,
 )
+from keenvl.modeling.vision.stack import BlockStack
 
 NORM_EPS = 1e-5
 
@@ -34,14 +35,13 @@ class PixtralTower(nn.Module):
         self.rope = RopeSpec(by_row + by_column, (0,) * len(by_row) + (1,) * len(by_column))
         self.patch_embed = TowerLinear(config.num_channels * self.patch**2, width, bias=False)
         self.ln_pre = spec.norm()
-        self.blocks = nn.ModuleList(TowerBlock(spec) for _ in range(config.num_hidden_layers))
+        self.blocks = BlockStack(TowerBlock(spec) for _ in range(config.num_hidden_layers))
 
     def forward(self, pictures: list[Tensor], grids: list[Grid], ops: Ops) -> Tensor:
         patches = torch.cat([cut_patches(picture, self.patch).flatten(0, 1) for picture in pictures])
         x = self.ln_pre(self.patch_embed(patches), ops)[None]
         plan, rotation = within_frames(grids), patch_rotation(self.rope, grids, 1, x.device)
-        for block in self.blocks:
-            x = block(x, ops=ops, plan=plan, rotation=rotation)
+        (x,) = self.blocks.run(x, ops, plan, rotation)
         return x[0]
 
 

@@ -19,6 +19,7 @@ from keenvl.modeling.vision.blocks import (
     patch_rotation,
     within_frames,
 )
+from keenvl.modeling.vision.stack import BlockStack
 
 NORM_EPS = 1e-6
 
@@ -64,7 +65,7 @@ class QwenTower(nn.Module):
         self.rope = axial_rope(config.rope_parameters["rope_theta"], width // heads)
         self.patch_embed = TowerLinear(config.in_channels * config.temporal_patch_size * config.patch_size**2, width)
         self.pos_embed = InterpolatedPositions(config.num_position_embeddings, width, self.merge)
-        self.blocks = nn.ModuleList(TowerBlock(spec) for _ in range(config.depth))
+        self.blocks = BlockStack(TowerBlock(spec) for _ in range(config.depth))
         self.merger = Merger(config, norm_after_merging=False)
         self.deepstack_merger_list = nn.ModuleList(Merger(config, norm_after_merging=True) for _ in self.taps)
 
@@ -73,10 +74,8 @@ class QwenTower(nn.Module):
         x = self.patch_embed(patches)
         x = (x + self.pos_embed(grids).to(x.device))[None]
         plan, rotation = within_frames(grids), patch_rotation(self.rope, grids, self.merge, x.device)
-        tapped = []
-        for depth, block in enumerate(self.blocks):
-            x = block(x, ops=ops, plan=plan, rotation=rotation)
-            if depth in self.taps:
-                tapped.append(self.deepstack_merger_list[self.taps.index(depth)](x, ops))
+        *states, x = self.blocks.run(x, ops, plan, rotation, self.taps)
+        mergers = [self.deepstack_merger_list[self.taps.index(depth)] for depth in sorted(set(self.taps))]
+        tapped = [merger(state, ops) for merger, state in zip(mergers, states, strict=False)]
         merged = self.merger(x, ops)
         return torch.stack([merged, *(level.to(merged.device) for level in tapped)])

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from keenvl.kernels.operands import AttentionPlan, Span, upload
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.vision.blocks import BlockSpec, Grid, TowerBlock, TowerLinear, cut_patches, in_merge_order
+from keenvl.modeling.vision.stack import BlockStack
 
 
 class SiglipTower(nn.Module):
@@ -17,7 +18,7 @@ class SiglipTower(nn.Module):
         self.patch, self.table_side = config.patch_size, config.image_size // config.patch_size
         self.patch_embed = TowerLinear(config.num_channels * self.patch**2, width)
         self.pos_embed = nn.Embedding(self.table_side**2, width)
-        self.blocks = nn.ModuleList(TowerBlock(spec) for _ in range(config.num_hidden_layers))
+        self.blocks = BlockStack(TowerBlock(spec) for _ in range(config.num_hidden_layers))
         self.ln = spec.norm()
 
     def _stretched(self, length: int, filled: int) -> Tensor:
@@ -42,8 +43,7 @@ class SiglipTower(nn.Module):
         x = x + self.pos_embed(upload((slots * real).flatten(1), x.device))
         mask = None if real.all() else upload(real.view(count, 1, 1, -1), x.device)
         plan = AttentionPlan([Span(tile, 0, rows * columns) for tile in range(count)], causal=False, mask=mask)
-        for block in self.blocks:
-            x = block(x, ops=ops, plan=plan)
+        (x,) = self.blocks.run(x, ops, plan)
         return self.ln(x).unflatten(1, (rows, columns))
 
 

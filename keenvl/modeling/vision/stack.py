@@ -1,0 +1,76 @@
+"""A tower's blocks, replayed from a CUDA graph when the pictures are too small to keep the GPU busy."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from keenvl.engine.graphs import Graphs, current_device, may_replay, step_lock
+from keenvl.kernels.operands import AttentionPlan, Rotation, Span, pinned
+from keenvl.kernels.ops import Ops
+from keenvl.modeling.watch import Watch
+
+GRAPH_PATCHES, _STEP = 3072, 256  # with more, the host launches a block faster than an H100 runs it
+_MOST_SPANS = 8
+
+
+class BlockStack(nn.ModuleList):
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        super().__init__(blocks)
+        self._watch, self._graphs = Watch(), Graphs()
+
+    def run(
+        self, x: Tensor, ops: Ops, plan: AttentionPlan, rotation: Rotation | None = None, taps: Sequence[int] = ()
+    ) -> list[Tensor]:
+        """The output [rows, patches, H] of each block in `taps`, in order of depth, and then of the last."""
+        is_small = x.shape[0] * x.shape[1] <= GRAPH_PATCHES and len(plan.spans) <= _MOST_SPANS and plan.mask is None
+        if is_small and ops.fuses and may_replay(x) and not torch.is_grad_enabled():
+            self._watch.look(self)
+            if not self._watch.uncapturable:
+                with step_lock, current_device(x.device):
+                    if (outputs := self._replay(x, ops, plan, rotation, tuple(taps))) is not None:
+                        return outputs
+        return self._run(x, ops, plan, rotation, taps)
+
+    def _run(
+        self, x: Tensor, ops: Ops, plan: AttentionPlan, rotation: Rotation | None, taps: Sequence[int]
+    ) -> list[Tensor]:
+        outputs = []
+        for depth, block in enumerate(self):
+            x = block(x, ops=ops, plan=plan, rotation=rotation)
+            if depth in taps:
+                outputs.append(x)
+        return [*outputs, x]
+
+    def _replay(
+        self, x: Tensor, ops: Ops, plan: AttentionPlan, rotation: Rotation | None, taps: tuple[int, ...]
+    ) -> list[Tensor] | None:
+        """All rows lie end to end, then padding that no span covers."""
+        (rows, length, width), graphs, device = x.shape, self._graphs, x.device
+        count, seats = rows * length, 1 if len(plan.spans) == 1 else _MOST_SPANS
+        padded = count + -count % _STEP
+        graphs.follow(self._watch.layout, device)
+        levels = 1 + len(set(taps) & set(range(len(self))))
+        states = graphs.buffer("states", (levels, GRAPH_PATCHES, width), x.dtype, device)
+        spans = graphs.buffer("spans", (_MOST_SPANS, 3), torch.int32, device)
+        tables = rotation and graphs.buffer("rope", (2, GRAPH_PATCHES, rotation.cos.shape[1]), torch.float32, device)
+
+        def work() -> Tensor:
+            longest = AttentionPlan(
+                [Span(0, 0, padded)] + [Span(0, 0, 0)] * (seats - 1), False, _tables={device: spans}
+            )
+            held = None if rotation is None or tables is None else Rotation(*tables[:, :padded], rotation.adjacent)
+            for state, output in zip(states, self._run(states[:1, :padded], ops, longest, held, taps), strict=True):
+                state[:padded] = output[0]
+            return states
+
+        # The first pass is eager, and so compiles the kernels.
+        graph = graphs.obtain((padded, seats, taps, x.dtype), work, device, is_patient=not graphs.seen)
+        if graph is None:
+            return None
+        flat = [(0, row * length + start, row * length + stop) for row, start, stop in plan.spans]
+        spans[:seats].copy_(pinned(flat + [(0, 0, 0)] * (seats - len(flat)), device, torch.int32), non_blocking=True)
+        states[0, :count] = x.flatten(0, 1)
+        if rotation is not None and tables is not None:
+            tables[0, :count], tables[1, :count] = rotation.cos, rotation.sin
+        return list(graph.replay()[:, :count].clone().unflatten(1, (rows, length)))
