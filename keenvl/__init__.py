@@ -7,9 +7,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 from keenvl.export import export_gguf
 from keenvl.integrations.auto import register, unregister
+from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.lora import lora_config
 from keenvl.processing import (
-    AutoProcessor,
     Collator,
     MediaError,
     MediaLimits,

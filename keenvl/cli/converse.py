@@ -11,7 +11,7 @@ from transformers import DynamicCache, TextStreamer
 
 from keenvl.cli.attachments import attachment, looks_like_file, typed_sources
 from keenvl.cli.loading import GpuMemory, ModelOption, Quantize, default_model, load_config, load_model
-from keenvl.processing.auto import AutoProcessor
+from keenvl.integrations.auto_processor import AutoProcessor
 
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
 _COMMANDS = '"/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves.'

@@ -10,7 +10,7 @@ import typer
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 
-from keenvl.integrations.auto import FAMILIES
+from keenvl.integrations.families import family_names, model_classes
 
 SMALL_MODEL, LARGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct", "baidu/ERNIE-4.5-VL-28B-A3B-PT"
 LARGE_MODEL_BYTES = 64 * 2**30
@@ -65,10 +65,8 @@ def load_config(name: str) -> Any:
         if is_local:
             raise
         raise OSError(f"There is no folder {name}, and loading it from the Hub failed: {error}") from error
-    if type(config) not in FAMILIES:
-        raise ValueError(
-            f"{name} is a {config.model_type} model. keenvl has ERNIE-4.5-VL, Qwen3-VL, LightOnOCR and SmolVLM."
-        )
+    if type(config) not in model_classes():
+        raise ValueError(f"{name} is a {config.model_type} model. keenvl has {family_names()}.")
     return config
 
 

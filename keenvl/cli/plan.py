@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from keenvl.cli.loading import QUANTIZATIONS, GpuMemory, load_config
-from keenvl.integrations.auto import FAMILIES
+from keenvl.integrations.families import model_classes
 from keenvl.modeling.checkpoint.placement import GIB, Footprint, Placement, free_bytes, gib
 from keenvl.modeling.checkpoint.placement import plan as place
 from keenvl.modeling.checkpoint.quantizer import PackingConfig, packing_config
@@ -45,7 +45,7 @@ def plan(
 
     table = Table("precision", "weights", "of which experts", "to run", "placement", box=None, pad_edge=False)
     for name, settings in choices.items():
-        footprint = FAMILIES[type(config)][0].footprint(config, torch.bfloat16, settings)
+        footprint = model_classes()[type(config)].footprint(config, torch.bfloat16, settings)
         where = _describe(place(footprint, budgets, math.inf), footprint, len(budgets)) if budgets else "on the CPU"
         table.add_row(name, *map(gib, (footprint.total, footprint.experts, footprint.total + footprint.working)), where)
     Console(width=140).print(table)

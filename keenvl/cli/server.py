@@ -12,7 +12,7 @@ from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import BaseHandler, parse_model_id, prompt_length
 
 from keenvl.cli.loading import load_config
-from keenvl.processing.auto import AutoProcessor
+from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.processing.media.limits import MediaLimits
 
 # Fields that would change the answer and that the server does not read, with the values at which they change nothing.

@@ -12,49 +12,28 @@ from transformers import (
     AutoModelForMultimodalLM,
 )
 
-from keenvl.configuration.ernie import Ernie4_5_VLMoeConfig, FlatErnieConfig
-from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
-from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
-from keenvl.configuration.smolvlm import Idefics3Config
+from keenvl.integrations.families import FAMILIES, config_classes, model_classes
 from keenvl.integrations.json_files import install_readers, remove_readers
 from keenvl.integrations.lora import DECODER_LINEARS, default_targets
 from keenvl.integrations.pipeline import install_pipeline, remove_pipeline
 from keenvl.integrations.trl import adapt_trl
-from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration
-from keenvl.modeling.families.lighton_ocr import LightOnOcrForConditionalGeneration
-from keenvl.modeling.families.qwen3_vl import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
-from keenvl.modeling.families.smolvlm import Idefics3ForConditionalGeneration
-from keenvl.processing.ernie import Ernie4_5_VLProcessor
-from keenvl.processing.lightonocr import LightOnOCRProcessor
-from keenvl.processing.qwen3_vl import Qwen3VLProcessor
-from keenvl.processing.smolvlm import Idefics3Processor
 
-# Each config's model and processor.
-FAMILIES: dict[Any, tuple[Any, Any]] = {
-    FlatErnieConfig: (Ernie4_5_VLMoeForConditionalGeneration, Ernie4_5_VLProcessor),
-    Ernie4_5_VLMoeConfig: (Ernie4_5_VLMoeForConditionalGeneration, Ernie4_5_VLProcessor),
-    Idefics3Config: (Idefics3ForConditionalGeneration, Idefics3Processor),
-    Qwen3VLConfig: (Qwen3VLForConditionalGeneration, Qwen3VLProcessor),
-    Qwen3VLMoeConfig: (Qwen3VLMoeForConditionalGeneration, Qwen3VLProcessor),
-    LightOnOcrConfig: (LightOnOcrForConditionalGeneration, LightOnOCRProcessor),
-}
-CONFIGS = {config.model_type: config for config in (*FAMILIES, Mistral3Config)}
-_WITHOUT_LORA_DEFAULTS = [config.model_type for config in FAMILIES if config.model_type not in default_targets()]
+_WITHOUT_LORA_DEFAULTS = {config.model_type for config in model_classes()} - default_targets().keys()
 
 
 def _model_entries() -> Iterator[tuple[Any, Any, Any]]:
-    for config, (model, _) in FAMILIES.items():
-        for auto in (AutoModelForImageTextToText, AutoModelForMultimodalLM):
-            yield auto._model_mapping, config, model
-    # The published `auto_map` sends these two to Baidu's code, which would run if we left them out.
-    for auto in (AutoModel, AutoModelForCausalLM):
-        yield auto._model_mapping, FlatErnieConfig, Ernie4_5_VLMoeForConditionalGeneration
+    for family in FAMILIES:
+        for config, model in family.models.items():
+            autos = [AutoModelForImageTextToText, AutoModelForMultimodalLM]
+            if config in family.remote_code_configs:
+                autos += [AutoModel, AutoModelForCausalLM]
+            yield from ((auto._model_mapping, config, model) for auto in autos)
 
 
 def _entries() -> Iterator[tuple[Any, Any, Any]]:
     yield from _model_entries()
-    yield from ((CONFIG_MAPPING, model_type, config) for model_type, config in CONFIGS.items())
-    yield from ((PROCESSOR_MAPPING, config, processor) for config, (_, processor) in FAMILIES.items())
+    yield from ((CONFIG_MAPPING, model_type, config) for model_type, config in config_classes().items())
+    yield from ((PROCESSOR_MAPPING, config, family.processor) for family in FAMILIES for config in family.models)
 
 
 def register_models() -> None:

@@ -4,9 +4,10 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from keenvl.integrations.auto import CONFIGS, FAMILIES, register_models
+from keenvl.integrations.auto import register_models
+from keenvl.integrations.auto_processor import AutoProcessor
+from keenvl.integrations.families import config_classes, model_classes
 from keenvl.integrations.pipeline import install_pipeline
-from keenvl.processing.auto import AutoProcessor
 
 
 class _Entry:
@@ -19,7 +20,7 @@ class BundledConfig(_Entry):
     @staticmethod
     def from_pretrained(source: str, /, **kwargs: Any) -> Any:
         values, kwargs = PreTrainedConfig.get_config_dict(source, **kwargs)
-        return CONFIGS[values["model_type"]].from_dict(values, **kwargs)
+        return config_classes()[values["model_type"]].from_dict(values, **kwargs)
 
 
 class BundledModel(_Entry):
@@ -29,8 +30,8 @@ class BundledModel(_Entry):
 
     @staticmethod
     def from_pretrained(source: str, /, *args: Any, config: PreTrainedConfig, **kwargs: Any) -> Any:
-        ours = CONFIGS[config.model_type].from_dict(config.to_dict())
-        return FAMILIES[type(ours)][0].from_pretrained(source, *args, config=ours, **kwargs)
+        ours = config_classes()[config.model_type].from_dict(config.to_dict())
+        return model_classes()[type(ours)].from_pretrained(source, *args, config=ours, **kwargs)
 
 
 class BundledProcessor(_Entry):

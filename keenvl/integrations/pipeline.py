@@ -13,8 +13,8 @@ from transformers import AddedToken, AutoModelForImageTextToText, BatchFeature, 
 from transformers.pipelines import PIPELINE_REGISTRY
 from transformers.pipelines.pt_utils import PipelineIterator
 
+from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.batching import merge_inputs
-from keenvl.processing.auto import AutoProcessor
 
 TASK = "image-text-to-text"
 

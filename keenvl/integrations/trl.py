@@ -15,8 +15,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.pipeline import is_ours
-from keenvl.processing.auto import AutoProcessor
 
 
 def _is_our_checkpoint(name: str, options: dict[str, Any]) -> bool:

@@ -1,6 +1,5 @@
 """Media reading, and one processor a family."""
 
-from keenvl.processing.auto import AutoProcessor
 from keenvl.processing.collator import Collator
 from keenvl.processing.ernie import Ernie4_5_VLProcessor
 from keenvl.processing.lightonocr import LightOnOCRProcessor
@@ -11,7 +10,6 @@ from keenvl.processing.qwen3_vl import Qwen3VLProcessor
 from keenvl.processing.smolvlm import Idefics3Processor
 
 __all__ = [
-    "AutoProcessor",
     "Collator",
     "Ernie4_5_VLProcessor",
     "Idefics3Processor",

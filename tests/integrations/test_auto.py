@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 
 import keenvl
 from keenvl.cli.bundle import bundle
+from keenvl.integrations.families import FAMILIES
 from keenvl.integrations.pipeline import is_ours
 from tests.support.tiny import picture, turn, video
 
@@ -26,6 +27,16 @@ def test_the_auto_classes_give_ours(tiny):
     assert is_ours(tiny.model)
     assert type(transformers.AutoModelForMultimodalLM.from_pretrained(tiny.folder)) is type(tiny.model)
     assert type(type(tiny.model).from_pretrained(tiny.folder).config) is type(tiny.model.config)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_every_registry_holds_what_the_family_says(family):
+    for config, model in family.models.items():
+        assert transformers.CONFIG_MAPPING[config.model_type] is config
+        assert transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config] is model
+        assert transformers.PROCESSOR_MAPPING[config] is family.processor
+        assert (config in transformers.MODEL_FOR_CAUSAL_LM_MAPPING) == (config in family.remote_code_configs)
+    assert hasattr(transformers, family.stock_processor or family.processor.__name__)
 
 
 @pytest.mark.parametrize("trust", [None, False, True])

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from keenvl.processing import AutoProcessor
+from keenvl import AutoProcessor
 from tests.support.media import write_media
 from tests.support.processor_files import write_processor_files
 

@@ -9,8 +9,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keenvl import processing
-from keenvl.processing import AutoProcessor, MediaLimits
+from keenvl import AutoProcessor, MediaLimits, processing
 from tests.processing.helpers import assert_same, edit_json, image, process, seeded, user, video
 from tests.support.media import draw
 from tests.support.processor_files import CORPUS, write_processor_files
@@ -218,7 +217,7 @@ def test_pictures_need_none_of_the_media_libraries(files):
 import sys
 sys.modules.update(dict.fromkeys(["av", "pypdfium2", "font_roboto", "pillow_heif"]))
 from PIL import Image
-from keenvl.processing import AutoProcessor
+from keenvl import AutoProcessor
 print(AutoProcessor.from_pretrained({str(files("ernie"))!r})(images=Image.new("L", (56, 56))).image_grid_thw.tolist())
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

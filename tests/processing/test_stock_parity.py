@@ -8,7 +8,8 @@ import tokenizers
 import torch
 import transformers
 
-from keenvl.processing import AutoProcessor, Ernie4_5_VLProcessor
+from keenvl import AutoProcessor
+from keenvl.processing import Ernie4_5_VLProcessor
 from tests.processing.helpers import assert_same, image, process, render, user, video
 from tests.support.media import draw, noise
 from tests.support.processor_files import ERNIE_TEMPLATE

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from keenvl.processing import AutoProcessor, Video, load_video
+from keenvl import AutoProcessor, Video, load_video
 from tests.processing.helpers import assert_same, image, process, user, video
 from tests.support.media import draw, encode, film, frame_number, noise, numbered_film
 

@@ -1,0 +1,94 @@
+"""The families that keenvl has. The Auto classes, bundles, PEFT's defaults and the commands all read this one table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from keenvl.configuration.ernie import Ernie4_5_VLMoeConfig, FlatErnieConfig
+from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
+from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
+from keenvl.configuration.smolvlm import Idefics3Config
+from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration
+from keenvl.modeling.families.lighton_ocr import LightOnOcrForConditionalGeneration
+from keenvl.modeling.families.qwen3_vl import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
+from keenvl.modeling.families.smolvlm import Idefics3ForConditionalGeneration
+from keenvl.processing.base import Processor
+from keenvl.processing.ernie import Ernie4_5_VLProcessor
+from keenvl.processing.lightonocr import LightOnOCRProcessor
+from keenvl.processing.qwen3_vl import Qwen3VLProcessor
+from keenvl.processing.smolvlm import Idefics3Processor
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """The names of another model, under which a family's checkpoints are published.
+
+    Attributes:
+        config: Registered for the other model's type. It gives each of the two its own config.
+        architecture: How the family's entry in `architectures` begins, in lower case.
+        processor: The other model's processor class. The image token tells whose files they are.
+    """
+
+    config: Any
+    architecture: str
+    processor: str
+
+
+@dataclass(frozen=True)
+class Family:
+    """Models that share a processor.
+
+    Attributes:
+        name: What messages call it.
+        models: The model class for each config class.
+        stock_processor: The name of transformers' processor, where it is not that of ours.
+        remote_code_configs: Those whose published `auto_map` sends `AutoModel` and `AutoModelForCausalLM` to the
+            publisher's code, which would run if these two were not registered as well.
+    """
+
+    name: str
+    models: Mapping[Any, Any]
+    processor: type[Processor]
+    stock_processor: str | None = None
+    remote_code_configs: tuple[Any, ...] = ()
+    borrowed: Borrowed | None = None
+
+
+FAMILIES = (
+    Family(
+        "ERNIE-4.5-VL",
+        dict.fromkeys((FlatErnieConfig, Ernie4_5_VLMoeConfig), Ernie4_5_VLMoeForConditionalGeneration),
+        Ernie4_5_VLProcessor,
+        stock_processor="Ernie4_5_VLMoeProcessor",
+        remote_code_configs=(FlatErnieConfig,),
+    ),
+    Family(
+        "Qwen3-VL",
+        {Qwen3VLConfig: Qwen3VLForConditionalGeneration, Qwen3VLMoeConfig: Qwen3VLMoeForConditionalGeneration},
+        Qwen3VLProcessor,
+    ),
+    Family(
+        "LightOnOCR",
+        {LightOnOcrConfig: LightOnOcrForConditionalGeneration},
+        LightOnOCRProcessor,
+        stock_processor="LightOnOcrProcessor",
+        borrowed=Borrowed(Mistral3Config, architecture="lightonocr", processor="PixtralProcessor"),
+    ),
+    Family("SmolVLM", {Idefics3Config: Idefics3ForConditionalGeneration}, Idefics3Processor),
+)
+
+
+def family_names() -> str:
+    *others, last = (family.name for family in FAMILIES)
+    return f"{', '.join(others)} and {last}"
+
+
+def model_classes() -> dict[Any, Any]:
+    """By config class."""
+    return {config: model for family in FAMILIES for config, model in family.models.items()}
+
+
+def config_classes() -> dict[str, Any]:
+    """By model type."""
+    borrowed = [family.borrowed.config for family in FAMILIES if family.borrowed]
+    return {config.model_type: config for config in (*model_classes(), *borrowed)}
