@@ -8,6 +8,7 @@ import typer
 from transformers.utils.import_utils import is_serve_available
 
 from keenvl.cli.loading import GpuMemory, ModelOption, Quantize, default_model, load_config, load_model
+from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.processing.media.limits import MediaLimits
 
 
@@ -32,11 +33,11 @@ def serve(
     """Serve a model over the OpenAI API, with transformers' server."""
     if not is_serve_available():
         raise ImportError('Serving needs `pip install "keenvl[serve]"`.')
-    from keenvl.cli.server import Loader, run_server
+    from keenvl.server.app import Loader, run_server
 
     _check_address(host, port)
     name = model or default_model()
-    load_config(name)
+    config = load_config(name)
     limits = MediaLimits(allow_files=allow_files, allow_urls=allow_urls)
-    load = functools.partial(load_model, quantize=quantize, gpu_memory=gpu_memory)
-    run_server(name, Loader(load, limits), host, port)
+    load = functools.partial(load_model, config=config, quantize=quantize, gpu_memory=gpu_memory)
+    run_server(name, Loader(load, functools.partial(AutoProcessor.from_pretrained, limits=limits)), host, port)

@@ -15,7 +15,7 @@ import time
 import psutil
 import pytest
 
-from keenvl.processing import MediaError
+from keenvl import AutoProcessor, MediaError
 from tests.support.tiny import picture, turn, video
 
 openai = pytest.importorskip("openai")
@@ -230,7 +230,7 @@ def test_an_answer_can_be_sent_back(post):
 
 
 def test_text_beside_a_tool_call_is_read():
-    from keenvl.cli.server import _ChatHandler
+    from keenvl.server.app import _ChatHandler
 
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
     message = {"role": "assistant", "content": "Let me see.", "tool_calls": [call]}
@@ -252,10 +252,10 @@ def test_an_answer_ends_with_the_context(post):
 
 @pytest.mark.parametrize("flag", ["--allow-files", "--allow-urls"])
 def test_each_flag_allows_its_own_kind(keenvl_command, served, photo, monkeypatch, flag):
-    from keenvl.cli import server
+    from keenvl.server import app
 
     loaders = []
-    monkeypatch.setattr(server, "run_server", lambda name, loader, *address: loaders.append(loader))
+    monkeypatch.setattr(app, "run_server", lambda name, loader, *address: loaders.append(loader))
     monkeypatch.setattr(sys.modules["keenvl.cli.serve"], "_check_address", lambda host, port: None)
     assert keenvl_command("serve", "--model", served.folder, flag)[0] == 0
     processor = pickle.loads(pickle.dumps(loaders[0])).load_processor(str(served.folder))
@@ -270,9 +270,9 @@ def test_the_server_takes_every_family_for_one_that_sees(tiny):
     from transformers.cli.serving.model_manager import EngineClient
     from transformers.cli.serving.utils import Modality
 
-    from keenvl.cli.server import Loader
+    from keenvl.server.app import Loader
 
-    engine = EngineClient(str(tiny.folder), Loader(None, tiny.processor.limits))
+    engine = EngineClient(str(tiny.folder), Loader(None, AutoProcessor.from_pretrained))
     assert engine.modality == Modality.MULTIMODAL
 
 

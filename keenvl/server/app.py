@@ -11,10 +11,6 @@ from transformers.cli.serving import chat_completion, completion, response
 from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import BaseHandler, parse_model_id, prompt_length
 
-from keenvl.cli.loading import load_config
-from keenvl.integrations.auto_processor import AutoProcessor
-from keenvl.processing.media.limits import MediaLimits
-
 # Fields that would change the answer and that the server does not read, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of"), (1,)),
@@ -164,18 +160,17 @@ def _guard(model: Any, tokenizer: Any) -> None:
 class Loader(ModelLoader):
     """The server pickles this for the model's process, where unpickling imports keenvl and so registers our classes."""
 
-    def __init__(self, load_model: Callable[[str, Any], Any], limits: MediaLimits) -> None:
-        """`load_model` takes a name and a config, and must pickle: bind its options with `functools.partial`."""
+    def __init__(self, load_model: Callable[[str], Any], load_processor: Callable[[str], Any]) -> None:
+        """Both take a name, and must pickle: bind their options with `functools.partial`."""
         super().__init__()
-        self._load, self._limits = load_model, limits
+        self._load_model, self._load_processor = load_model, load_processor
 
     def load_processor(self, model_id: str) -> Any:
-        return AutoProcessor.from_pretrained(parse_model_id(model_id)[0], limits=self._limits)
+        return self._load_processor(parse_model_id(model_id)[0])
 
     def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
-        name = parse_model_id(model_id)[0]
         try:
-            model, processor = self._load(name, load_config(name)), self.load_processor(model_id)
+            model, processor = self._load_model(parse_model_id(model_id)[0]), self.load_processor(model_id)
         except (ValueError, OSError, torch.OutOfMemoryError):
             # This process is about to end, and the command prints the cause. A traceback would bury it.
             logging.getLogger(ModelLoader.__module__).disabled = True
