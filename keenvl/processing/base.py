@@ -23,8 +23,8 @@ from keenvl.processing.media.clip import Clip
 from keenvl.processing.media.document import load_pages
 from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_positive
 from keenvl.processing.media.video import check_sampling, open_clip
-from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, Options, check_known, given, route, take
-from keenvl.processing.rows import Row, Visual, text_inputs
+from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, Options, check_known, given, route, take
+from keenvl.processing.rows import ProcessedMedia, Row, text_inputs
 from keenvl.processing.template import RenderedChat, Template
 from keenvl.processing.text import encode
 
@@ -55,7 +55,7 @@ class Processor(ProcessorMixin):
     _markers: ClassVar[dict[str, Kind]]  # What stands for one picture or video in a prompt.
     _page_separator = ""  # Goes between the pages of a document, which share one marker.
     _image_options = PIXEL_OPTIONS
-    _video_options = SAMPLING_OPTIONS
+    _video_options = FRAME_OPTIONS
     _tokenizer_type: ClassVar[type[TokenizersBackend]] = TokenizersBackend
     _template_knows_video = True
     _default_tensor_type: str | None = None
@@ -73,14 +73,14 @@ class Processor(ProcessorMixin):
         """The constructor's arguments that are the family's own. Pops the entries of `options` that it reads."""
         raise NotImplementedError
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
         raise NotImplementedError
 
-    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[Visual]:
+    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[ProcessedMedia]:
         """Sample and process a video so that it takes at most `budget` tokens."""
         raise NotImplementedError
 
-    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+    def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
         raise NotImplementedError
 
     def _extra_text_inputs(self, ids: list[int], token_types: list[int]) -> dict[str, list[int]]:
@@ -151,7 +151,7 @@ class Processor(ProcessorMixin):
             if not media:
                 raise ValueError("Give `text`, `images` or `videos`.")
             rows = self._read_rows(["".join(self._marker(item.kind) for item in media)], [media], options)
-            return BatchFeature(self._collate([rows[0].visuals]), tensor_type=options.text.get("return_tensors"))
+            return BatchFeature(self._collate([rows[0].media]), tensor_type=options.text.get("return_tensors"))
         prompts = [text] if isinstance(text, str) else text
         if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(row, str) for row in prompts):
             raise TypeError("`text` must be a string or a list of strings. Conversations go to `apply_chat_template`.")
@@ -243,12 +243,12 @@ class Processor(ProcessorMixin):
         return [self._read_row(prompt, items, options) for prompt, items in zip(prompts, media, strict=True)]
 
     def _read_row(self, prompt: str, items: list[MediaItem], options: Options) -> Row:
-        """Read the pictures, and then the videos into the room that is left. Each is dropped once processed."""
+        """Read the pictures, and then the videos into the budget that is left. Each is dropped once processed."""
         row = Row(self._split_at_markers(prompt), [[] for _ in items], self._page_separator)
         for item, filling in zip(items, row.fillings, strict=True):
             if item.kind == "image":
                 check_known(item.options, self._image_options, "an image item")
-                filling += self._read_pages(item.source, options.image | item.options, len(row.visuals))
+                filling += self._read_pages(item.source, options.image | item.options, len(row.media))
 
         videos = [(item, filling) for item, filling in zip(items, row.fillings, strict=True) if item.kind == "video"]
         for done, (item, filling) in enumerate(videos):
@@ -258,17 +258,17 @@ class Processor(ProcessorMixin):
                 take(settings, ("fps", "num_frames"))
             settings |= item.options
             check_sampling(settings.get("fps"), settings.get("num_frames"))
-            room, metadata = self._room(row), settings.pop("video_metadata", None)
+            budget, metadata = self._video_budget(row), settings.pop("video_metadata", None)
             with open_clip(item.source, self.limits, fps=settings.get("fps"), metadata=metadata) as clip:
-                filling += self._read_video(clip, settings, None if room is None else room // (len(videos) - done))
+                filling += self._read_video(clip, settings, None if budget is None else budget // (len(videos) - done))
         return row
 
-    def _read_pages(self, source: Any, options: Mapping[str, Any], pictures_so_far: int) -> list[Visual]:
+    def _read_pages(self, source: Any, options: Mapping[str, Any], pictures_so_far: int) -> list[ProcessedMedia]:
         with closing(load_pages(source, limits=self.limits)) as pages:
             self.limits.check("max_pictures", pictures_so_far + len(pages), f"the prompt with {pages.name}")
             return [self._read_picture(page, options) for page in pages]
 
-    def _room(self, row: Row) -> int | None:
+    def _video_budget(self, row: Row) -> int | None:
         if self.context_length is None:
             return None
         for_answer = min(self.context_length // 8, MAX_ANSWER_TOKENS)
@@ -286,6 +286,6 @@ class Processor(ProcessorMixin):
 
     def _as_inputs(self, rows: list[Row], options: Options, answers: list[list[Span]] | None = None) -> BatchFeature:
         data = self._text_inputs(rows, options, answers)
-        if any(row.visuals for row in rows):
-            data |= self._collate([row.visuals for row in rows])
+        if any(row.media for row in rows):
+            data |= self._collate([row.media for row in rows])
         return BatchFeature(data, tensor_type=options.text.get("return_tensors"))

@@ -13,7 +13,7 @@ from keenvl.processing.base import Processor
 from keenvl.processing.examples import name_row, read_example
 from keenvl.processing.media.limits import MediaError, require_positive
 from keenvl.processing.options import TEXT_OPTIONS, Options, given
-from keenvl.processing.rows import Visual
+from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.template import RENDERER_ARGUMENTS
 
 IGNORED = -100  # The label that transformers' losses skip.
@@ -22,7 +22,7 @@ IGNORED = -100  # The label that transformers' losses skip.
 @dataclass(frozen=True)
 class _Encoded:
     tokens: dict[str, torch.Tensor]
-    visuals: list[Visual]
+    media: list[ProcessedMedia]
 
 
 class Collator:
@@ -65,8 +65,8 @@ class Collator:
                 kind = MediaError if isinstance(error, MediaError) else ValueError
                 raise kind(f"{name_row(row, index)}: {error}") from error
         batch = self._pad([row.tokens for row in encoded])
-        if any(row.visuals for row in encoded):
-            batch |= self.processor._collate([row.visuals for row in encoded])
+        if any(row.media for row in encoded):
+            batch |= self.processor._collate([row.media for row in encoded])
         return batch
 
     def _route(self, options: dict[str, Any]) -> tuple[dict[str, Any], Options]:
@@ -88,8 +88,8 @@ class Collator:
         tokens = {name: torch.tensor(values[:length]) for name, [values] in inputs.items()}
         tokens["labels"] = tokens["input_ids"].where(is_answer[:length], IGNORED)
         kept = torch.isin(tokens["input_ids"], torch.tensor([*processor._placeholder_ids])).sum()
-        ends = accumulate(visual.placeholders for visual in read.visuals)
-        return _Encoded(tokens, [visual for visual, end in zip(read.visuals, ends, strict=True) if end <= kept])
+        ends = accumulate(item.placeholders for item in read.media)
+        return _Encoded(tokens, [item for item, end in zip(read.media, ends, strict=True) if end <= kept])
 
     def _length(self, is_answer: torch.Tensor) -> int:
         """Nothing after the last answer token can change the loss. Answers hold no pictures, so none is cut there."""

@@ -11,12 +11,12 @@ from transformers import AddedToken, BaseVideoProcessor, Ernie4_5_VLMoeImageProc
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.ernie_compat import PublisherInterface, video_options
+from keenvl.processing.frame_selection import FrameSelection
 from keenvl.processing.grid import GridProcessor, cell_of
 from keenvl.processing.media.clip import Clip
 from keenvl.processing.options import build, given, take
 from keenvl.processing.resizing import area_range, fit_area
 from keenvl.processing.rows import TOKEN_TYPES
-from keenvl.processing.sampling import Sampling
 from keenvl.processing.timestamps import FONT_NAME, draw_timestamp, installed_font
 
 IMAGE, IMAGE_START, IMAGE_END = "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_START|>", "<|IMAGE_END|>"
@@ -116,11 +116,11 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         routes = [self._delimiter_types.get(token, kind) for token, kind in zip(ids, token_types, strict=True)]
         return {"moe_mm_token_type_ids": routes}
 
-    def _choose_frames(self, clip: Clip, sampling: Sampling) -> list[int]:
-        by_rate = not (sampling.keeps_all or sampling.num_frames)
-        if by_rate and sampling.min_frames <= clip.frames_in(sampling.fps) <= sampling.max_frames:
-            return clip.every(1 / sampling.fps)
-        return super()._choose_frames(clip, sampling)
+    def _choose_frames(self, clip: Clip, selection: FrameSelection) -> list[int]:
+        by_rate = not (selection.keeps_all or selection.num_frames)
+        if by_rate and selection.min_frames <= clip.frames_in(selection.fps) <= selection.max_frames:
+            return clip.every(1 / selection.fps)
+        return super()._choose_frames(clip, selection)
 
     def _frame_size(self, clip: Clip, count: int, options: Mapping[str, Any]) -> tuple[int, int]:
         width, height = clip.size

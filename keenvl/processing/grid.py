@@ -12,12 +12,12 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 
 from keenvl.processing.base import Processor
+from keenvl.processing.frame_selection import FrameSelection, thin_out
 from keenvl.processing.media.clip import Clip
 from keenvl.processing.media.video import DEFAULT_FPS
-from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, take
+from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, take
 from keenvl.processing.resizing import area_range, cap_area, fit_area
-from keenvl.processing.rows import Visual
-from keenvl.processing.sampling import Sampling, thin_out
+from keenvl.processing.rows import ProcessedMedia
 
 AREA_OPTIONS = frozenset({"min_pixels", "max_pixels"})
 NORMALIZE_OPTIONS = ("do_normalize", "image_mean", "image_std")
@@ -30,7 +30,7 @@ class GridProcessor(Processor):
 
     return_mm_token_type_ids = True
     _image_options = PIXEL_OPTIONS | AREA_OPTIONS
-    _video_options = PIXEL_OPTIONS | AREA_OPTIONS | SAMPLING_OPTIONS
+    _video_options = PIXEL_OPTIONS | AREA_OPTIONS | FRAME_OPTIONS
     _spread: ClassVar[Callable[[Clip, int], list[int]]]  # The family's way to choose some number of frames.
     _patchify_options: ClassVar[dict[str, Any]] = {}
 
@@ -47,8 +47,8 @@ class GridProcessor(Processor):
     def _annotate(self, frame: Image.Image, time: float, options: Mapping[str, Any]) -> Image.Image:
         return frame
 
-    def _choose_frames(self, clip: Clip, sampling: Sampling) -> list[int]:
-        return type(self)._spread(clip, sampling.count(clip))
+    def _choose_frames(self, clip: Clip, selection: FrameSelection) -> list[int]:
+        return type(self)._spread(clip, selection.count(clip))
 
     @property
     def model_input_names(self) -> list[str]:
@@ -63,7 +63,7 @@ class GridProcessor(Processor):
         areas = {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": None, "max_pixels": None}
         return {**settings, **overrides, **areas}
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
         processor = self.image_processor
         cell = cell_of(processor)
         size = _unresized(image.size, processor, options) or fit_area(
@@ -72,11 +72,11 @@ class GridProcessor(Processor):
         output = processor(_resize(image, size, processor, options), **_normalizing(options))
         cells = math.prod(size) // cell**2
         grid = tuple(output["image_grid_thw"][0].tolist())
-        return Visual("image", self.image_token * cells, cells, output["pixel_values"], grid)
+        return ProcessedMedia("image", self.image_token * cells, cells, output["pixel_values"], grid)
 
     def _sample(self, clip: Clip, options: Mapping[str, Any]) -> list[int]:
         processor = self.video_processor
-        defaults = Sampling(
+        defaults = FrameSelection(
             processor.fps or DEFAULT_FPS,
             processor.min_frames,
             processor.max_frames,
@@ -85,7 +85,7 @@ class GridProcessor(Processor):
         )
         return self._choose_frames(clip, defaults.with_options(clip, options))
 
-    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[Visual]:
+    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[ProcessedMedia]:
         processor = self.video_processor
         cell, group = cell_of(processor), processor.temporal_patch_size
         indices = self._sample(clip, options)
@@ -104,7 +104,7 @@ class GridProcessor(Processor):
         indices += indices[-1:] * (-len(indices) % group)
         times, cells = clip.times[indices].tolist(), math.prod(size) // cell**2
         pixels, grid = self._patchify(clip, indices, size, options)
-        return [Visual("video", self._video_text(times, cells), cells * len(indices) // group, pixels, grid)]
+        return [ProcessedMedia("video", self._video_text(times, cells), cells * len(indices) // group, pixels, grid)]
 
     def _patchify(
         self, clip: Clip, indices: list[int], size: tuple[int, int], options: Mapping[str, Any]
@@ -126,13 +126,13 @@ class GridProcessor(Processor):
             filled, depth = filled + len(patches), depth + steps
         return pixels, (depth, rows, columns)
 
-    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+    def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
         inputs = {}
         for kind, (pixels_name, grid_name) in OUTPUT_NAMES.items():
-            if visuals := [visual for row in rows for visual in row if visual.kind == kind]:
-                pixels = [visual.pixels for visual in visuals]
+            if media := [item for row in rows for item in row if item.kind == kind]:
+                pixels = [item.pixels for item in media]
                 inputs[pixels_name] = torch.cat(pixels) if len(pixels) > 1 else pixels[0]
-                inputs[grid_name] = torch.tensor([visual.shape for visual in visuals])
+                inputs[grid_name] = torch.tensor([item.shape for item in media])
         return inputs
 
 

@@ -9,8 +9,8 @@ from transformers import PixtralImageProcessor, Qwen2Tokenizer, TokenizersBacken
 
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
-from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, build, take
-from keenvl.processing.rows import Visual
+from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, build, take
+from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.stills import StillsProcessor
 
 
@@ -19,7 +19,7 @@ class LightOnOCRProcessor(StillsProcessor):
 
     image_token = "<|image_pad|>"
     _markers: ClassVar[dict[str, Kind]] = {"<|image_pad|>": "image", "<|video_pad|>": "video"}
-    _video_options = PIXEL_OPTIONS | SAMPLING_OPTIONS
+    _video_options = PIXEL_OPTIONS | FRAME_OPTIONS
     _tokenizer_type = Qwen2Tokenizer
     _default_tensor_type = "pt"
 
@@ -47,7 +47,7 @@ class LightOnOCRProcessor(StillsProcessor):
         tokens = {"image_break_token": "<|vision_pad|>", "image_end_token": "<|vision_end|>"}
         return super().to_dict() | tokens | {"image_token": self.image_token}
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
         cell = self.patch_size * self.spatial_merge_size
         output = self.image_processor(self._thickened(image, options), **options, patch_size=cell, do_pad=False)
         pixels = output["pixel_values"][0]
@@ -55,13 +55,13 @@ class LightOnOCRProcessor(StillsProcessor):
         if height % cell or width % cell:
             raise ValueError(f"With `do_resize=False`, sides must be multiples of {cell}, but got {image.size}.")
         cells = height * width // cell**2
-        return Visual("image", self.image_token * cells, cells, pixels, (height, width))
+        return ProcessedMedia("image", self.image_token * cells, cells, pixels, (height, width))
 
-    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+    def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
         """Pictures are padded with zeros, below and to the right, to the largest height and width."""
-        visuals = [visual for row in rows for visual in row]
-        sizes = torch.tensor([visual.shape for visual in visuals])
-        pixel_values = visuals[0].pixels.new_zeros(len(visuals), 3, *sizes.amax(0).tolist())
-        for slot, visual in zip(pixel_values, visuals, strict=True):
-            slot[:, : visual.shape[0], : visual.shape[1]] = visual.pixels
+        media = [item for row in rows for item in row]
+        sizes = torch.tensor([item.shape for item in media])
+        pixel_values = media[0].pixels.new_zeros(len(media), 3, *sizes.amax(0).tolist())
+        for slot, item in zip(pixel_values, media, strict=True):
+            slot[:, : item.shape[0], : item.shape[1]] = item.pixels
         return {"pixel_values": pixel_values, "image_sizes": sizes}

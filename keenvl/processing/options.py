@@ -21,7 +21,7 @@ TEXT_OPTIONS = frozenset(
     }
 )
 PIXEL_OPTIONS = frozenset({"do_normalize", "do_resize", "image_mean", "image_std", "resample", "size"})
-SAMPLING_OPTIONS = frozenset({"do_sample_frames", "fps", "max_frames", "min_frames", "num_frames", "video_metadata"})
+FRAME_OPTIONS = frozenset({"do_sample_frames", "fps", "max_frames", "min_frames", "num_frames", "video_metadata"})
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ TOKEN_TYPES = {"image": 1, "video": 2}  # Text is 0.
 
 
 @dataclass(frozen=True)
-class Visual:
+class ProcessedMedia:
     """A processed picture or video: the text that replaces its marker, and the pixels that fill its placeholders."""
 
     kind: Kind
@@ -28,17 +28,17 @@ class Visual:
 @dataclass(frozen=True)
 class Row:
     parts: list[str]  # Text and markers by turns.
-    fillings: list[list[Visual]]  # For each marker, what it stands for.
+    fillings: list[list[ProcessedMedia]]  # For each marker, what it stands for.
     separator: str
 
     @property
-    def visuals(self) -> list[Visual]:
-        return [visual for filling in self.fillings for visual in filling]
+    def media(self) -> list[ProcessedMedia]:
+        return [item for filling in self.fillings for item in filling]
 
     @property
     def _filled_parts(self) -> list[str]:
         parts = list(self.parts)
-        parts[1::2] = [self.separator.join(visual.text for visual in filling) for filling in self.fillings]
+        parts[1::2] = [self.separator.join(item.text for item in filling) for filling in self.fillings]
         return parts
 
     @property
@@ -66,7 +66,7 @@ def text_inputs(
     columns: dict[str, list[list[int]]] = {}
     for index, row in enumerate(rows):
         tokens = _truncate(encode(tokenizer, row.text, options.get("add_special_tokens", True)), tokenizer, options)
-        token_types = _token_types(tokens.ids, row.visuals, placeholder_ids)
+        token_types = _token_types(tokens.ids, row.media, placeholder_ids)
         inputs = {"input_ids": tokens.ids}
         if options.get("return_token_type_ids"):
             inputs["token_type_ids"] = [0] * len(tokens.ids)
@@ -90,10 +90,10 @@ def _truncate(tokens: Tokens, tokenizer: TokenizersBackend, options: Mapping[str
     return tokens[:length] if tokenizer.truncation_side == "right" else tokens[-length:]
 
 
-def _token_types(ids: list[int], visuals: list[Visual], placeholder_ids: Collection[int]) -> list[int]:
+def _token_types(ids: list[int], media: list[ProcessedMedia], placeholder_ids: Collection[int]) -> list[int]:
     """By order rather than by id, since ERNIE fills pictures and videos with the same one."""
     is_placeholder = np.isin(ids, list(placeholder_ids))
-    expected = [TOKEN_TYPES[visual.kind] for visual in visuals for _ in range(visual.placeholders)]
+    expected = [TOKEN_TYPES[item.kind] for item in media for _ in range(item.placeholders)]
     if is_placeholder.sum() != len(expected):
         raise ValueError(
             f"The pictures and videos need {len(expected)} tokens, but the prompt keeps {is_placeholder.sum()}. "

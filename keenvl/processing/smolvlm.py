@@ -10,8 +10,8 @@ from transformers import Idefics3ImageProcessor, TokenizersBackend
 
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
-from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, build, take
-from keenvl.processing.rows import Visual
+from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, build, take
+from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.stills import StillsProcessor
 
 EDGE, OVERVIEW = "<fake_token_around_image>", "<global-img>"
@@ -23,7 +23,7 @@ class Idefics3Processor(StillsProcessor):
     image_token = "<image>"
     _markers: ClassVar[dict[str, Kind]] = {"<image>": "image", "<video>": "video"}
     _image_options = PIXEL_OPTIONS | {"do_image_splitting", "max_image_size"}
-    _video_options = _image_options | SAMPLING_OPTIONS
+    _video_options = _image_options | FRAME_OPTIONS
     _frame_options: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
 
     def __init__(
@@ -45,7 +45,7 @@ class Idefics3Processor(StillsProcessor):
             "image_seq_len": checkpoint.processor_config.get("image_seq_len") or _tokens_per_tile(checkpoint),
         }
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
         output = self.image_processor(
             [[self._thickened(image, options)]], **options, do_pad=False, return_row_col_info=True
         )
@@ -54,12 +54,12 @@ class Idefics3Processor(StillsProcessor):
         lines = ["".join(f"{EDGE}<row_{row}_col_{column}>{tile}" for column in columns) for row in rows]
         overview = f"{EDGE}{OVERVIEW}{tile}{EDGE}"
         text = "\n".join([*lines, "", overview]) if lines else overview
-        return Visual("image", text, len(tiles) * self.image_seq_len, tiles)
+        return ProcessedMedia("image", text, len(tiles) * self.image_seq_len, tiles)
 
-    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+    def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
         """Rows are filled up with tiles of zeros, which the model drops."""
-        no_tiles = next(visual.pixels for row in rows for visual in row)[:0]
-        tiles = [torch.cat([no_tiles, *(visual.pixels for visual in row)]) for row in rows]
+        no_tiles = next(item.pixels for row in rows for item in row)[:0]
+        tiles = [torch.cat([no_tiles, *(item.pixels for item in row)]) for row in rows]
         masks = [torch.ones((), dtype=torch.int64).expand(len(row), *row.shape[-2:]) for row in tiles]
         return {
             "pixel_values": pad_sequence(tiles, batch_first=True),

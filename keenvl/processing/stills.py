@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from keenvl.processing.base import Processor
+from keenvl.processing.frame_selection import FrameSelection, thin_out
 from keenvl.processing.media.clip import Clip
 from keenvl.processing.media.video import DEFAULT_FPS
 from keenvl.processing.resizing import thicken
-from keenvl.processing.rows import Visual
-from keenvl.processing.sampling import Sampling, thin_out
+from keenvl.processing.rows import ProcessedMedia
 
-SAMPLING = Sampling(fps=DEFAULT_FPS, min_frames=1, max_frames=16)
+DEFAULT_FRAMES = FrameSelection(fps=DEFAULT_FPS, min_frames=1, max_frames=16)
 
 
 class StillsProcessor(Processor):
@@ -21,8 +21,8 @@ class StillsProcessor(Processor):
     _template_knows_video = False
     _frame_options: ClassVar[dict[str, Any]] = {}  # How frames differ from other pictures by default.
 
-    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[Visual]:
-        indices = clip.span_starts(SAMPLING.with_options(clip, options).count(clip))
+    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[ProcessedMedia]:
+        indices = clip.span_starts(DEFAULT_FRAMES.with_options(clip, options).count(clip))
         self.limits.check("max_frames", len(indices), clip.name)
         picture_options = self._frame_options | {key: options[key] for key in options.keys() & self._image_options}
         if budget is not None:

@@ -10,14 +10,14 @@ from keenvl.processing.media.limits import require_positive
 
 
 @dataclass(frozen=True)
-class Sampling:
+class FrameSelection:
     fps: float
     min_frames: int
     max_frames: int
     num_frames: int | None = None
     keeps_all: bool = False
 
-    def with_options(self, clip: Clip, options: Mapping[str, Any]) -> "Sampling":
+    def with_options(self, clip: Clip, options: Mapping[str, Any]) -> "FrameSelection":
         """These defaults under a call's options. Frames that somebody chose are all kept unless the call says more."""
         chosen = {key: options[key] for key in ("fps", "min_frames", "max_frames", "num_frames") if key in options}
         require_positive(**chosen)
@@ -29,7 +29,7 @@ class Sampling:
         if not samples and (unread := sorted(chosen.keys() - ({"fps"} if clip.is_sampled else set()))):
             raise ValueError(f"`do_sample_frames=False` contradicts {', '.join(unread)}.")
         num_frames = chosen.get("num_frames", None if "fps" in chosen else self.num_frames)
-        return Sampling(chosen.get("fps", self.fps), least, most, num_frames, keeps_all=not samples)
+        return FrameSelection(chosen.get("fps", self.fps), least, most, num_frames, keeps_all=not samples)
 
     def count(self, clip: Clip) -> int:
         """How many frames to take: those at `fps`, within the bounds."""
