@@ -4,8 +4,11 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -19,12 +22,15 @@ from keenvl.processing.answers import Span
 from keenvl.processing.chat import Kind, MediaItem
 from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
 from keenvl.processing.layout import as_list, fill_in, flatten, pair_up, with_metadata
+from keenvl.processing.length import LengthCheck, PictureLength
 from keenvl.processing.media.clip import Clip
 from keenvl.processing.media.document import load_pages
 from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_positive
+from keenvl.processing.media.pixels import Size
+from keenvl.processing.media.sources import rereadable
 from keenvl.processing.media.video import check_sampling, open_clip
 from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, Options, check_known, given, route, take
-from keenvl.processing.rows import ProcessedMedia, Row, text_inputs
+from keenvl.processing.rows import ProcessedMedia, Row, text_inputs, truncation_length
 from keenvl.processing.template import RenderedChat, Template
 from keenvl.processing.text import encode
 
@@ -44,7 +50,7 @@ class Processor(ProcessorMixin):
 
     Attributes:
         limits: What media to refuse. Assign to it, or pass it to `from_pretrained`.
-        context_length: The model's context, in tokens. A prompt's videos are fitted into it.
+        context_length: The model's context, in tokens. A prompt's pictures must fit, and its videos are made to.
     """
 
     limits: MediaLimits = DEFAULT_LIMITS
@@ -71,6 +77,10 @@ class Processor(ProcessorMixin):
     @classmethod
     def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
         """The constructor's arguments that are the family's own. Pops the entries of `options` that it reads."""
+        raise NotImplementedError
+
+    def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
+        """The tokens that `_read_picture` writes for a picture of this size."""
         raise NotImplementedError
 
     def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
@@ -150,7 +160,8 @@ class Processor(ProcessorMixin):
             media += [MediaItem("video", source) for source in as_list("video", videos)]
             if not media:
                 raise ValueError("Give `text`, `images` or `videos`.")
-            rows = self._read_rows(["".join(self._marker(item.kind) for item in media)], [media], options)
+            markers = "".join(self._marker(item.kind) for item in media)
+            rows = self._read_rows([markers], [media], options, must_fit=0)  # These pictures are not one prompt's.
             return BatchFeature(self._collate([rows[0].media]), tensor_type=options.text.get("return_tensors"))
         prompts = [text] if isinstance(text, str) else text
         if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(row, str) for row in prompts):
@@ -202,7 +213,9 @@ class Processor(ProcessorMixin):
         stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
         return Template(self._resolve_chat_template(name), self.tokenizer, self._markers if escapes else None, stand_in)
 
-    def _read_chats(self, chats: list[RenderedChat], images: Any, videos: Any, options: Options) -> list[Row]:
+    def _read_chats(
+        self, chats: list[RenderedChat], images: Any, videos: Any, options: Options, must_fit: int | None = None
+    ) -> list[Row]:
         for chat in chats:
             if (written := self._marker_kinds(chat.prompt)) != (kinds := [item.kind for item in chat.media]):
                 raise ValueError(
@@ -211,7 +224,7 @@ class Processor(ProcessorMixin):
                 )
         prompts = [chat.prompt for chat in chats]
         options.text.setdefault("add_special_tokens", not prompts[0].startswith(self.tokenizer.bos_token or "\0"))
-        return self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options)
+        return self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options, must_fit)
 
     def _route(self, kwargs: Mapping[str, Any]) -> Options:
         options = route(kwargs, self._image_options, self._video_options)
@@ -235,20 +248,58 @@ class Processor(ProcessorMixin):
     def _marker_kinds(self, prompt: str) -> list[Kind]:
         return [self._markers[marker] for marker in self._split_at_markers(prompt)[1::2]]
 
-    def _read_rows(self, prompts: Sequence[str], media: list[list[MediaItem]], options: Options) -> list[Row]:
+    def _read_rows(
+        self, prompts: Sequence[str], media: list[list[MediaItem]], options: Options, must_fit: int | None = None
+    ) -> list[Row]:
+        """Measure every row, and only then draw any. A caller who cuts rows says how many characters `must_fit`."""
         if "video_metadata" in options.video:
             media = with_metadata(media, options.video.pop("video_metadata"))
         for items in media:
             self.limits.check("max_pictures", sum(item.kind == "image" for item in items), "the prompt")
-        return [self._read_row(prompt, items, options) for prompt, items in zip(prompts, media, strict=True)]
+        with ExitStack() as fetched:
+            media = [[self._fetch(item, fetched) for item in items] for items in media]
+            rows = list(zip(prompts, media, strict=True))
+            checks = [self._measure(prompt[:must_fit], items, options) for prompt, items in rows]
+            return [self._read_row(*row, options, check) for row, check in zip(rows, checks, strict=True)]
 
-    def _read_row(self, prompt: str, items: list[MediaItem], options: Options) -> Row:
+    def _fetch(self, item: MediaItem, fetched: ExitStack) -> MediaItem:
+        if item.kind == "video":
+            return item
+        check_known(item.options, self._image_options, "an image item")
+        return replace(item, source=fetched.enter_context(rereadable(item.source, self.limits)))
+
+    def _measure(self, prompt: str, items: list[MediaItem], options: Options) -> LengthCheck:
+        """Check `prompt`, which may end before its last items, by the sizes that its pictures declare."""
+        lengths: list[list[PictureLength]] = [[] for _ in items]
+        for item, pages_of_item in zip(items, lengths, strict=True):
+            if item.kind == "image":
+                with closing(load_pages(item.source, limits=self.limits)) as pages:
+                    count = sum(map(len, lengths)) + len(pages)
+                    self.limits.check("max_pictures", count, f"the prompt with {pages.name}")
+                    pages_of_item += [self._least_length(page, options.image | item.options) for page in pages.sizes()]
+
+        parts = self._split_at_markers(prompt)
+        lengths = lengths[: len(parts) // 2]
+        parts[1::2] = [self._page_separator.join([self.image_token] * len(pages)) for pages in lengths]
+        check = LengthCheck(
+            "".join(parts),
+            partial(self._count_tokens, add_special_tokens=options.text.get("add_special_tokens", True)),
+            deque(length for pages in lengths for length in pages),
+            self.context_length,
+            truncation_length(self.tokenizer, options.text),
+        )
+        check.check()
+        return check
+
+    def _least_length(self, sizes: list[Size], options: Mapping[str, Any]) -> PictureLength:
+        return min((self._picture_length(size, options) for size in sizes), default=PictureLength(1))
+
+    def _read_row(self, prompt: str, items: list[MediaItem], options: Options, check: LengthCheck) -> Row:
         """Read the pictures, and then the videos into the budget that is left. Each is dropped once processed."""
         row = Row(self._split_at_markers(prompt), [[] for _ in items], self._page_separator)
         for item, filling in zip(items, row.fillings, strict=True):
             if item.kind == "image":
-                check_known(item.options, self._image_options, "an image item")
-                filling += self._read_pages(item.source, options.image | item.options, len(row.media))
+                filling += self._read_pages(item.source, options.image | item.options, check)
 
         videos = [(item, filling) for item, filling in zip(items, row.fillings, strict=True) if item.kind == "video"]
         for done, (item, filling) in enumerate(videos):
@@ -263,10 +314,11 @@ class Processor(ProcessorMixin):
                 filling += self._read_video(clip, settings, None if budget is None else budget // (len(videos) - done))
         return row
 
-    def _read_pages(self, source: Any, options: Mapping[str, Any], pictures_so_far: int) -> list[ProcessedMedia]:
+    def _read_pages(self, source: Any, options: Mapping[str, Any], check: LengthCheck) -> Iterator[ProcessedMedia]:
         with closing(load_pages(source, limits=self.limits)) as pages:
-            self.limits.check("max_pictures", pictures_so_far + len(pages), f"the prompt with {pages.name}")
-            return [self._read_picture(page, options) for page in pages]
+            for page in pages:
+                check.found(self._picture_length(page.size, options))
+                yield self._read_picture(page, options)
 
     def _video_budget(self, row: Row) -> int | None:
         if self.context_length is None:
@@ -274,8 +326,8 @@ class Processor(ProcessorMixin):
         for_answer = min(self.context_length // 8, MAX_ANSWER_TOKENS)
         return self.context_length - for_answer - self._count_tokens(row.text)
 
-    def _count_tokens(self, text: str) -> int:
-        return len(encode(self.tokenizer, text).ids)
+    def _count_tokens(self, text: str, add_special_tokens: bool = False) -> int:
+        return len(encode(self.tokenizer, text, add_special_tokens).ids)
 
     @property
     def _placeholder_ids(self) -> set[int]:

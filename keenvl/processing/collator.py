@@ -80,7 +80,9 @@ class Collator:
         processor, example = self.processor, read_example(row)
         variables, options = self._route(self.options | example.options)
         chat = processor._template().render_example(example.messages, example.media, variables, example.first_trained)
-        [read] = processor._read_chats([chat], None, None, options)
+        # A row ends with its last answer, and `max_length` may end it as early as its first.
+        must_fit = 0 if not chat.answers else chat.answers[0][0] if self.max_length else chat.answers[-1][1]
+        [read] = processor._read_chats([chat], None, None, options, must_fit)
         inputs = processor._text_inputs([read], options, [chat.answers])
 
         is_answer = torch.tensor(inputs.pop("assistant_masks")[0], dtype=torch.bool)

@@ -13,7 +13,9 @@ from transformers.image_utils import SizeDict
 
 from keenvl.processing.base import Processor
 from keenvl.processing.frame_selection import FrameSelection, thin_out
+from keenvl.processing.length import PictureLength
 from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.video import DEFAULT_FPS
 from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, take
 from keenvl.processing.resizing import area_range, cap_area, fit_area
@@ -63,14 +65,20 @@ class GridProcessor(Processor):
         areas = {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": None, "max_pixels": None}
         return {**settings, **overrides, **areas}
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
-        processor = self.image_processor
-        cell = cell_of(processor)
-        size = _unresized(image.size, processor, options) or fit_area(
-            image.height, image.width, cell, *area_range(processor.size, options)
+    def _picture_size(self, size: Size, options: Mapping[str, Any]) -> tuple[int, int]:
+        """The height and width to resize to."""
+        processor, (width, height) = self.image_processor, size
+        return _unresized(size, processor, options) or fit_area(
+            height, width, cell_of(processor), *area_range(processor.size, options)
         )
+
+    def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
+        return PictureLength(math.prod(self._picture_size(size, options)) // cell_of(self.image_processor) ** 2)
+
+    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+        processor, size = self.image_processor, self._picture_size(image.size, options)
         output = processor(_resize(image, size, processor, options), **_normalizing(options))
-        cells = math.prod(size) // cell**2
+        cells = math.prod(size) // cell_of(processor) ** 2
         grid = tuple(output["image_grid_thw"][0].tolist())
         return ProcessedMedia("image", self.image_token * cells, cells, output["pixel_values"], grid)
 

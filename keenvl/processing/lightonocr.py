@@ -6,9 +6,12 @@ from typing import Any, ClassVar
 import torch
 from PIL import Image
 from transformers import PixtralImageProcessor, Qwen2Tokenizer, TokenizersBackend
+from transformers.models.pixtral.image_processing_pixtral import get_resize_output_image_size
 
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
+from keenvl.processing.length import PictureLength
+from keenvl.processing.media.pixels import Size
 from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, build, take
 from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.stills import StillsProcessor
@@ -47,9 +50,17 @@ class LightOnOCRProcessor(StillsProcessor):
         tokens = {"image_break_token": "<|vision_pad|>", "image_end_token": "<|vision_end|>"}
         return super().to_dict() | tokens | {"image_token": self.image_token}
 
+    def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
+        cell, (width, height) = self.patch_size * self.spatial_merge_size, self._input_size(size, options)
+        if self._setting("do_resize", options):
+            bounds = self._bounds(options)
+            most = bounds.get("longest_edge") or (bounds["height"], bounds["width"])
+            height, width = get_resize_output_image_size(torch.empty(0, height, width), most, cell, "channels_first")
+        return PictureLength(height * width // cell**2)
+
     def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
         cell = self.patch_size * self.spatial_merge_size
-        output = self.image_processor(self._thickened(image, options), **options, patch_size=cell, do_pad=False)
+        output = self.image_processor(self._as_input(image, options), **options, patch_size=cell, do_pad=False)
         pixels = output["pixel_values"][0]
         height, width = pixels.shape[-2:]
         if height % cell or width % cell:

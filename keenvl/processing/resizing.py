@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from PIL import Image
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from keenvl.processing.media.limits import require_positive
@@ -49,8 +48,8 @@ def cap_area(size: tuple[int, int], cell: int, most: int) -> tuple[int, int]:
     return rows * cell, columns * cell
 
 
-def thicken(image: Image.Image, longest_edge: int) -> Image.Image:
+def thicken(size: tuple[int, int], longest_edge: int) -> tuple[int, int]:
     """Widen a strip that would have no pixels left once its long side is `longest_edge`."""
-    if min(image.size) * longest_edge > max(image.size):
-        return image
-    return image.resize((longest_edge, 2) if image.width > image.height else (2, longest_edge))
+    if min(size) * longest_edge > max(size):
+        return size
+    return (longest_edge, 2) if size[0] > size[1] else (2, longest_edge)

@@ -81,12 +81,24 @@ def text_inputs(
     return _pad(columns, tokenizer, options)
 
 
-def _truncate(tokens: Tokens, tokenizer: TokenizersBackend, options: Mapping[str, Any]) -> Tokens:
+def truncation_length(tokenizer: TokenizersBackend, options: Mapping[str, Any]) -> int | None:
     if options.get("truncation", False) in (False, "do_not_truncate"):
         if "max_length" in options and options.get("padding") != "max_length":
             raise ValueError('`max_length` needs `truncation=True` or `padding="max_length"`.')
+        return None
+    return options.get("max_length", tokenizer.model_max_length)
+
+
+def cut_media_error(needed: int, kept: int) -> ValueError:
+    return ValueError(
+        f"The pictures and videos need {needed} tokens, but the prompt keeps {kept}. "
+        "Truncation must not cut into them: raise `max_length`, or make them smaller."
+    )
+
+
+def _truncate(tokens: Tokens, tokenizer: TokenizersBackend, options: Mapping[str, Any]) -> Tokens:
+    if (length := truncation_length(tokenizer, options)) is None:
         return tokens
-    length = options.get("max_length", tokenizer.model_max_length)
     return tokens[:length] if tokenizer.truncation_side == "right" else tokens[-length:]
 
 
@@ -95,10 +107,7 @@ def _token_types(ids: list[int], media: list[ProcessedMedia], placeholder_ids: C
     is_placeholder = np.isin(ids, list(placeholder_ids))
     expected = [TOKEN_TYPES[item.kind] for item in media for _ in range(item.placeholders)]
     if is_placeholder.sum() != len(expected):
-        raise ValueError(
-            f"The pictures and videos need {len(expected)} tokens, but the prompt keeps {is_placeholder.sum()}. "
-            "Truncation must not cut into them: raise `max_length`, or make them smaller."
-        )
+        raise cut_media_error(len(expected), is_placeholder.sum())
     token_types = np.zeros(len(ids), int)
     token_types[is_placeholder] = expected
     return token_types.tolist()

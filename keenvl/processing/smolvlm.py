@@ -1,5 +1,6 @@
 """The processor of SmolVLM, whose model type is `idefics3`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -7,9 +8,12 @@ import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Idefics3ImageProcessor, TokenizersBackend
+from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
+from keenvl.processing.length import PictureLength
+from keenvl.processing.media.pixels import Size
 from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, build, take
 from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.stills import StillsProcessor
@@ -45,15 +49,37 @@ class Idefics3Processor(StillsProcessor):
             "image_seq_len": checkpoint.processor_config.get("image_seq_len") or _tokens_per_tile(checkpoint),
         }
 
+    def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
+        rows, columns = self._tile_grid(size, options)
+        tiles = rows * columns + 1
+        return PictureLength(
+            tiles * self.image_seq_len, self._count_tokens(_tiled_text(rows, columns, self.image_token)) - tiles
+        )
+
+    def _tile_grid(self, size: Size, options: Mapping[str, Any]) -> tuple[int, int]:
+        """Rows and columns, or none for one tile. transformers' own count is not always what its processor cuts."""
+        if not self._setting("do_image_splitting", options):
+            return 0, 0
+        (width, height), bounds = self._input_size(size, options), self._bounds(options)
+        if self._setting("do_resize", options):
+            if "longest_edge" in bounds:
+                height, width = get_resize_output_image_size(torch.empty(0, height, width), bounds["longest_edge"])
+            else:
+                height, width = bounds["height"], bounds["width"]
+        # The long side is stretched to whole tiles, and the short one follows before it is too.
+        tile, aspect = self._setting("max_image_size", options)["longest_edge"], width / height
+        along = math.ceil(max(width, height) / tile)
+        across = math.ceil(int(along * tile / aspect if width >= height else along * tile * aspect) / tile)
+        if along == 1:
+            return 0, 0
+        return (across, along) if width >= height else (along, across)
+
     def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
         output = self.image_processor(
-            [[self._thickened(image, options)]], **options, do_pad=False, return_row_col_info=True
+            [[self._as_input(image, options)]], **options, do_pad=False, return_row_col_info=True
         )
-        tiles, tile = torch.stack(output["pixel_values"][0]), self.image_token * self.image_seq_len
-        rows, columns = (range(1, output[name][0][0] + 1) for name in ("rows", "cols"))
-        lines = ["".join(f"{EDGE}<row_{row}_col_{column}>{tile}" for column in columns) for row in rows]
-        overview = f"{EDGE}{OVERVIEW}{tile}{EDGE}"
-        text = "\n".join([*lines, "", overview]) if lines else overview
+        tiles = torch.stack(output["pixel_values"][0])
+        text = _tiled_text(output["rows"][0][0], output["cols"][0][0], self.image_token * self.image_seq_len)
         return ProcessedMedia("image", text, len(tiles) * self.image_seq_len, tiles)
 
     def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
@@ -65,6 +91,14 @@ class Idefics3Processor(StillsProcessor):
             "pixel_values": pad_sequence(tiles, batch_first=True),
             "pixel_attention_mask": pad_sequence(masks, batch_first=True),
         }
+
+
+def _tiled_text(rows: int, columns: int, tile: str) -> str:
+    lines = [
+        "".join(f"{EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) for row in range(rows)
+    ]
+    overview = f"{EDGE}{OVERVIEW}{tile}{EDGE}"
+    return "\n".join([*lines, "", overview]) if lines else overview
 
 
 def _tokens_per_tile(checkpoint: Checkpoint) -> int:

@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from PIL import Image
+from transformers.image_processing_utils import get_size_dict
+from transformers.image_utils import SizeDict
 
 from keenvl.processing.base import Processor
 from keenvl.processing.frame_selection import FrameSelection, thin_out
 from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.limits import require_positive
+from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.video import DEFAULT_FPS
 from keenvl.processing.resizing import thicken
 from keenvl.processing.rows import ProcessedMedia
@@ -30,7 +34,23 @@ class StillsProcessor(Processor):
             indices = thin_out(clip, indices, budget // self._count_tokens(first.text), options, Clip.span_starts)
         return [self._read_picture(frame.resize(clip.size), picture_options) for frame in clip.read(indices)]
 
-    def _thickened(self, image: Image.Image, options: Mapping[str, Any]) -> Image.Image:
-        size = options.get("size", self.image_processor.size)
-        longest_edge = size.get("longest_edge") if hasattr(size, "get") else None
-        return thicken(image, longest_edge) if longest_edge else image
+    def _setting(self, name: str, options: Mapping[str, Any]) -> Any:
+        return options.get(name, getattr(self.image_processor, name))
+
+    def _bounds(self, options: Mapping[str, Any]) -> dict[str, int]:
+        """The `size` setting, which holds either a `longest_edge`, or a `height` and a `width`."""
+        size = self._setting("size", options)
+        bounds = get_size_dict(dict(size) if isinstance(size, SizeDict) else size)
+        if "longest_edge" not in bounds and "height" not in bounds:
+            raise ValueError(f'`size` takes a "longest_edge", or a "height" and a "width", but got {size!r}.')
+        require_positive(**bounds)
+        return bounds
+
+    def _input_size(self, size: Size, options: Mapping[str, Any]) -> Size:
+        """The size at which transformers' processor is handed a picture."""
+        longest_edge = self._bounds(options).get("longest_edge")
+        return thicken(size, longest_edge) if longest_edge else size
+
+    def _as_input(self, image: Image.Image, options: Mapping[str, Any]) -> Image.Image:
+        size = self._input_size(image.size, options)
+        return image if size == image.size else image.resize(size)

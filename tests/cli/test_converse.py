@@ -4,6 +4,8 @@ import pytest
 
 from keenvl.cli import converse
 from keenvl.cli.attachments import attachment
+from keenvl.processing.media.pdf import Pdf
+from tests.processing.helpers import blank_pdf
 from tests.support.media import numbered_film
 from tests.support.tiny import picture, turn
 
@@ -70,6 +72,20 @@ def test_a_mistake_gets_one_line(keenvl_command, ernie, photo, tmp_path):
         code, out, err = keenvl_command("ask", *arguments)
         assert (code, out, err.count("\n")) == (1, "", 1)
         assert cause in err
+
+
+def test_a_document_too_long_for_the_context_is_not_drawn(keenvl_command, tiny, tmp_path, monkeypatch):
+    (report := tmp_path / "report.pdf").write_bytes(blank_pdf(150))
+    monkeypatch.setattr(Pdf, "render", lambda *_, **__: pytest.fail("a page was drawn"))
+    options = ("--model", tiny.folder, "--max-new-tokens", 4)
+    code, out, err = keenvl_command("chat", report, *options, typed="Summarise\nHello\n")
+    assert (code, out) == (0, expected_answer(tiny, [turn("Hello")]).lstrip() + "\n")
+    assert "150 pictures and pages, and the model's context holds 2048" in err
+
+    monkeypatch.setattr(converse, "load_model", lambda *_: pytest.fail("the model was loaded"))
+    code, out, err = keenvl_command("ask", report, "Summarise", *options)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert "150 pictures and pages, and the model's context holds 2048" in err
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from keenvl import AutoProcessor, MediaError
+from tests.processing.helpers import blank_pdf
 from tests.support.tiny import picture, turn, video
 
 openai = pytest.importorskip("openai")
@@ -29,6 +30,7 @@ def data_uri(format, *frames, **options):
 
 
 PNG, PDF = data_uri("PNG", PHOTO["image"]), data_uri("PDF", *video(2, 30, 30)["video"])
+LONG_PDF = base64.b64encode(blank_pdf(150)).decode()
 GIF = data_uri("GIF", *video(8, 56, 56)["video"], duration=500)
 
 
@@ -184,6 +186,7 @@ def test_an_attachment_is_read(post, served, path, sent, meant):
         (turn({"type": "text", "text": "Hello", "image_url": PNG}), "cannot read image_url"),
         (turn({"type": "file", "file": {"file_id": "file-1"}}), "stores no files"),
         (turn({"type": "file", "file": {"file_data": "data:text/plain;base64,SGk="}}), "the data URI"),
+        (turn({"type": "file", "file": {"file_data": LONG_PDF}}), "150 pictures and pages, and the model's context"),
         (turn("Hello") | {"images": [PNG]}, "cannot read images"),
         (turn("Hello \ud800"), "surrogate"),
     ],

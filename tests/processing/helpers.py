@@ -1,5 +1,7 @@
+import io
 import json
 
+import pypdfium2
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -33,6 +35,14 @@ def render(processor, conversation, **options):
 
 def assert_same(ours, theirs):
     torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
+
+
+def blank_pdf(pages, width=595, height=842, rotation=0):
+    document = pypdfium2.PdfDocument.new()
+    for _ in range(pages):
+        document.new_page(width, height).set_rotation(rotation)
+    document.save(file := io.BytesIO())
+    return file.getvalue()
 
 
 def edit_json(path, **changes):

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import keenvl
+from tests.processing.helpers import blank_pdf
 from tests.support.processor_files import QWEN_TEMPLATE
 from tests.support.tiny import picture, turn, video
 from tests.training.helpers import answer, exchange, rows
@@ -182,6 +183,19 @@ def test_cutting_an_answer_warns_and_leaving_none_is_an_error(ernie):
         keenvl.Collator(ernie.processor, max_length=length - 1)([row])
     with pytest.raises(ValueError, match=r"Row 'big': Its prompt takes \d+ tokens, so max_length=12 leaves no answer"):
         keenvl.Collator(ernie.processor, max_length=12)([row])
+
+
+@pytest.mark.filterwarnings("ignore:max_length")
+def test_only_the_pictures_that_a_row_keeps_must_fit_the_context(tiny):
+    first, report = [turn(picture(60, 60)), answer("5")], turn({"type": "image", "image": blank_pdf(9, 60, 80)})
+    expected = keenvl.Collator(tiny.processor)([{"messages": first}])
+    processor = keenvl.AutoProcessor.from_pretrained(tiny.folder, context_length=expected["input_ids"].shape[1] + 20)
+    assert_same(keenvl.Collator(processor)([{"messages": [*first, report]}]), expected)
+    longer = [{"messages": [*first, report, answer("6")]}]
+    cut = keenvl.Collator(processor, max_length=processor.context_length)(longer)
+    assert learned(processor, cut) == learned(processor, expected)
+    with pytest.raises(ValueError, match="10 pictures and pages, and the model's context holds"):
+        keenvl.Collator(processor)(longer)
 
 
 PLAIN = {"prompt": "Total?", "completion": "5"}

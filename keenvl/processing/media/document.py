@@ -1,15 +1,24 @@
 """Reads a picture, or the pages of a document."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from PIL import ExifTags, Image
 
 from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_positive, unreadable
 from keenvl.processing.media.pdf import Pdf
-from keenvl.processing.media.pictures import borrowing, decode_picture, name_of, open_picture, reading_picture
-from keenvl.processing.media.pixels import array_size, from_array, is_array
+from keenvl.processing.media.pictures import (
+    borrowing,
+    decode_picture,
+    measure_picture,
+    name_of,
+    open_picture,
+    reading_picture,
+)
+from keenvl.processing.media.pixels import Size, array_size, from_array, is_array
 from keenvl.processing.media.sources import PDF, open_source
 
 THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF directory's NewSubfileType.
@@ -18,9 +27,16 @@ THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF directory's NewSubfileType.
 class Pages(Iterator[Image.Image]):
     """Decodes one page at each step. `len` is the document's page count, which is known before any is decoded."""
 
-    def __init__(self, name: str, count: int, read: Callable[[int], Image.Image], resources: ExitStack) -> None:
+    def __init__(
+        self,
+        name: str,
+        count: int,
+        read: Callable[[int], Image.Image],
+        measure: Callable[[int], list[Size]],
+        resources: ExitStack,
+    ) -> None:
         self.name = name
-        self._count, self._read, self._resources = count, read, resources
+        self._count, self._read, self._measure, self._resources = count, read, measure, resources
         self._indices = iter(range(count))
 
     def __len__(self) -> int:
@@ -31,6 +47,10 @@ class Pages(Iterator[Image.Image]):
             self.close()
             raise StopIteration
         return self._read(index)
+
+    def sizes(self) -> list[list[Size]]:
+        """The sizes that each page may have before `longest_edge`. A page has none if only decoding tells."""
+        return [self._measure(index) for index in range(self._count)]
 
     def skip(self) -> None:
         """Pass over the next page without decoding it."""
@@ -79,9 +99,11 @@ def load_pages(
     with ExitStack() as resources:
         if is_array(source):
             name = "the given array"
-            width, height = array_size(source, name)
-            limits.check("max_pixels", width * height, name)
-            return Pages(name, 1, lambda _: _shrink(from_array(source, name), longest_edge), ExitStack())
+            size = array_size(source, name)
+            limits.check("max_pixels", math.prod(size), name)
+            return Pages(
+                name, 1, lambda _: _shrink(from_array(source, name), longest_edge), lambda _: [size], ExitStack()
+            )
 
         if isinstance(source, Image.Image):
             name, image = name_of(source), resources.enter_context(borrowing(source, limits))
@@ -91,16 +113,22 @@ def load_pages(
             if media.content == PDF:
                 pdf = resources.enter_context(closing(Pdf(media, limits)))
                 limits.check("max_pages", pdf.page_count, name)
-                return Pages(name, pdf.page_count, lambda at: pdf.render(at, dpi, longest_edge), resources.pop_all())
+                render = partial(pdf.render, dpi=dpi, longest_edge=longest_edge)
+                return Pages(name, pdf.page_count, render, lambda at: [pdf.size(at, dpi)], resources.pop_all())
             image = open_picture(media, limits)
 
         frames = _page_frames(image, name, limits)
 
-        def read(index: int) -> Image.Image:
-            page_name = f"page {index + 1} of {name}" if len(frames) > 1 else name
-            return _shrink(decode_picture(image, page_name, limits, frames[index]), longest_edge)
+        def page_name(index: int) -> str:
+            return f"page {index + 1} of {name}" if len(frames) > 1 else name
 
-        return Pages(name, len(frames), read, resources.pop_all())
+        def read(index: int) -> Image.Image:
+            return _shrink(decode_picture(image, page_name(index), limits, frames[index]), longest_edge)
+
+        def measure(index: int) -> list[Size]:
+            return measure_picture(image, page_name(index), limits, frames[index])
+
+        return Pages(name, len(frames), read, measure, resources.pop_all())
 
 
 def _page_frames(image: Any, name: str, limits: MediaLimits) -> list[int | None]:

@@ -12,6 +12,7 @@ from typing import IO, Any
 from PIL import Image
 
 from keenvl.processing.media.limits import MediaLimits, unreadable
+from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.sources import MediaFile
 
 POINTS_PER_INCH = 72
@@ -32,17 +33,20 @@ class Pdf:
         with self._pdfium(media.name) as pdfium:
             self.page_count = len(self._open(pdfium))
 
+    def size(self, index: int, dpi: float) -> Size:
+        """The width and height that `render` gives, without reading what is on the page."""
+        name = self._page_name(index)
+        with self._pdfium(name):
+            return self._scale(self._document.get_page_size(index), dpi, None, name)[1]
+
     def render(self, index: int, dpi: float, longest_edge: int | None) -> Image.Image:
-        name = f"page {index + 1} of {self._media.name}"
+        name = self._page_name(index)
         with self._pdfium(name) as pdfium:
             self._rendered += 1
             if self._rendered % PAGES_PER_OPENING == 0:
                 self._open(pdfium)
             with closing(self._document[index]) as page:
-                points = page.get_size()
-                scale = min(dpi / POINTS_PER_INCH, (longest_edge or math.inf) / max(points))
-                scale *= 1 - 1e-9  # Sides are rounded up, so float error could add a pixel.
-                self._limits.check("max_pixels", math.prod(math.ceil(side * scale) for side in points), name)
+                scale, _ = self._scale(page.get_size(), dpi, longest_edge, name)
                 with closing(page.render(scale=scale, rev_byteorder=True)) as bitmap:
                     image = bitmap.to_pil().convert("RGB")
                 if image.getcolors(1):  # Blank, unless PDFium has silently left out a scan.
@@ -56,6 +60,19 @@ class Pdf:
             if self._document is not None:
                 self._document.close()
                 self._document = None
+
+    def _page_name(self, index: int) -> str:
+        return f"page {index + 1} of {self._media.name}"
+
+    def _scale(
+        self, points: tuple[float, float], dpi: float, longest_edge: int | None, name: str
+    ) -> tuple[float, Size]:
+        """Pixels to the point, and the page's size in pixels, which must be within the limits."""
+        scale = min(dpi / POINTS_PER_INCH, (longest_edge or math.inf) / max(points))
+        scale *= 1 - 1e-9  # Sides are rounded up, so float error could add a pixel.
+        width, height = (math.ceil(side * scale) for side in points)
+        self._limits.check("max_pixels", width * height, name)
+        return scale, (width, height)
 
     def _decodes(self, picture: Any, pdfium: Any) -> bool:
         try:

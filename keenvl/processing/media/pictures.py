@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from keenvl.processing.media.limits import MediaError, MediaLimits, unreadable
-from keenvl.processing.media.pixels import as_displayed
+from keenvl.processing.media.pixels import Size, as_displayed, declared_sizes
 from keenvl.processing.media.sources import HEIC, PICTURE, MediaFile
 
 # Not all that Pillow knows: it hands EPS to Ghostscript, and claims some video files.
@@ -85,6 +85,17 @@ def _register_heif(name: str) -> None:
 
 
 def decode_picture(image: Image.Image, name: str, limits: MediaLimits, frame: int | None = None) -> Image.Image:
+    with _at_frame(image, name, limits, frame):
+        return as_displayed(image, name)
+
+
+def measure_picture(image: Image.Image, name: str, limits: MediaLimits, frame: int | None) -> list[Size]:
+    with _at_frame(image, name, limits, frame):
+        return declared_sizes(image)
+
+
+@contextmanager
+def _at_frame(image: Image.Image, name: str, limits: MediaLimits, frame: int | None) -> Iterator[None]:
     if getattr(image, "tile", None) and getattr(image, "fp", True) is None:
         raise unreadable(name, "its file was closed before the pixels were loaded")
     with reading_picture(name, limits):
@@ -93,7 +104,7 @@ def decode_picture(image: Image.Image, name: str, limits: MediaLimits, frame: in
         limits.check("max_pixels", image.width * image.height, name)
         if 0 in image.size:
             raise unreadable(name, "it has no pixels")
-        return as_displayed(image, name)
+        yield
 
 
 def name_of(image: Image.Image) -> str:

@@ -10,6 +10,8 @@ from PIL import ExifTags, Image
 
 from keenvl.processing.media.limits import unreadable
 
+Size = tuple[int, int]  # Width and height.
+
 Tag = ExifTags.Base
 UPRIGHT_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -20,6 +22,7 @@ UPRIGHT_BY_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SIDEWAYS = (5, 6, 7, 8)  # The orientations that swap width and height.
 DEEP_WHITES = tuple(2**bits - 1 for bits in range(8, 17))
 CHANNEL_COUNTS = (3, 4, 1, 2)  # Likeliest first.
 OVERSHOOT = 0.25  # Resampling leaves floats a little outside their range. Normalised pixels lie further out.
@@ -31,14 +34,28 @@ def is_array(source: Any) -> bool:
 
 def as_displayed(image: Image.Image, name: str) -> Image.Image:
     """Return a new image. It carries no metadata, so converting it again changes nothing."""
-    aspect = _pixel_aspect(image) if image.format == "TIFF" else 1
+    aspect = _pixel_aspect(image)
     image.load()  # Pillow turns a TIFF upright as it loads, and then drops the tag.
     shown = on_white(_with_8_bits(image, name))
     if (turn := UPRIGHT_BY_ORIENTATION.get(_orientation(image))) is not None:
         shown = shown.transpose(turn)
-    shown = _with_square_pixels(shown, aspect)
+    if (size := _with_square_pixels(shown.size, aspect)) != shown.size:
+        shown = shown.resize(size)
     shown.info = {}
     return shown
+
+
+def declared_sizes(image: Image.Image) -> list[Size]:
+    """The sizes that `as_displayed` may give, by the header alone. There are none if it does not tell."""
+    if image.format == "ICO":  # Its directory may misstate the size.
+        return []
+    width, height = size = image.size
+    is_unread = bool(getattr(image, "tile", None))
+    if is_unread and image.format == "PNG" and "exif" not in image.info:  # Its orientation may follow its pixels.
+        return [size, (height, width)]
+    if _orientation(image) in SIDEWAYS and not (is_unread and image.format == "TIFF"):  # Whose size is upright.
+        size = height, width
+    return [_with_square_pixels(size, _pixel_aspect(image))]
 
 
 def on_white(image: Image.Image) -> Image.Image:
@@ -59,6 +76,8 @@ def _orientation(image: Image.Image) -> int:
 
 def _pixel_aspect(image: Image.Image) -> float:
     """How many times as tall as wide a TIFF's pixels are once it is upright."""
+    if image.format != "TIFF":
+        return 1
     tags = getattr(image, "tag_v2", {})  # A pickled image has only its `info`.
     resolution = tags.get(Tag.XResolution), tags.get(Tag.YResolution)
     across, down = resolution if tags else image.info.get("dpi") or image.info.get("resolution") or resolution
@@ -66,17 +85,18 @@ def _pixel_aspect(image: Image.Image) -> float:
         return 1
     # Once the image is loaded, only its swapped sides show that it was turned.
     is_swapped = tags.get(Tag.ImageLength) == image.width != image.height == tags.get(Tag.ImageWidth)
-    is_turned = is_swapped or tags.get(Tag.Orientation) in (5, 6, 7, 8)
+    is_turned = is_swapped or tags.get(Tag.Orientation) in SIDEWAYS
     return float(down) / float(across) if is_turned else float(across) / float(down)
 
 
-def _with_square_pixels(image: Image.Image, aspect: float) -> Image.Image:
+def _with_square_pixels(size: Size, aspect: float) -> Size:
     """A standard fax has half as many lines to the inch as columns, and a superfine one twice as many."""
+    width, height = size
     if 1.5 < aspect < 2.5:
-        return image.resize((image.width, round(image.height * aspect)))
+        return width, round(height * aspect)
     if 1.5 < 1 / aspect < 2.5:
-        return image.resize((round(image.width / aspect), image.height))
-    return image
+        return round(width / aspect), height
+    return size
 
 
 def _with_8_bits(image: Image.Image, name: str) -> Image.Image:
@@ -143,7 +163,7 @@ def _to_uint8(values: np.ndarray, white: int) -> np.ndarray:
     return (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 
-def array_size(array: Any, name: str) -> tuple[int, int]:
+def array_size(array: Any, name: str) -> Size:
     """The width and height of one picture."""
     axis = _channel_axis(array, name)
     height, width = (side for index, side in enumerate(array.shape) if index != axis)

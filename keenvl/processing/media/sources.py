@@ -60,11 +60,24 @@ def open_source(source: Any, limits: MediaLimits) -> Iterator[MediaFile]:
         yield MediaFile(file, name, _identify(head))
 
 
+@contextmanager
+def rereadable(source: Any, limits: MediaLimits) -> Iterator[Any]:
+    """Give a source that can be opened again. A URL or a pipe is read once, and a file on disk is not held open."""
+    if isinstance(source, str | os.PathLike) or hasattr(source, "read"):
+        with open_source(source, limits) as media:
+            if isinstance(media.file, io.BytesIO | tempfile.SpooledTemporaryFile):
+                yield media
+                return
+    yield source
+
+
 def _identify(head: bytes) -> str | None:
     return next((content for content, signature in SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None)
 
 
 def _open(source: Any, limits: MediaLimits) -> tuple[str, Any]:
+    if isinstance(source, MediaFile):
+        return source.name, nullcontext(source.file)
     if isinstance(source, bytes | bytearray | memoryview):
         return "the given bytes", io.BytesIO(source)
     if hasattr(source, "read"):
