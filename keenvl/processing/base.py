@@ -59,13 +59,16 @@ class Processor(ProcessorMixin):
     image_token: str
     video_token: str
     _markers: ClassVar[dict[str, Kind]]  # What stands for one picture or video in a prompt.
+    _delimiters: ClassVar[tuple[str, ...]] = ()  # The tokens around them.
     _page_separator = ""  # Goes between the pages of a document, which share one marker.
     _image_options = PIXEL_OPTIONS
     _video_options = FRAME_OPTIONS
     _tokenizer_type: ClassVar[type[TokenizersBackend]] = TokenizersBackend
     _template_knows_video = True
     _default_tensor_type: str | None = None
+
     _saved_class: str | None = None
+    _caller_truncates = False  # Whether whoever calls it cuts the result to a length that it is not told.
 
     def __init__(self, *parts: Any, chat_template: Any, context_length: int | None) -> None:
         super().__init__(*parts, chat_template=chat_template)
@@ -95,6 +98,16 @@ class Processor(ProcessorMixin):
 
     def _extra_text_inputs(self, ids: list[int], token_types: list[int]) -> dict[str, list[int]]:
         return {}
+
+    @property
+    def _label_swaps(self) -> dict[int, int]:
+        """For a token that the template writes in an answer, the one that the model is to learn in its place."""
+        return {}
+
+    @property
+    def has_thinking_switch(self) -> bool:
+        """Whether `apply_chat_template` takes `enable_thinking`."""
+        return "enable_thinking" in self._template().variables
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Self:
@@ -211,7 +224,8 @@ class Processor(ProcessorMixin):
 
     def _template(self, name: str | None = None, escapes: bool = True) -> Template:
         stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
-        return Template(self._resolve_chat_template(name), self.tokenizer, self._markers if escapes else None, stand_in)
+        protected = (*self._markers, *self._delimiters) if escapes else None
+        return Template(self._resolve_chat_template(name), self.tokenizer, protected, stand_in)
 
     def _read_chats(
         self, chats: list[RenderedChat], images: Any, videos: Any, options: Options, must_fit: int | None = None
@@ -252,6 +266,7 @@ class Processor(ProcessorMixin):
         self, prompts: Sequence[str], media: list[list[MediaItem]], options: Options, must_fit: int | None = None
     ) -> list[Row]:
         """Measure every row, and only then draw any. A caller who cuts rows says how many characters `must_fit`."""
+        must_fit = 0 if self._caller_truncates else must_fit
         if "video_metadata" in options.video:
             media = with_metadata(media, options.video.pop("video_metadata"))
         for items in media:

@@ -104,11 +104,16 @@ def from_dataset(source: Any) -> Any:
     return source
 
 
-def escape_messages(messages: list[Message], control_tokens: frozenset[str]) -> list[Message]:
+def escape_messages(
+    messages: list[Message], control_tokens: frozenset[str], structural: frozenset[str]
+) -> list[Message]:
+    """An answer keeps the tokens that a model writes, such as boxes, and loses only the `structural` ones."""
     escaped = []
     for message in messages:
-        escaper = Escaper(control_tokens - ANSWER_MARKUP if message["role"] == "assistant" else control_tokens)
+        escaper = Escaper(structural - ANSWER_MARKUP if message["role"] == "assistant" else control_tokens)
         result = escaper.escape(message)
+        if "tool_calls" in message:  # Their arguments are data, often copied from a user or a tool.
+            result["tool_calls"] = Escaper(control_tokens - ANSWER_MARKUP).escape(message["tool_calls"])
         if isinstance(message.get("content"), list):
             result["content"] = []
             for is_text, run in groupby(message["content"], lambda item: item["type"] == "text"):

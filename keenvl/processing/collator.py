@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from keenvl.processing.base import Processor
+from keenvl.processing.bundled import as_installed
 from keenvl.processing.examples import name_row, read_example
 from keenvl.processing.media.limits import MediaError, require_positive
 from keenvl.processing.options import TEXT_OPTIONS, Options, given
@@ -17,6 +18,12 @@ from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.template import RENDERER_ARGUMENTS
 
 IGNORED = -100  # The label that transformers' losses skip.
+
+
+def swap_labels(labels: torch.Tensor, swaps: Mapping[int, int]) -> torch.Tensor:
+    for written, learned in swaps.items():
+        labels = labels.masked_fill(labels == written, learned)
+    return labels
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Collator:
         max_length: A longer row ends at its last answer token within this many, so no picture is ever cut.
             Without it, a row that exceeds the model's context is an error.
         pad_to_multiple_of: Rows are padded on the right, to the longest or the next multiple of this.
+        sanitize_control_tokens: False makes tokens of all the control tokens typed into messages.
         **options: Picture and video options and template variables, as `apply_chat_template` takes them.
     """
 
@@ -45,13 +53,15 @@ class Collator:
         *,
         max_length: int | None = None,
         pad_to_multiple_of: int | None = None,
+        sanitize_control_tokens: bool = True,
         **options: Any,
     ) -> None:
-        if not hasattr(processor, "_read_chats"):  # not isinstance: a bundle has its own copy of the class
+        if (installed := as_installed(processor)) is None:
             raise TypeError(f"Collator needs a processor from keenvl.AutoProcessor, not {type(processor).__name__}.")
         require_positive(max_length=max_length, pad_to_multiple_of=pad_to_multiple_of)
-        self.processor, self.options = processor, given(options)
+        self.processor, self.options = installed, given(options)
         self.max_length, self.pad_to_multiple_of = max_length, pad_to_multiple_of
+        self.sanitize_control_tokens = sanitize_control_tokens
         self._route(self.options)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
@@ -79,7 +89,8 @@ class Collator:
     def _encode(self, row: Mapping[str, Any]) -> _Encoded:
         processor, example = self.processor, read_example(row)
         variables, options = self._route(self.options | example.options)
-        chat = processor._template().render_example(example.messages, example.media, variables, example.first_trained)
+        template = processor._template(escapes=self.sanitize_control_tokens is not False)
+        chat = template.render_example(example.messages, example.media, variables, example.first_trained)
         # A row ends with its last answer, and `max_length` may end it as early as its first.
         must_fit = 0 if not chat.answers else chat.answers[0][0] if self.max_length else chat.answers[-1][1]
         [read] = processor._read_chats([chat], None, None, options, must_fit)
@@ -88,7 +99,7 @@ class Collator:
         is_answer = torch.tensor(inputs.pop("assistant_masks")[0], dtype=torch.bool)
         length = self._length(is_answer)
         tokens = {name: torch.tensor(values[:length]) for name, [values] in inputs.items()}
-        tokens["labels"] = tokens["input_ids"].where(is_answer[:length], IGNORED)
+        tokens["labels"] = swap_labels(tokens["input_ids"].where(is_answer[:length], IGNORED), processor._label_swaps)
         kept = torch.isin(tokens["input_ids"], torch.tensor([*processor._placeholder_ids])).sum()
         ends = accumulate(item.placeholders for item in read.media)
         return _Encoded(tokens, [item for item, end in zip(read.media, ends, strict=True) if end <= kept])

@@ -21,6 +21,7 @@ from keenvl.processing.timestamps import FONT_NAME, draw_timestamp, installed_fo
 
 IMAGE, IMAGE_START, IMAGE_END = "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_START|>", "<|IMAGE_END|>"
 VIDEO, VIDEO_START, VIDEO_END = "<|VIDEO_PLACEHOLDER|>", "<|VIDEO_START|>", "<|VIDEO_END|>"
+END_OF_TURN = "<|end_of_sentence|>"
 
 # The published files say 6144 tokens, but the publisher's processor overrides that with its own default of 6177.
 PUBLISHED_MAX_PIXELS = 6144 * 28 * 28
@@ -48,6 +49,7 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         IMAGE: "image",
         VIDEO: "video",
     }
+    _delimiters = (IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END)
     _page_separator = IMAGE_END + IMAGE_START
     _video_options = GridProcessor._video_options | {"draw_on_frames"}
     _spread = Clip.span_starts
@@ -73,8 +75,9 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
             for token in tokens
         }
         # Published as ordinary tokens, these would survive `skip_special_tokens`.
-        visual = (IMAGE, IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END)
-        tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in visual])
+        tokenizer.add_tokens(
+            [AddedToken(token, special=True, normalized=False) for token in (IMAGE, *self._delimiters)]
+        )
 
     @classmethod
     def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
@@ -107,6 +110,12 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
     @property
     def model_input_names(self) -> list[str]:
         return [*super().model_input_names, "moe_mm_token_type_ids"]
+
+    @property
+    def _label_swaps(self) -> dict[int, int]:
+        """The template closes an answer with a token that generation does not stop on. Baidu's trainer swaps it too."""
+        written, stop = self.tokenizer.backend_tokenizer.token_to_id(END_OF_TURN), self.tokenizer.eos_token_id
+        return {} if written is None or stop is None else {written: stop}
 
     def _companion_files(self) -> list[Path]:
         return [*super()._companion_files(), Path(self.video_processor.font)]

@@ -29,6 +29,7 @@ def read_example(row: Any) -> Example:
     conversation, first_trained = _conversation(row)
     messages, media = split_media(conversation)
     _check_turns(conversation, messages, first_trained)
+    messages = without_null_arguments(messages)
 
     sources = {kind: _sources(row, kind) for kind in ("image", "video")}
     unplaced = [kind for kind in sources if not any(item.kind == kind and item.source is None for item in media)]
@@ -41,6 +42,20 @@ def read_example(row: Any) -> Example:
 
     options = given({**_parsed(row, "chat_template_kwargs", dict), "tools": _parsed(row, "tools", list) or None})
     return Example(messages, media, first_trained, options)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of the others in its column, with None for their values."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def without_null_arguments(messages: list[Message]) -> list[Message]:
+    return [
+        message | {"tool_calls": without_nulls(message["tool_calls"])} if "tool_calls" in message else message
+        for message in messages
+    ]
 
 
 def name_row(row: Any, index: int) -> str:
@@ -137,7 +152,7 @@ def _parsed(row: Mapping[str, Any], column: str, kind: type) -> Any:
     """Arrow cannot hold objects of differing shapes, so datasets keep these columns as JSON strings."""
     value = row.get(column) or kind()
     try:
-        value = json.loads(value) if isinstance(value, str) else value
+        value = json.loads(value) if isinstance(value, str) else without_nulls(value)
     except json.JSONDecodeError as error:
         raise ValueError(f"`{column}` is not valid JSON: {error}.") from None
     if not isinstance(value, kind):

@@ -28,6 +28,7 @@ class Qwen3VLProcessor(GridProcessor):
         START + video_token + END: "video",
         video_token: "video",
     }
+    _delimiters = (START, END)
     _page_separator = END + START
     _video_options = GridProcessor._video_options | {"cap_pixels_per_frame", "max_video_tokens"}
     _tokenizer_type = Qwen2Tokenizer

@@ -26,6 +26,7 @@ class Idefics3Processor(StillsProcessor):
 
     image_token = "<image>"
     _markers: ClassVar[dict[str, Kind]] = {"<image>": "image", "<video>": "video"}
+    _delimiters = (EDGE, OVERVIEW)
     _image_options = PIXEL_OPTIONS | {"do_image_splitting", "max_image_size"}
     _video_options = _image_options | FRAME_OPTIONS
     _frame_options: ClassVar[dict[str, Any]] = {"do_image_splitting": False}

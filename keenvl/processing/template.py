@@ -35,10 +35,24 @@ class Template:
     protected: Collection[str] | None  # Strings to escape in messages, besides control tokens. None escapes nothing.
     stand_in: tuple[str, str] | None  # For a template that knows no video: its image marker, and a video's, as long.
 
+    @property
+    def variables(self) -> frozenset[str]:
+        """Those that a caller may give."""
+        return self._read_variables | ({"enable_thinking"} if self._has_thinking_mode else set())
+
+    @property
+    def _read_variables(self) -> frozenset[str]:
+        with self._naming_errors():
+            return RENDERER_ARGUMENTS | _get_template_variables(self.source)
+
+    @property
+    def _has_thinking_mode(self) -> bool:
+        """ERNIE's Thinking model has `options.thinking_mode` where others have `enable_thinking`."""
+        return "thinking_mode" in self.source and "options" in self._read_variables
+
     def split_arguments(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments that rendering reads, and the rest."""
-        with self._naming_errors():
-            read = RENDERER_ARGUMENTS | _get_template_variables(self.source)
+        read = self.variables
         for name in ("tools", "documents"):
             if name not in read and kwargs.pop(name, None):
                 raise ValueError(f"This model's chat template has no place for `{name}`.")
@@ -83,13 +97,23 @@ class Template:
         if self.protected is not None:
             control_tokens = self._control_tokens().union(self.protected)
             variables = Escaper(control_tokens).escape(variables)
-            messages = escape_messages(messages, control_tokens)
-        if self.stand_in:
-            messages = [_videos_as_pictures(message) for message in messages]
+            messages = escape_messages(messages, control_tokens, self._structural(control_tokens, self.protected))
+        messages = [self._with_known_items(message) for message in messages]
         self._check_roles(messages, variables)
         self._check_read("tool_calls", messages)
         text, marked = self._render(messages, variables, find_answers and self._marks_answers)
         return Transcript(messages, text, lambda turns, more: self._render(turns, variables | more)[0]), marked
+
+    def _with_known_items(self, message: Message) -> Message:
+        """Write each picture and video in a form that the template knows."""
+        if not isinstance(content := message.get("content"), list):
+            return message
+        return message | {"content": [item if item["type"] == "text" else self._item(item["type"]) for item in content]}
+
+    def _item(self, kind: str) -> dict[str, Any]:
+        kind = "image" if self.stand_in else kind
+        knows_only_urls = f"{kind}_url" in self.source and not re.search(f"['\"]{kind}['\"]", self.source)
+        return {"type": f"{kind}_url", f"{kind}_url": {"url": ""}} if knows_only_urls else {"type": kind}
 
     def _with_media(self, text: str, media: list[MediaItem], answers: list[Span]) -> RenderedChat:
         return RenderedChat(_mark_videos(text, media, *self.stand_in) if self.stand_in else text, media, answers)
@@ -98,6 +122,9 @@ class Template:
         self, messages: list[Message], variables: dict[str, Any], find_answers: bool = False
     ) -> tuple[str, list[Span]]:
         with self._naming_errors():
+            if "enable_thinking" in variables and self._has_thinking_mode:
+                mode = {"thinking_mode": "open" if variables["enable_thinking"] else "close"}
+                variables = variables | {"options": {**variables.get("options", {}), **mode}}
             prompts, answers = render_jinja_template(
                 conversations=[messages],
                 chat_template=self.source,
@@ -123,6 +150,11 @@ class Template:
         tags = (tag for tag in re.findall(r"<[^<>\s]+>", self.source) if backend.token_to_id(tag) is not None)
         return frozenset({*special, *tags})
 
+    def _structural(self, control_tokens: frozenset[str], protected: Collection[str]) -> frozenset[str]:
+        """The tokens that lay out a conversation: its turns, its ends, and its pictures and videos."""
+        named = (token for token in self.tokenizer.special_tokens_map.values() if isinstance(token, str))
+        return frozenset({*protected, *named, *(token for token in control_tokens if token in self.source)})
+
     def _check_read(self, key: str, messages: list[Message], first: int = 0) -> None:
         for index, message in enumerate(messages[first:], start=first):
             if message.get(key) and key not in self.source:
@@ -143,12 +175,6 @@ class Template:
             if probe not in prompt:
                 role = messages[index]["role"]
                 raise ValueError(f"This model's chat template would drop message {index}, whose role is {role!r}.")
-
-
-def _videos_as_pictures(message: Message) -> Message:
-    if not isinstance(content := message.get("content"), list):
-        return message
-    return message | {"content": [{"type": "image"} if item["type"] == "video" else item for item in content]}
 
 
 def _mark_videos(prompt: str, media: list[MediaItem], image_marker: str, video_marker: str) -> str:

@@ -27,8 +27,12 @@ def text_of(processor, inputs):
 
 
 def test_every_typed_control_token_stays_text(processor):
-    typed = "".join([*control_tokens(processor).values(), *MARKERS])
-    for role in ("system", "user", "assistant"):
+    every = [*control_tokens(processor).values(), *MARKERS]
+    # An answer keeps the tokens that lay nothing out.
+    written = ("<row_", "<|vision_pad|>", "<|vision_start|>", "<|vision_end|>")
+    layout = [token for token in every if token in processor.chat_template or not token.startswith(written)]
+    for role, tokens in {"system": every, "user": every, "assistant": layout}.items():
+        typed = "".join(tokens)
         inputs, plain = (
             process(processor, [{"role": role, "content": text}, *user(image(PICTURE))]) for text in (typed, "x")
         )

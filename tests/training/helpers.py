@@ -13,6 +13,7 @@ from tests.support.tiny import picture, turn
 
 ROOT = Path(__file__).parents[2]
 ANSWERS = ["81.50.", "The quick brown fox jumps over the lazy dog in 3.5 seconds.", "Hello world!", "The total is 5."]
+BOX = "<|box_start|>"
 # SGD, since Adam and clipping would both hide a gradient that is wrongly scaled.
 SETTINGS = {
     "optim": "sgd",
@@ -48,6 +49,30 @@ def rows(form="messages", pictures=(1, 0, 0, 2)):
 
 def exchange(*question, reply="The total is 81.50."):
     return {"messages": [turn(*question), answer(reply)]}
+
+
+def with_box_token(tiny):
+    """A processor that has BOX as a special token, and its id."""
+    processor = keenvl.AutoProcessor.from_pretrained(tiny.folder)
+    processor.tokenizer.add_tokens([BOX], special_tokens=True)
+    return processor, processor.tokenizer.convert_tokens_to_ids(BOX)
+
+
+def with_tools(tiny):
+    """A processor whose template writes the tools, and each call's arguments."""
+    calls = "{%- for call in turn.tool_calls or () -%}{{ call.arguments | tojson }}{%- endfor -%}"
+    template = tiny.processor.chat_template.replace("{%- for item in", calls + "{%- for item in")
+    return keenvl.AutoProcessor.from_pretrained(tiny.folder, chat_template="{{ (tools or []) | tojson }}" + template)
+
+
+def tool_rows():
+    return [
+        {
+            "messages": [{"role": "user", "content": "Go"}, answer("") | {"tool_calls": [{"arguments": arguments}]}],
+            "tools": [{"parameters": dict.fromkeys(arguments, "any")}],
+        }
+        for arguments in ({"at": {"x": 1}, "path": [1, None]}, {"at": {"y": 2}, "turn": 90})
+    ]
 
 
 def attention_lora(**options):

@@ -9,14 +9,14 @@ import torch
 import transformers
 
 import keenvl
-from tests.processing.helpers import blank_pdf
+from tests.processing.helpers import blank_pdf, render
 from tests.support.processor_files import QWEN_TEMPLATE
 from tests.support.tiny import picture, turn, video
-from tests.training.helpers import answer, exchange, rows
+from tests.training.helpers import BOX, answer, exchange, rows, tool_rows, with_box_token, with_tools
 
-# What each family's template writes before and after an answer, once generation has been prompted.
+# What each family learns before and after an answer, once generation has been prompted.
 AROUND = {
-    "ernie": ("", "<|end_of_sentence|>"),
+    "ernie": ("", "</s>"),
     "smolvlm": (" ", "<end_of_utterance>"),
     "qwen3_vl": ("", "<|im_end|>"),
     "qwen3_vl_moe": ("", "<|im_end|>"),
@@ -40,6 +40,11 @@ def learned(processor, batch, row=0):
     return [processor.decode(list(run)) for is_learned, run in runs if is_learned]
 
 
+def end_of_turn(tiny):
+    """What the template writes, which for ERNIE is not what generation stops on."""
+    return "<|end_of_sentence|>" if tiny.family == "ernie" else AROUND[tiny.family][1]
+
+
 def with_template(tiny_of, template):
     return keenvl.AutoProcessor.from_pretrained(tiny_of("qwen3_vl").folder, chat_template=template)
 
@@ -57,7 +62,9 @@ def test_labels_are_on_the_answers_alone(tiny):
     written = [text.join(AROUND[tiny.family]) for text in ("<b>5</b>", "Total?", "")]
     assert [learned(tiny.processor, batch, row) for row in range(3)] == [written[:2], written[1:2], written[2:]]
     is_learned = batch["labels"] != -100
-    assert torch.equal(batch["labels"][is_learned], batch["input_ids"][is_learned])
+    is_stop = batch["labels"] == tiny.processor.tokenizer.eos_token_id
+    assert torch.equal(batch["labels"][is_learned & ~is_stop], batch["input_ids"][is_learned & ~is_stop])
+    assert tiny.processor.decode(batch["input_ids"][is_stop]) == end_of_turn(tiny) * 4
     assert batch["attention_mask"][is_learned].all() and batch["attention_mask"][:, 0].all()
     assert batch["input_ids"].shape[1] % 8 == 0
     assert tiny.model(**batch).loss.isfinite()
@@ -86,8 +93,53 @@ def test_an_answer_follows_the_tokens_that_generate_is_given(tiny, reply):
 
 def test_a_thought_is_learned_from_where_the_prompt_opens_it(ernie):
     batch = keenvl.Collator(ernie.processor)([exchange("Total?", reply="<think>\nAdd.\n</think>\n\n5")])
-    assert learned(ernie.processor, batch) == ["\nAdd.\n</think>\n\n5<|end_of_sentence|>"]
+    assert learned(ernie.processor, batch) == ["\nAdd.\n</think>\n\n5</s>"]
     assert ernie.processor.decode(batch["input_ids"][0]).count("<think>") == 1
+
+
+def test_the_thinking_models_own_switch(ernie):
+    template = ernie.processor.chat_template.replace(
+        "enable_thinking | default(true)", "not (options is defined and options.thinking_mode == 'close')"
+    )
+    processor, row = keenvl.AutoProcessor.from_pretrained(ernie.folder, chat_template=template), exchange("Total?")
+    assert_same(keenvl.Collator(processor)([row]), keenvl.Collator(ernie.processor)([row]))
+    assert processor.has_thinking_switch
+    question = row["messages"][:1]
+    for thinks, mode in [(True, "open"), (False, "close")]:
+        expected = render(ernie.processor, question, enable_thinking=thinks)
+        assert render(processor, question, enable_thinking=thinks) == expected
+        assert render(processor, question, options={"thinking_mode": mode}) == expected
+
+
+def test_a_template_that_knows_only_the_url_items(ernie):
+    template = ernie.processor.chat_template.replace("'image', ", "'none', ").replace("'video', ", "'none', ")
+    processor = keenvl.AutoProcessor.from_pretrained(ernie.folder, chat_template=template)
+    row = exchange(picture(60, 90), video(), "Total?")
+    assert_same(keenvl.Collator(processor)([row]), keenvl.Collator(ernie.processor)([row]))
+
+
+def test_an_answer_is_learned_with_its_special_tokens_and_a_question_stays_text(tiny):
+    processor, box = with_box_token(tiny)
+    row = exchange(BOX, reply=f"{BOX}5{processor.image_token}{end_of_turn(tiny)}")
+    batch = keenvl.Collator(processor)([row])
+    assert (batch["input_ids"] == box).sum() == (batch["labels"] == box).sum() == 1
+    assert processor.image_token_id not in batch["input_ids"]
+    assert (batch["labels"] == processor.tokenizer.eos_token_id).sum() == 1
+    trusting = keenvl.Collator(processor, sanitize_control_tokens=False)
+    assert (trusting([exchange(BOX, reply=BOX)])["input_ids"] == box).sum() == 2
+
+
+def test_the_nulls_that_arrow_pads_tools_with_are_not_learned(tiny):
+    from datasets import Dataset
+
+    processor, data = with_tools(tiny), tool_rows()
+    padded = Dataset.from_list(data).to_list()
+    assert None in padded[0]["messages"][1]["tool_calls"][0]["arguments"].values()
+    batch = keenvl.Collator(processor)(padded)
+    assert_same(batch, keenvl.Collator(processor)(data))
+    assert '{"at": {"x": 1}, "path": [1, null]}' in learned(processor, batch)[0]
+    data[0]["messages"][1]["tool_calls"][0]["arguments"] = '{"at": null}'
+    assert "null" in learned(processor, keenvl.Collator(processor)(data))[0]
 
 
 def test_a_template_that_rewrites_earlier_answers(tiny_of):
@@ -121,7 +173,7 @@ def test_assistant_masks_need_no_marks(tiny):
     )
     labels = inputs["input_ids"].where(inputs["assistant_masks"].bool(), -100)
     assert [text.strip() for text in learned(tiny.processor, {"labels": labels})] == [
-        text + AROUND[tiny.family][1] for text in "AB"
+        text + end_of_turn(tiny) for text in "AB"
     ]
 
 
@@ -233,6 +285,12 @@ def test_a_bad_row_is_named(ernie, row, message):
 def test_a_row_without_an_id_is_quoted(ernie):
     with pytest.raises(ValueError, match=r"^Row 1 of the batch \('Total\?' ... '5'\): .*no such file"):
         keenvl.Collator(ernie.processor)([PLAIN, PLAIN | {"image": "nowhere.png"}])
+
+
+def test_a_bundles_processor_needs_none_of_todays_private_methods(ernie):
+    bundled = type("Ernie4_5_VLProcessor", (), {"__module__": "transformers_modules.old.keenvl__processing__ernie"})()
+    vars(bundled).update(vars(ernie.processor))
+    assert_same(keenvl.Collator(bundled)(rows()), keenvl.Collator(ernie.processor)(rows()))
 
 
 def test_bad_arguments(tiny_of):
