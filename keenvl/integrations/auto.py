@@ -16,7 +16,9 @@ from keenvl.integrations.families import FAMILIES, config_classes, model_classes
 from keenvl.integrations.json_files import install_readers, remove_readers
 from keenvl.integrations.lora import DECODER_LINEARS, default_targets
 from keenvl.integrations.pipeline import install_pipeline, remove_pipeline
-from keenvl.integrations.trl import adapt_trl
+from keenvl.integrations.seq2seq import SEQ2SEQ_WRAPPERS
+from keenvl.integrations.trl import TRL_WRAPPERS
+from keenvl.integrations.wrapping import wrap_on_import
 
 _WITHOUT_LORA_DEFAULTS = {config.model_type for config in model_classes()} - default_targets().keys()
 
@@ -50,7 +52,7 @@ def register() -> None:
         default_targets()[model_type] = DECODER_LINEARS
     install_readers()
     install_pipeline()
-    adapt_trl()
+    wrap_on_import({**TRL_WRAPPERS, **SEQ2SEQ_WRAPPERS})
 
 
 def unregister() -> None:

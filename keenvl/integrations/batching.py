@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids")
+PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids")
 
 
 def _concatenate(tensors: list[Tensor]) -> Tensor:
@@ -25,7 +25,7 @@ def merge_inputs(items: Sequence[Mapping[str, Tensor]], pad_token_id: int) -> di
     width = max(item["input_ids"].shape[1] for item in items)
     merged = {}
     for name in dict.fromkeys(name for item in items for name in item):
-        if name in _PER_TOKEN:
+        if name in PER_TOKEN:
             filler = pad_token_id if name == "input_ids" else 0
             rows = [F.pad(item[name], (width - item[name].shape[1], 0), value=filler) for item in items]
             merged[name] = torch.cat(rows)

@@ -1,22 +1,25 @@
-"""Three look-ups in TRL's trainers that go past the Auto classes, and so past keenvl.
+"""What TRL's trainers do past the Auto classes and the processor, and so past keenvl.
 
 Given a name, they load the class in `transformers` that the config names, which misreads the published ERNIE files.
-Their default processor is the one that the files name, which for LightOnOCR is Pixtral's. And SFTTrainer refuses
-`assistant_only_loss` for a template that it does not know. TRL has no hook for these, so they are wrapped once it is
-imported. For a checkpoint that is not ours, each does what it did.
+Their default processor is the one that the files name, which for LightOnOCR is Pixtral's. SFTTrainer refuses
+`assistant_only_loss` for a template that it does not know, and makes labels itself. TRL has no hook for these, so they
+are wrapped once it is imported. For a checkpoint that is not ours, each does what it did.
 """
 
+import copy
 import functools
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.pipeline import is_ours
+from keenvl.integrations.wrapping import Wrappers
+from keenvl.processing.bundled import as_installed
+from keenvl.processing.collator import swap_labels
+from keenvl.processing.examples import without_null_arguments, without_nulls
 
 
 def _is_our_checkpoint(name: str, options: dict[str, Any]) -> bool:
@@ -53,40 +56,69 @@ def _keeping_our_templates(find_template: Callable[..., Any]) -> Callable[..., A
     return wrapped
 
 
+def _swap_row_labels(row: dict[str, Any], swaps: dict[int, int]) -> dict[str, Any]:
+    return {"labels": swap_labels(torch.as_tensor(row["labels"]), swaps).tolist()}
+
+
+def _preparing_our_labels(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    """For rows of text, which are labelled before they reach a collator. Labels that the user made are left alone."""
+
+    @functools.wraps(prepare)
+    def wrapped(trainer: Any, dataset: Any, processing_class: Any, *args: Any, **options: Any) -> Any:
+        prepared = prepare(trainer, dataset, processing_class, *args, **options)
+        processor = as_installed(processing_class)
+        if processor is None or not processor._label_swaps or "labels" in next(iter(dataset), {}):
+            return prepared
+        return prepared.map(_swap_row_labels, fn_kwargs={"swaps": processor._label_swaps})
+
+    return wrapped
+
+
+def _tokenizing_without_nulls(tokenize: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(tokenize)
+    def wrapped(processor: Any, text: Any, **options: Any) -> Any:
+        if is_ours(processor) and isinstance(text, list):
+            text, options = without_null_arguments(text), options | {"tools": without_nulls(options.get("tools"))}
+        return tokenize(processor, text, **options)
+
+    return wrapped
+
+
+def _collating_our_rows(collate: Callable[..., Any]) -> Callable[..., Any]:
+    """For the collators of rows with pictures."""
+
+    @functools.wraps(collate)
+    def wrapped(collator: Any, examples: list[dict[str, Any]]) -> Any:
+        if (processor := as_installed(collator.processor)) is None:
+            return collate(collator, examples)
+        collator = copy.copy(collator)
+        collator.processor = copy.copy(processor)
+        collator.processor._caller_truncates = collator.max_length is not None
+        batch = collate(collator, [_row_without_nulls(row) for row in examples])
+        if "labels" in batch:
+            batch["labels"] = swap_labels(batch["labels"], processor._label_swaps)
+        return batch
+
+    return wrapped
+
+
+def _row_without_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    columns = [name for name in _CONVERSATION_COLUMNS if isinstance(row.get(name), list)]
+    return row | {name: without_null_arguments(row[name]) for name in columns}
+
+
+_CONVERSATION_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _LOADERS = {"create_model_from_path": _loading_our_models, "AutoProcessor": _loading_our_processors}
-# By module, what is wrapped in it.
-WRAPPERS: dict[str, dict[str, Any]] = {
-    "trl.trainer.sft_trainer": _LOADERS | {"get_training_chat_template": _keeping_our_templates},
-    **{f"trl.trainer.{method}_trainer": _LOADERS for method in ("dpo", "grpo", "kto", "rloo")},
+_OFFLINE = _LOADERS | {"_tokenize": _tokenizing_without_nulls}
+TRL_WRAPPERS: Wrappers = {
+    "trl.trainer.sft_trainer": {
+        **_OFFLINE,
+        "get_training_chat_template": _keeping_our_templates,
+        "SFTTrainer._prepare_dataset": _preparing_our_labels,
+        "DataCollatorForVisionLanguageModeling.torch_call": _collating_our_rows,
+    },
+    "trl.trainer.dpo_trainer": {**_OFFLINE, "DataCollatorForVisionPreference.torch_call": _collating_our_rows},
+    "trl.trainer.kto_trainer": {**_OFFLINE, "DataCollatorForVisionUnpairedPreference.torch_call": _collating_our_rows},
+    "trl.trainer.grpo_trainer": _LOADERS,
+    "trl.trainer.rloo_trainer": _LOADERS,
 }
-
-
-def _adapt(module: ModuleType) -> None:
-    if not vars(module).get("_adapted_by_keenvl"):
-        wrappers = WRAPPERS[module.__name__].items()
-        wrapped = {name: wrap(vars(module)[name]) for name, wrap in wrappers if name in vars(module)}
-        vars(module).update(wrapped, _adapted_by_keenvl=True)
-
-
-class _AdaptingLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _adapt(module)
-
-
-class _Finder:
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in WRAPPERS else None
-        if spec is None or not isinstance(spec.loader, SourceFileLoader):
-            return None
-        spec.loader = _AdaptingLoader(name, spec.loader.path)
-        return spec
-
-
-def adapt_trl() -> None:
-    """Now if TRL is loaded, or else when it is. Importing it here would add seconds to `import keenvl`."""
-    for name in WRAPPERS.keys() & sys.modules.keys():
-        _adapt(sys.modules[name])
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)

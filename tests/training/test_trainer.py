@@ -1,10 +1,21 @@
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import keenvl
-from tests.support.tiny import FAMILIES
-from tests.training.helpers import SETTINGS, adapted, assert_same_weights, attention_lora, losses, rows, trainer_for
+from tests.processing.helpers import process
+from tests.support.tiny import FAMILIES, picture, turn
+from tests.training.helpers import (
+    ANSWERS,
+    SETTINGS,
+    adapted,
+    answer,
+    assert_same_weights,
+    attention_lora,
+    losses,
+    rows,
+    trainer_for,
+)
 
 
 def load(tiny, with_lora, **options):
@@ -43,6 +54,24 @@ def test_evaluation_gets_the_loss_and_the_logits(ernie, tmp_path):
     expected, real = ernie.stock(**batch), batch["attention_mask"].bool()
     assert result.metrics["test_loss"] == pytest.approx(expected.loss.item(), abs=1e-5)
     torch.testing.assert_close(torch.from_numpy(result.predictions)[real], expected.logits[real], atol=1e-4, rtol=0)
+
+
+def test_predicting_with_generate_is_not_shown_the_answers(tiny, tmp_path):
+    prompts = [[turn(picture(60, 90), "Total?")], [turn("Hi"), answer("Hello"), turn(picture(120, 60), "And now?")]]
+    data = [{"messages": [*prompt, answer(text)]} for prompt, text in zip(prompts, ANSWERS, strict=False)]
+    settings = Seq2SeqTrainingArguments(
+        str(tmp_path), remove_unused_columns=False, predict_with_generate=True, **SETTINGS
+    )
+    collator = keenvl.Collator(tiny.processor)
+    trainer = Seq2SeqTrainer(tiny.load(), settings, data_collator=collator, processing_class=tiny.processor)
+    result = trainer.predict(data, max_new_tokens=4)
+
+    assert result.metrics["test_loss"] == pytest.approx(tiny.stock(**collator(data)).loss.item(), abs=1e-5)
+    options = {"enable_thinking": False} if tiny.processor.has_thinking_switch else {}
+    for prompt, text, predicted, gold in zip(prompts, ANSWERS, result.predictions, result.label_ids, strict=False):
+        inputs = process(tiny.processor, prompt, **options)
+        assert predicted.tolist() == tiny.stock.generate(**inputs, max_new_tokens=4)[0, -4:].tolist()
+        assert tiny.processor.decode(gold[gold != -100], skip_special_tokens=True).strip() == text
 
 
 @pytest.mark.parametrize("form", ["messages", "completion"])

@@ -1,5 +1,10 @@
+import importlib
+import inspect
 import math
+import operator
+import re
 import sys
+import types
 
 import pytest
 import torch
@@ -9,9 +14,23 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer import sft_trainer
 
 import keenvl
-from keenvl.integrations.trl import WRAPPERS
+from keenvl.integrations.trl import TRL_WRAPPERS
+from keenvl.integrations.wrapping import wrap_on_import
+from tests.processing.helpers import blank_pdf
 from tests.support.tiny import turn
-from tests.training.helpers import SETTINGS, assert_same_weights, attention_lora, losses, rows, trainer_for
+from tests.training.helpers import (
+    BOX,
+    SETTINGS,
+    answer,
+    assert_same_weights,
+    attention_lora,
+    losses,
+    rows,
+    tool_rows,
+    trainer_for,
+    with_box_token,
+    with_tools,
+)
 
 MODULE = sft_trainer.__name__
 
@@ -21,6 +40,17 @@ def sft(tiny, folder, data, lora=False, collator=None, **settings):
     config = SFTConfig(str(folder), **SETTINGS | {"router_aux_loss_coef": 0.0} | settings)
     peft_config = attention_lora() if lora else None
     return SFTTrainer(str(tiny.folder), config, collator, Dataset.from_list(data), peft_config=peft_config)
+
+
+def is_wrapped(module, path):
+    value = operator.attrgetter(path)(module)
+    return value.__module__.startswith("keenvl") or value.__code__.co_filename.endswith("integrations/trl.py")
+
+
+def first_batch(tiny, processor, folder, data, **settings):
+    config = SFTConfig(str(folder), **SETTINGS | settings)
+    trainer = SFTTrainer(tiny.load(), config, train_dataset=Dataset.from_list(data), processing_class=processor)
+    return next(iter(trainer.get_train_dataloader()))
 
 
 @pytest.mark.parametrize(("form", "lora"), [("messages", False), ("completion", True)])
@@ -37,6 +67,66 @@ def test_pictures_train_on_trls_own_collator(tiny, form, lora, tmp_path):
     first, second = losses(trainer)
     assert first == pytest.approx(tiny.stock(**batch).loss.item(), abs=1e-5)
     assert second < first
+
+
+@pytest.mark.parametrize("road", ["ours", "messages", "completion", "text", "packed", "streamed"])
+def test_a_fine_tuned_ernie_ends_its_answer(ernie, road, tmp_path):
+    question, images = [{"role": "user", "content": "Total?"}], {"images": rows()[0]["images"]}
+    row = {"messages": [*question, answer("<think>\n\n</think>\n\n42")]}
+    if road == "completion":
+        row = {"prompt": question, "completion": row["messages"][1:]}
+    if road in ("ours", "messages", "completion"):
+        row, question = row | images, [turn({"type": "image", "image": images["images"][0]}, "Total?")]
+    settings = SETTINGS | {"optim": "adamw_torch", "learning_rate": 5e-3, "max_steps": 15, "logging_steps": 15}
+    settings |= {"per_device_train_batch_size": 1, "packing": road == "packed"}
+    data, collator = Dataset.from_list([row] * 15), None
+    if road == "ours":
+        collator = keenvl.Collator(ernie.processor)
+        settings |= {"remove_unused_columns": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    data = data.to_iterable_dataset() if road == "streamed" else data
+    trainer = SFTTrainer(str(ernie.folder), SFTConfig(str(tmp_path), max_length=64, **settings), collator, data)
+    trainer.train()
+
+    inputs = ernie.processor.apply_chat_template(
+        question,
+        add_generation_prompt=True,
+        enable_thinking=False,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    # The checkpoint's own stop token. TRL adds the template's to the model in memory, which an adapter does not save.
+    stops = {"eos_token_id": ernie.model.generation_config.eos_token_id, "suppress_tokens": None}
+    tokens = trainer.model.eval().generate(**inputs, **stops, max_new_tokens=8)
+    assert ernie.processor.decode(tokens[0, inputs["input_ids"].shape[1] :]) == "42</s>"
+
+
+@pytest.mark.parametrize("pictures", [True, False])
+def test_trls_collators_learn_special_tokens_and_no_padded_nulls(tiny, pictures, tmp_path):
+    images = {"images": rows()[0]["images"]} if pictures else {}
+    processor, box = with_box_token(tiny)
+    row = {"messages": [{"role": "user", "content": BOX}, answer(BOX)]}
+    assert (first_batch(tiny, processor, tmp_path, [row | images])["labels"] == box).sum() == 1
+
+    processor = with_tools(tiny)
+    text = processor.decode(
+        first_batch(tiny, processor, tmp_path, [row | images for row in tool_rows()])["input_ids"][1]
+    )
+    assert '{"at": {"y": 2}, "turn": 90}' in text and "null" not in text
+
+
+def test_a_prompt_that_trl_truncates_is_not_refused_for_its_length(tiny):
+    processor = keenvl.AutoProcessor.from_pretrained(tiny.folder, context_length=200)
+    row = {
+        "images": [blank_pdf(1, 30, 30)],
+        "prompt": [{"role": "user", "content": "5" * 200}],
+        "completion": [answer("5")],
+    }
+    collator = sft_trainer.DataCollatorForVisionLanguageModeling(processor, max_length=200)
+    assert collator([row])["input_ids"].shape == (1, 200)
+    collator.max_length = None
+    with pytest.raises(ValueError, match="context holds 200"):
+        collator([row])
 
 
 def test_stale_routes_of_the_right_width_are_not_followed(ernie, tmp_path):
@@ -86,11 +176,28 @@ def test_trl_is_adapted_whichever_is_imported_first(first, monkeypatch):
     monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if "keenvl" not in repr(finder)])
     for step in [keenvl.register, lambda: __import__(MODULE)][:: 1 if first == "keenvl" else -1]:
         step()
-    fresh = vars(sys.modules[MODULE])
-    assert fresh["SFTTrainer"] is not SFTTrainer
-    for name in WRAPPERS[MODULE]:
-        assert name in fresh["SFTTrainer"].__init__.__code__.co_names
-        assert hasattr(fresh[name], "__wrapped__") or fresh[name].__module__.startswith("keenvl")
+    assert sys.modules[MODULE].SFTTrainer is not SFTTrainer
+    assert all(is_wrapped(sys.modules[MODULE], path) for path in TRL_WRAPPERS[MODULE])
+
+
+@pytest.mark.parametrize("name", TRL_WRAPPERS)
+def test_trl_still_has_and_uses_every_name_that_is_wrapped(name):
+    module = importlib.import_module(name)
+    for path in TRL_WRAPPERS[name]:
+        assert is_wrapped(module, path)
+        used = path.removesuffix(".torch_call").rpartition(".")[2]
+        assert re.search(rf"(= |self\.){used}\b", inspect.getsource(module))
+
+
+def test_a_name_that_is_gone_is_reported_and_the_rest_are_wrapped(monkeypatch):
+    module = types.ModuleType("trainers")
+    module.count = 1
+    monkeypatch.setitem(sys.modules, "trainers", module)
+    monkeypatch.setattr("keenvl.integrations.wrapping._wanted", {})
+    with pytest.warns(RuntimeWarning) as caught:
+        wrap_on_import({"trainers": dict.fromkeys(["load", "Gone.call", "count"], str)})
+    assert [str(warning.message).split()[3] for warning in caught] == ["trainers.load,", "trainers.Gone.call,"]
+    assert module.count == "1"
 
 
 def test_unregistering_gives_trl_its_own_classes_back(tiny_of, tmp_path):
