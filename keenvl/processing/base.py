@@ -7,18 +7,17 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 import transformers
-from PIL import Image
 from transformers import BatchFeature, ProcessorMixin, TokenizersBackend
 
 from keenvl.bundling import bundle_after_saving
 from keenvl.processing.answers import Span
+from keenvl.processing.arrays import Picture, as_given, for_8_bits, in_stated_layout, size_of
 from keenvl.processing.chat import Kind, MediaItem
 from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
 from keenvl.processing.layout import as_list, fill_in, flatten, pair_up, with_metadata
@@ -29,12 +28,22 @@ from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_
 from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.sources import rereadable
 from keenvl.processing.media.video import check_sampling, open_clip
-from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, Options, check_known, given, route, take
+from keenvl.processing.options import (
+    FIXED_OPTIONS,
+    FRAME_OPTIONS,
+    PIXEL_OPTIONS,
+    SOURCE_OPTIONS,
+    TOKENIZER_OPTIONS,
+    Options,
+    check_known,
+    given,
+    route,
+    take,
+)
 from keenvl.processing.rows import ProcessedMedia, Row, text_inputs, truncation_length
 from keenvl.processing.template import RenderedChat, Template
 from keenvl.processing.text import encode
 
-TOKENIZER_OPTIONS = ("model_max_length", "padding_side", "truncation_side")
 # `pipeline` and the Auto classes hand a processor the model's arguments too.
 MODEL_OPTIONS = frozenset(
     {
@@ -86,7 +95,7 @@ class Processor(ProcessorMixin):
         """The tokens that `_read_picture` writes for a picture of this size."""
         raise NotImplementedError
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+    def _read_picture(self, image: Picture, options: Mapping[str, Any]) -> ProcessedMedia:
         raise NotImplementedError
 
     def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[ProcessedMedia]:
@@ -105,6 +114,10 @@ class Processor(ProcessorMixin):
         return {}
 
     @property
+    def _fixed_options(self) -> dict[str, Any]:
+        return FIXED_OPTIONS
+
+    @property
     def has_thinking_switch(self) -> bool:
         """Whether `apply_chat_template` takes `enable_thinking`."""
         return "enable_thinking" in self._template().variables
@@ -114,8 +127,9 @@ class Processor(ProcessorMixin):
         """Load from a folder or the Hub. None of the checkpoint's code is run, whatever `trust_remote_code` says.
 
         Args:
-            **kwargs: Hub options (`revision`, `subfolder`, `token`...); `limits`, `context_length`, `chat_template`
-                and `padding_side`; and picture options to use as defaults (`max_pixels`, `size`...).
+            **kwargs: Hub options (`revision`, `subfolder`, `token`...); `limits`, `context_length` and `chat_template`;
+                the tokenizer's options (`padding_side`, `pad_token`...); and picture options to use as defaults
+                (`max_pixels`, `size`...).
         """
         checkpoint = Checkpoint(pretrained_model_name_or_path, kwargs)
         options = {key: value for key, value in given(kwargs).items() if key not in HUB_OPTIONS and key[0] != "_"}
@@ -241,7 +255,9 @@ class Processor(ProcessorMixin):
         return self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options, must_fit)
 
     def _route(self, kwargs: Mapping[str, Any]) -> Options:
-        options = route(kwargs, self._image_options, self._video_options)
+        options = route(
+            kwargs, self._image_options | SOURCE_OPTIONS, self._video_options | SOURCE_OPTIONS, self._fixed_options
+        )
         if "return_tensors" not in kwargs:
             options.text.setdefault("return_tensors", self._default_tensor_type)
         options.text.setdefault("return_mm_token_type_ids", self.return_mm_token_type_ids)
@@ -272,16 +288,24 @@ class Processor(ProcessorMixin):
         for items in media:
             self.limits.check("max_pictures", sum(item.kind == "image" for item in items), "the prompt")
         with ExitStack() as fetched:
-            media = [[self._fetch(item, fetched) for item in items] for items in media]
+            media = [[self._fetch(item, options, fetched) for item in items] for items in media]
             rows = list(zip(prompts, media, strict=True))
             checks = [self._measure(prompt[:must_fit], items, options) for prompt, items in rows]
-            return [self._read_row(*row, options, check) for row, check in zip(rows, checks, strict=True)]
+            return [self._read_row(*row, check) for row, check in zip(rows, checks, strict=True)]
 
-    def _fetch(self, item: MediaItem, fetched: ExitStack) -> MediaItem:
-        if item.kind == "video":
-            return item
-        check_known(item.options, self._image_options, "an image item")
-        return replace(item, source=fetched.enter_context(rereadable(item.source, self.limits)))
+    def _fetch(self, item: MediaItem, options: Options, fetched: ExitStack) -> MediaItem:
+        """The item with all the options that apply to it, and a source that is ready to be read."""
+        is_picture = item.kind == "image"
+        known = self._image_options if is_picture else self._video_options
+        check_known(item.options, known | SOURCE_OPTIONS, "an image item" if is_picture else "a video item")
+        settings = dict(options.image if is_picture else options.video)
+        if item.options.keys() & {"fps", "num_frames"}:  # The item's choice replaces the call's, of either kind.
+            take(settings, ("fps", "num_frames"))
+        settings |= item.options
+        source = in_stated_layout(item.source, settings.pop("input_data_format", None))
+        if is_picture:
+            source = fetched.enter_context(rereadable(source, self.limits))
+        return MediaItem(item.kind, source, settings)
 
     def _measure(self, prompt: str, items: list[MediaItem], options: Options) -> LengthCheck:
         """Check `prompt`, which may end before its last items, by the sizes that its pictures declare."""
@@ -291,7 +315,7 @@ class Processor(ProcessorMixin):
                 with closing(load_pages(item.source, limits=self.limits)) as pages:
                     count = sum(map(len, lengths)) + len(pages)
                     self.limits.check("max_pictures", count, f"the prompt with {pages.name}")
-                    pages_of_item += [self._least_length(page, options.image | item.options) for page in pages.sizes()]
+                    pages_of_item += [self._least_length(page, item.options) for page in pages.sizes()]
 
         parts = self._split_at_markers(prompt)
         lengths = lengths[: len(parts) // 2]
@@ -309,20 +333,16 @@ class Processor(ProcessorMixin):
     def _least_length(self, sizes: list[Size], options: Mapping[str, Any]) -> PictureLength:
         return min((self._picture_length(size, options) for size in sizes), default=PictureLength(1))
 
-    def _read_row(self, prompt: str, items: list[MediaItem], options: Options, check: LengthCheck) -> Row:
+    def _read_row(self, prompt: str, items: list[MediaItem], check: LengthCheck) -> Row:
         """Read the pictures, and then the videos into the budget that is left. Each is dropped once processed."""
         row = Row(self._split_at_markers(prompt), [[] for _ in items], self._page_separator)
         for item, filling in zip(items, row.fillings, strict=True):
             if item.kind == "image":
-                filling += self._read_pages(item.source, options.image | item.options, check)
+                filling += self._read_pages(item.source, item.options, check)
 
         videos = [(item, filling) for item, filling in zip(items, row.fillings, strict=True) if item.kind == "video"]
         for done, (item, filling) in enumerate(videos):
-            check_known(item.options, self._video_options, "a video item")
-            settings = dict(options.video)
-            if item.options.keys() & {"fps", "num_frames"}:  # The item's choice replaces the call's, of either kind.
-                take(settings, ("fps", "num_frames"))
-            settings |= item.options
+            settings = for_8_bits(item.source, item.options, getattr(self, "video_processor", self.image_processor))
             check_sampling(settings.get("fps"), settings.get("num_frames"))
             budget, metadata = self._video_budget(row), settings.pop("video_metadata", None)
             with open_clip(item.source, self.limits, fps=settings.get("fps"), metadata=metadata) as clip:
@@ -330,6 +350,11 @@ class Processor(ProcessorMixin):
         return row
 
     def _read_pages(self, source: Any, options: Mapping[str, Any], check: LengthCheck) -> Iterator[ProcessedMedia]:
+        if (pixels := as_given(source, options, self.image_processor)) is not None:
+            check.found(self._picture_length(size_of(pixels), options))
+            yield self._read_picture(pixels, options)
+            return
+        options = for_8_bits(source, options, self.image_processor)
         with closing(load_pages(source, limits=self.limits)) as pages:
             for page in pages:
                 check.found(self._picture_length(page.size, options))

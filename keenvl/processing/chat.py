@@ -89,6 +89,8 @@ def _read_item(given: Any) -> MediaItem | dict[str, str]:
         source = item.pop("url", None)
     if item.get("detail") in ("auto", "high"):  # What happens anyway.
         del item["detail"]
+    if "nframes" in item and item.setdefault("num_frames", item["nframes"]) != item.pop("nframes"):  # Qwen's name.
+        raise ValueError("`nframes` and `num_frames` are one option, and this item gives it two values.")
     return MediaItem(ITEM_KINDS[item_type], source, item)
 
 

@@ -137,7 +137,9 @@ class Checkpoint:
 
         tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = self.name
         tokenizer.vocab_file = sentencepiece_model and str(sentencepiece_model)
-        for token, expected in configs["added_tokens.json"].items():
+        # The file is often stale where a newer one lists the added tokens, and transformers then leaves it unread.
+        is_superseded = "added_tokens_decoder" in settings
+        for token, expected in {} if is_superseded else configs["added_tokens.json"].items():
             # Added tokens are numbered in turn, so a gap in the file would shift every later id.
             if (found := tokenizer.convert_tokens_to_ids(token)) != expected:
                 raise OSError(

@@ -12,9 +12,9 @@ from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.ernie_compat import PublisherInterface, video_options
 from keenvl.processing.frame_selection import FrameSelection
-from keenvl.processing.grid import GridProcessor, cell_of
+from keenvl.processing.grid import CALL_ONLY, GridProcessor, cell_of
 from keenvl.processing.media.clip import Clip
-from keenvl.processing.options import build, given, take
+from keenvl.processing.options import VALUE_OPTIONS, build, given, take
 from keenvl.processing.resizing import area_range, fit_area
 from keenvl.processing.rows import TOKEN_TYPES
 from keenvl.processing.timestamps import FONT_NAME, draw_timestamp, installed_font
@@ -88,6 +88,7 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         vision = checkpoint.model_config.get("vision_config") or {}
         patches = given({"patch_size": vision.get("patch_size"), "merge_size": vision.get("spatial_merge_size")})
 
+        values = take(dict(options), VALUE_OPTIONS)
         image = patches | checkpoint.image_settings | {"crop_size": None}
         if "longest_edge" not in (image.get("size") or {}):  # The published 224 x 224 is read by nothing.
             image["size"] = Ernie4_5_VLMoeImageProcessor.size
@@ -96,9 +97,9 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         image = cls._image_settings(image | publisher_settings(PUBLISHER_IMAGE_SETTINGS), options)
 
         shared = take(dict(image), ("patch_size", "merge_size", "image_mean", "image_std"))
-        video = shared | checkpoint.video_settings
+        video = shared | checkpoint.video_settings | values
         overrides = video_options(publisher_settings(PUBLISHER_VIDEO_SETTINGS))
-        overrides |= take(options, cls._video_options - {"video_metadata"})
+        overrides |= take(options, cls._video_options - CALL_ONLY)
         least, most = area_range(video.get("size") or Ernie4_5_VLMoeVideoProcessor.size, overrides)
         font = checkpoint.find(Path(video.get("font") or FONT_NAME).name) or installed_font() or FONT_NAME
         video |= overrides | {"size": {"shortest_edge": least, "longest_edge": most}, "font": str(font)}

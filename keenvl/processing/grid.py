@@ -11,18 +11,21 @@ from PIL import Image
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 
+from keenvl.processing.arrays import Picture, size_of
 from keenvl.processing.base import Processor
 from keenvl.processing.frame_selection import FrameSelection, thin_out
 from keenvl.processing.length import PictureLength
 from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.limits import require_positive
 from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.video import DEFAULT_FPS
-from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, take
-from keenvl.processing.resizing import area_range, cap_area, fit_area
+from keenvl.processing.options import FIXED_OPTIONS, FRAME_OPTIONS, PIXEL_OPTIONS, VALUE_OPTIONS, take
+from keenvl.processing.resizing import area_range, cap_area, fit_area, requested_size
 from keenvl.processing.rows import ProcessedMedia
 
 AREA_OPTIONS = frozenset({"min_pixels", "max_pixels"})
-NORMALIZE_OPTIONS = ("do_normalize", "image_mean", "image_std")
+CALL_ONLY = frozenset({"total_pixels", "video_metadata"})  # Video options that have no default.
+PATCH_SETTINGS = ("patch_size", "temporal_patch_size", "merge_size")
 OUTPUT_NAMES = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
 GROUPS_PER_CHUNK = 2  # Normalising copies its input three times, so a video goes through a few frames at a time.
 
@@ -32,7 +35,7 @@ class GridProcessor(Processor):
 
     return_mm_token_type_ids = True
     _image_options = PIXEL_OPTIONS | AREA_OPTIONS
-    _video_options = PIXEL_OPTIONS | AREA_OPTIONS | FRAME_OPTIONS
+    _video_options = PIXEL_OPTIONS | AREA_OPTIONS | FRAME_OPTIONS | {"total_pixels"}
     _spread: ClassVar[Callable[[Clip, int], list[int]]]  # The family's way to choose some number of frames.
     _patchify_options: ClassVar[dict[str, Any]] = {}
 
@@ -56,6 +59,11 @@ class GridProcessor(Processor):
     def model_input_names(self) -> list[str]:
         return [*super().model_input_names, "mm_token_type_ids"]
 
+    @property
+    def _fixed_options(self) -> dict[str, Any]:
+        patches = {name: getattr(self.video_processor, name) for name in PATCH_SETTINGS}
+        return FIXED_OPTIONS | patches
+
     @classmethod
     def _image_settings(cls, settings: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint's settings under the options of `from_pretrained`, with the areas in `size` alone."""
@@ -65,18 +73,30 @@ class GridProcessor(Processor):
         areas = {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": None, "max_pixels": None}
         return {**settings, **overrides, **areas}
 
+    def _fixed_size(self, size: Size, processor: Any, options: Mapping[str, Any]) -> tuple[int, int] | None:
+        """The height and width, if the caller has set them or switched resizing off."""
+        cell = cell_of(processor)
+        if requested := requested_size(options, self.limits):
+            width, height = (max(1, round(side / cell)) * cell for side in requested)
+            return height, width
+        if options.get("do_resize", processor.do_resize):
+            return None
+        if any(side % cell for side in size):
+            raise ValueError(f"With `do_resize=False`, sides must be multiples of {cell}, but got {size}.")
+        return size[1], size[0]
+
     def _picture_size(self, size: Size, options: Mapping[str, Any]) -> tuple[int, int]:
         """The height and width to resize to."""
         processor, (width, height) = self.image_processor, size
-        return _unresized(size, processor, options) or fit_area(
+        return self._fixed_size(size, processor, options) or fit_area(
             height, width, cell_of(processor), *area_range(processor.size, options)
         )
 
     def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
         return PictureLength(math.prod(self._picture_size(size, options)) // cell_of(self.image_processor) ** 2)
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
-        processor, size = self.image_processor, self._picture_size(image.size, options)
+    def _read_picture(self, image: Picture, options: Mapping[str, Any]) -> ProcessedMedia:
+        processor, size = self.image_processor, self._picture_size(size_of(image), options)
         output = processor(_resize(image, size, processor, options), **_normalizing(options))
         cells = math.prod(size) // cell_of(processor) ** 2
         grid = tuple(output["image_grid_thw"][0].tolist())
@@ -96,10 +116,13 @@ class GridProcessor(Processor):
     def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[ProcessedMedia]:
         processor = self.video_processor
         cell, group = cell_of(processor), processor.temporal_patch_size
+        require_positive(total_pixels=options.get("total_pixels"))
         indices = self._sample(clip, options)
         self.limits.check("max_frames", len(indices), clip.name)
-        fixed_size = _unresized(clip.size, processor, options)
+        fixed_size = self._fixed_size(clip.size, processor, options)
         size = fixed_size or self._frame_size(clip, len(indices), options)
+        if "total_pixels" in options and not fixed_size:  # A group of frames counts once, as it does in tokens.
+            size = cap_area(size, cell, options["total_pixels"] // math.ceil(len(indices) / group))
         if budget is not None:
             overhead = self._count_tokens(self._video_text([clip.duration] * group, 0))
             overhead += 2 * bool(overhead)  # Another time may take more tokens to write.
@@ -148,17 +171,8 @@ def cell_of(processor: Any) -> int:
     return processor.patch_size * processor.merge_size
 
 
-def _unresized(size: tuple[int, int], processor: Any, options: Mapping[str, Any]) -> tuple[int, int] | None:
-    """The height and width as they are, if resizing is switched off."""
-    if options.get("do_resize", processor.do_resize):
-        return None
-    if any(side % cell_of(processor) for side in size):
-        raise ValueError(f"With `do_resize=False`, sides must be multiples of {cell_of(processor)}, but got {size}.")
-    return size[1], size[0]
-
-
-def _resize(image: Image.Image, size: tuple[int, int], processor: Any, options: Mapping[str, Any]) -> torch.Tensor:
-    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+def _resize(image: Picture, size: tuple[int, int], processor: Any, options: Mapping[str, Any]) -> torch.Tensor:
+    pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image)).permute(2, 0, 1)
     resample = options.get("resample", processor.resample)
     return TorchvisionBackend.resize(processor, pixels, SizeDict(height=size[0], width=size[1]), resample)
 
@@ -166,4 +180,4 @@ def _resize(image: Image.Image, size: tuple[int, int], processor: Any, options: 
 def _normalizing(options: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that leave one of transformers' processors only the normalising and the cutting into patches."""
     fixed = {"do_resize": False, "input_data_format": "channels_first", "return_tensors": "pt"}
-    return fixed | {key: options[key] for key in NORMALIZE_OPTIONS if key in options}
+    return fixed | {key: options[key] for key in VALUE_OPTIONS if key in options}

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from PIL import Image
 from transformers import PixtralImageProcessor, Qwen2Tokenizer, TokenizersBackend
 from transformers.models.pixtral.image_processing_pixtral import get_resize_output_image_size
 
+from keenvl.processing.arrays import Picture, size_of
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.length import PictureLength
@@ -58,13 +58,15 @@ class LightOnOCRProcessor(StillsProcessor):
             height, width = get_resize_output_image_size(torch.empty(0, height, width), most, cell, "channels_first")
         return PictureLength(height * width // cell**2)
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+    def _read_picture(self, image: Picture, options: Mapping[str, Any]) -> ProcessedMedia:
         cell = self.patch_size * self.spatial_merge_size
-        output = self.image_processor(self._as_input(image, options), **options, patch_size=cell, do_pad=False)
+        output = self.image_processor(
+            self._as_input(image, options), **self._stock_options(options), patch_size=cell, do_pad=False
+        )
         pixels = output["pixel_values"][0]
         height, width = pixels.shape[-2:]
         if height % cell or width % cell:
-            raise ValueError(f"With `do_resize=False`, sides must be multiples of {cell}, but got {image.size}.")
+            raise ValueError(f"With `do_resize=False`, sides must be multiples of {cell}, but got {size_of(image)}.")
         cells = height * width // cell**2
         return ProcessedMedia("image", self.image_token * cells, cells, pixels, (height, width))
 

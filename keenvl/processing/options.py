@@ -14,13 +14,30 @@ TEXT_OPTIONS = frozenset(
         "padding",
         "padding_side",
         "return_attention_mask",
+        "return_length",
         "return_mm_token_type_ids",
+        "return_offsets_mapping",
+        "return_special_tokens_mask",
         "return_tensors",
         "return_token_type_ids",
         "truncation",
     }
 )
-PIXEL_OPTIONS = frozenset({"do_normalize", "do_resize", "image_mean", "image_std", "resample", "size"})
+TOKENIZER_OPTIONS = frozenset(  # For `from_pretrained`.
+    {
+        *(f"{name}_token" for name in ("bos", "cls", "eos", "mask", "pad", "sep", "unk")),
+        *("add_bos_token", "add_eos_token", "add_prefix_space", "additional_special_tokens", "errors", "legacy"),
+        *("clean_up_tokenization_spaces", "extra_special_tokens", "fix_mistral_regex", "model_input_names"),
+        *("model_max_length", "padding_side", "split_special_tokens", "truncation_side"),
+    }
+)
+VALUE_OPTIONS = frozenset({"do_normalize", "do_rescale", "image_mean", "image_std", "rescale_factor"})
+PIXEL_OPTIONS = VALUE_OPTIONS | {"do_resize", "resample", "size"}
+# These describe a call's own pictures and videos, so a processor keeps no default for them.
+SOURCE_OPTIONS = frozenset({"input_data_format", "resized_height", "resized_width"})
+# In transformers these change how the work is done, or do what the loaders always do.
+INERT_OPTIONS = frozenset({"device", "disable_grouping", "do_convert_rgb", "verbose"})
+FIXED_OPTIONS = {"data_format": "channels_first", "do_center_crop": False, "do_pad": True, "return_metadata": False}
 FRAME_OPTIONS = frozenset({"do_sample_frames", "fps", "max_frames", "min_frames", "num_frames", "video_metadata"})
 
 
@@ -31,15 +48,30 @@ class Options:
     video: dict[str, Any]
 
 
-def route(kwargs: Mapping[str, Any], image_options: frozenset[str], video_options: frozenset[str]) -> Options:
-    """As in transformers, a plain keyword goes to every modality that knows it, and `images_kwargs` to one."""
+def route(
+    kwargs: Mapping[str, Any], image_options: frozenset[str], video_options: frozenset[str], fixed: Mapping[str, Any]
+) -> Options:
+    """As in transformers, a plain keyword goes to every modality that knows it, and `images_kwargs` to one.
+
+    Args:
+        fixed: Settings that a call may restate, and not change.
+    """
     known = {"text_kwargs": TEXT_OPTIONS, "images_kwargs": image_options, "videos_kwargs": video_options}
-    plain = given({**(kwargs.get("common_kwargs") or {}), **kwargs, "common_kwargs": None})
-    groups = {name: given(plain.pop(name, {})) for name in known}
+    plain = _effective({**(kwargs.get("common_kwargs") or {}), **kwargs, "common_kwargs": None}, fixed)
+    groups = {name: _effective(plain.pop(name, {}), fixed) for name in known}
     check_known(plain, TEXT_OPTIONS | image_options | video_options, "this processor")
     for name, group in groups.items():
         check_known(group, known[name], f"`{name}`")
     return Options(*({key: plain[key] for key in plain.keys() & known[name]} | groups[name] for name in known))
+
+
+def _effective(options: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
+    effective = given(options)
+    take(effective, INERT_OPTIONS)
+    for name, value in take(effective, fixed).items():
+        if value != fixed[name]:
+            raise ValueError(f"This processor works only with `{name}={fixed[name]!r}`, not {value!r}.")
+    return effective
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
-from keenvl.processing.grid import AREA_OPTIONS, GridProcessor, cell_of
+from keenvl.processing.grid import AREA_OPTIONS, CALL_ONLY, GridProcessor, cell_of
 from keenvl.processing.media.clip import Clip
-from keenvl.processing.options import build, take
+from keenvl.processing.options import VALUE_OPTIONS, build, take
 from keenvl.processing.resizing import area_range, cap_area, squeeze_strip
 
 START, END = "<|vision_start|>", "<|vision_end|>"
@@ -51,9 +51,9 @@ class Qwen3VLProcessor(GridProcessor):
     @classmethod
     def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
         image = {"size": Qwen2VLImageProcessor.size} | checkpoint.image_settings
-        video = checkpoint.video_settings or checkpoint.image_settings
+        video = (checkpoint.video_settings or checkpoint.image_settings) | take(dict(options), VALUE_OPTIONS)
         image_processor = build(Qwen2VLImageProcessor, cls._image_settings(image, options))
-        video_processor = build(Qwen3VLVideoProcessor, video | take(options, cls._video_options - {"video_metadata"}))
+        video_processor = build(Qwen3VLVideoProcessor, video | take(options, cls._video_options - CALL_ONLY))
         return {"image_processor": image_processor, "video_processor": video_processor}
 
     def _frame_size(self, clip: Clip, count: int, options: Mapping[str, Any]) -> tuple[int, int]:
@@ -62,6 +62,7 @@ class Qwen3VLProcessor(GridProcessor):
         cell, group = cell_of(processor), processor.temporal_patch_size
         padded = math.ceil(count / group) * group
         least, most = area_range(processor.size, {"size": options.get("size", {})})
+        most = max(least, options["total_pixels"] * group) if "total_pixels" in options else most
         if options.get("cap_pixels_per_frame", processor.cap_pixels_per_frame):
             cap = options.get("max_video_tokens", processor.max_video_tokens) * cell**2
             most = max(min(cap, most // count), int(least * 1.05)) * count

@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from keenvl.processing.media.limits import require_positive
+from keenvl.processing.media.limits import MediaLimits, require_positive
+from keenvl.processing.media.pixels import Size
 
 MAX_ASPECT_RATIO = 200
 
@@ -24,6 +25,18 @@ def area_range(default_size: Any, options: Mapping[str, Any]) -> tuple[int, int]
     # A bound that was given overrides a default that contradicts it.
     most = most or max(default_size["longest_edge"], least or 0)
     return least or min(default_size["shortest_edge"], most), most
+
+
+def requested_size(options: Mapping[str, Any], limits: MediaLimits) -> Size | None:
+    """The size that `resized_width` and `resized_height` ask for."""
+    if not (sides := {name: options[name] for name in ("resized_width", "resized_height") if name in options}):
+        return None
+    if len(sides) == 1:
+        raise ValueError("Give both `resized_height` and `resized_width`, or neither.")
+    require_positive(**sides)
+    width, height = map(math.ceil, sides.values())
+    limits.check("max_pixels", width * height, "the resized picture")
+    return width, height
 
 
 def squeeze_strip(height: int, width: int, cell: int) -> tuple[int, int]:

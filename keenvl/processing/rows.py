@@ -12,6 +12,7 @@ from keenvl.processing.chat import Kind
 from keenvl.processing.text import Tokens, encode
 
 TOKEN_TYPES = {"image": 1, "video": 2}  # Text is 0.
+FILLERS = {"special_tokens_mask": 1, "offset_mapping": (0, 0)}  # Other inputs are padded with 0.
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,18 @@ def text_inputs(
     options: Mapping[str, Any],
     extra_inputs: Callable[[list[int], list[int]], dict[str, list[int]]],
     answers: list[list[tuple[int, int]]] | None,
-) -> dict[str, list[list[int]]]:
-    columns: dict[str, list[list[int]]] = {}
+) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
     for index, row in enumerate(rows):
         tokens = _truncate(encode(tokenizer, row.text, options.get("add_special_tokens", True)), tokenizer, options)
         token_types = _token_types(tokens.ids, row.media, placeholder_ids)
-        inputs = {"input_ids": tokens.ids}
+        inputs: dict[str, list[Any]] = {"input_ids": tokens.ids}
         if options.get("return_token_type_ids"):
             inputs["token_type_ids"] = [0] * len(tokens.ids)
+        if options.get("return_special_tokens_mask"):
+            inputs["special_tokens_mask"] = tokens.added_mask
+        if options.get("return_offsets_mapping"):
+            inputs["offset_mapping"] = tokens.spans
         if options["return_mm_token_type_ids"]:
             inputs["mm_token_type_ids"] = token_types
         inputs |= extra_inputs(tokens.ids, token_types)
@@ -97,9 +102,8 @@ def cut_media_error(needed: int, kept: int) -> ValueError:
 
 
 def _truncate(tokens: Tokens, tokenizer: TokenizersBackend, options: Mapping[str, Any]) -> Tokens:
-    if (length := truncation_length(tokenizer, options)) is None:
-        return tokens
-    return tokens[:length] if tokenizer.truncation_side == "right" else tokens[-length:]
+    length = truncation_length(tokenizer, options)
+    return tokens if length is None else tokens.truncated(length, tokenizer.truncation_side)
 
 
 def _token_types(ids: list[int], media: list[ProcessedMedia], placeholder_ids: Collection[int]) -> list[int]:
@@ -114,8 +118,8 @@ def _token_types(ids: list[int], media: list[ProcessedMedia], placeholder_ids: C
 
 
 def _pad(
-    columns: dict[str, list[list[int]]], tokenizer: TokenizersBackend, options: Mapping[str, Any]
-) -> dict[str, list[list[int]]]:
+    columns: dict[str, list[Any]], tokenizer: TokenizersBackend, options: Mapping[str, Any]
+) -> dict[str, list[Any]]:
     padding = options.get("padding", options.get("return_tensors") is not None or "pad_to_multiple_of" in options)
     padded = tokenizer.pad(
         {"input_ids": columns.pop("input_ids")},
@@ -131,7 +135,9 @@ def _pad(
         inputs[name] = []
         for values, mask in zip(column, padded["attention_mask"], strict=True):
             remaining = iter(values)
-            inputs[name].append([next(remaining) if attended else 0 for attended in mask])
+            inputs[name].append([next(remaining) if attended else FILLERS.get(name, 0) for attended in mask])
+    if options.get("return_length"):
+        inputs["length"] = [len(ids) for ids in inputs["input_ids"]]
     if options.get("return_attention_mask") is False:
         del inputs["attention_mask"]
     return inputs

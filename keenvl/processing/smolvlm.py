@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Idefics3ImageProcessor, TokenizersBackend
+from transformers import AddedToken, Idefics3ImageProcessor, TokenizersBackend
 from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
+from keenvl.processing.arrays import Picture
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.length import PictureLength
@@ -19,6 +19,7 @@ from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.stills import StillsProcessor
 
 EDGE, OVERVIEW = "<fake_token_around_image>", "<global-img>"
+END_OF_TURN = "<end_of_utterance>"
 
 
 class Idefics3Processor(StillsProcessor):
@@ -26,7 +27,7 @@ class Idefics3Processor(StillsProcessor):
 
     image_token = "<image>"
     _markers: ClassVar[dict[str, Kind]] = {"<image>": "image", "<video>": "video"}
-    _delimiters = (EDGE, OVERVIEW)
+    _delimiters = (EDGE, OVERVIEW, END_OF_TURN)
     _image_options = PIXEL_OPTIONS | {"do_image_splitting", "max_image_size"}
     _video_options = _image_options | FRAME_OPTIONS
     _frame_options: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
@@ -39,6 +40,11 @@ class Idefics3Processor(StillsProcessor):
         chat_template: str | None = None,
         context_length: int | None = None,
     ) -> None:
+        # As transformers' processor does. granite-docling's tokenizer lacks the last.
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        special = {token.content for token in added if token.special}
+        missing = [token for token in (EDGE, self.image_token, END_OF_TURN) if token not in special]
+        tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in missing])
         super().__init__(image_processor, tokenizer, chat_template=chat_template, context_length=context_length)
         self.image_seq_len = image_seq_len
 
@@ -75,9 +81,9 @@ class Idefics3Processor(StillsProcessor):
             return 0, 0
         return (across, along) if width >= height else (along, across)
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> ProcessedMedia:
+    def _read_picture(self, image: Picture, options: Mapping[str, Any]) -> ProcessedMedia:
         output = self.image_processor(
-            [[self._as_input(image, options)]], **options, do_pad=False, return_row_col_info=True
+            [[self._as_input(image, options)]], **self._stock_options(options), do_pad=False, return_row_col_info=True
         )
         tiles = torch.stack(output["pixel_values"][0])
         text = _tiled_text(output["rows"][0][0], output["cols"][0][0], self.image_token * self.image_seq_len)

@@ -3,17 +3,20 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch.nn.functional as F
 from PIL import Image
 from transformers.image_processing_utils import get_size_dict
 from transformers.image_utils import SizeDict
 
+from keenvl.processing.arrays import Picture, size_of
 from keenvl.processing.base import Processor
 from keenvl.processing.frame_selection import FrameSelection, thin_out
 from keenvl.processing.media.clip import Clip
 from keenvl.processing.media.limits import require_positive
 from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.video import DEFAULT_FPS
-from keenvl.processing.resizing import thicken
+from keenvl.processing.options import take
+from keenvl.processing.resizing import requested_size, thicken
 from keenvl.processing.rows import ProcessedMedia
 
 DEFAULT_FRAMES = FrameSelection(fps=DEFAULT_FPS, min_frames=1, max_frames=16)
@@ -28,7 +31,7 @@ class StillsProcessor(Processor):
     def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[ProcessedMedia]:
         indices = clip.span_starts(DEFAULT_FRAMES.with_options(clip, options).count(clip))
         self.limits.check("max_frames", len(indices), clip.name)
-        picture_options = self._frame_options | {key: options[key] for key in options.keys() & self._image_options}
+        picture_options = self._frame_options | dict(options)
         if budget is not None:
             first = self._read_picture(next(clip.read([0])), picture_options)
             indices = thin_out(clip, indices, budget // self._count_tokens(first.text), options, Clip.span_starts)
@@ -48,9 +51,16 @@ class StillsProcessor(Processor):
 
     def _input_size(self, size: Size, options: Mapping[str, Any]) -> Size:
         """The size at which transformers' processor is handed a picture."""
-        longest_edge = self._bounds(options).get("longest_edge")
+        size, longest_edge = requested_size(options, self.limits) or size, self._bounds(options).get("longest_edge")
         return thicken(size, longest_edge) if longest_edge else size
 
-    def _as_input(self, image: Image.Image, options: Mapping[str, Any]) -> Image.Image:
-        size = self._input_size(image.size, options)
-        return image if size == image.size else image.resize(size)
+    def _as_input(self, image: Picture, options: Mapping[str, Any]) -> Picture:
+        width, height = size = self._input_size(size_of(image), options)
+        if size == size_of(image):
+            return image
+        if isinstance(image, Image.Image):
+            return image.resize(size)
+        return F.interpolate(image[None], (height, width), mode="bicubic", antialias=True)[0]
+
+    def _stock_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return take(dict(options), self._image_options) | {"input_data_format": "channels_first"}

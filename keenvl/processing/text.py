@@ -7,7 +7,7 @@ travels inside the rendered string, and so also protects callers who render firs
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -53,13 +53,27 @@ def _token_starts(tokens: frozenset[str]) -> re.Pattern[str]:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Token ids, each with the span of the prompt that it came from."""
+    """Token ids, each with the span of the prompt that it came from.
+
+    Attributes:
+        opening, closing: How many of them the tokenizer added before and after the text.
+    """
 
     ids: list[int]
     spans: list[tuple[int, int]]
+    opening: int = 0
+    closing: int = 0
 
-    def __getitem__(self, kept: slice) -> "Tokens":
-        return Tokens(self.ids[kept], self.spans[kept])
+    @property
+    def added_mask(self) -> list[int]:
+        return [1] * self.opening + [0] * (len(self.ids) - self.opening - self.closing) + [1] * self.closing
+
+    def truncated(self, length: int, side: str) -> "Tokens":
+        """Cut the text, and keep what the tokenizer added."""
+        start, end = self.opening, len(self.ids) - self.closing
+        excess = min(max(0, len(self.ids) - length), end - start)
+        start, end = (end - excess, end) if side == "right" else (start, start + excess)
+        return replace(self, ids=self.ids[:start] + self.ids[end:], spans=self.spans[:start] + self.spans[end:])
 
 
 def encode(tokenizer: TokenizersBackend, prompt: str, add_special_tokens: bool = False) -> Tokens:
@@ -67,12 +81,20 @@ def encode(tokenizer: TokenizersBackend, prompt: str, add_special_tokens: bool =
         around = prompt[max(0, found.start() - 20) : found.end() + 20]
         raise ValueError(f"The text is not valid Unicode, at {around!r}. Convert it to UTF-8.")
     pieces = [(match.start(match.lastindex or 0), match[1] or match[2]) for match in _ESCAPE_OR_TEXT.finditer(prompt)]
-    tokens = Tokens([], [])
-    for index, (offset, piece) in enumerate(pieces or [(0, "")]):
-        # These tokenizers add special tokens at the start or not at all.
-        encoded = tokenizer(
-            piece, add_special_tokens=add_special_tokens and index == 0, return_offsets_mapping=True, verbose=False
-        )
-        tokens.ids.extend(encoded["input_ids"])
-        tokens.spans.extend((offset + start, offset + end) for start, end in encoded["offset_mapping"])
-    return tokens
+    ids, spans = [], []
+    for offset, piece in pieces:
+        encoded = tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids += encoded["input_ids"]
+        spans += [(offset + start, offset + end) for start, end in encoded["offset_mapping"]]
+    before, after = _added_tokens(tokenizer) if add_special_tokens else ([], [])
+    spans = [(0, 0)] * len(before) + spans + [(0, 0)] * len(after)
+    return Tokens(before + ids + after, spans, len(before), len(after))
+
+
+def _added_tokens(tokenizer: TokenizersBackend) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before a text, and after it."""
+    if not tokenizer.num_special_tokens_to_add():
+        return [], []
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    ids, mask = probe["input_ids"], probe["special_tokens_mask"]
+    return ids[: mask.index(0)], ids[len(ids) - mask[::-1].index(0) :]

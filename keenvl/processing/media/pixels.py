@@ -165,12 +165,12 @@ def _to_uint8(values: np.ndarray, white: int) -> np.ndarray:
 
 def array_size(array: Any, name: str) -> Size:
     """The width and height of one picture."""
-    axis = _channel_axis(array, name)
+    axis = channel_axis(array, name)
     height, width = (side for index, side in enumerate(array.shape) if index != axis)
     return width, height
 
 
-def _channel_axis(array: Any, name: str) -> int | None:
+def channel_axis(array: Any, name: str) -> int | None:
     if 0 not in array.shape and array.ndim == 2:
         return None
     if 0 not in array.shape and array.ndim == 3:
@@ -184,7 +184,7 @@ def _channel_axis(array: Any, name: str) -> int | None:
 
 
 def from_array(array: Any, name: str, white: int | None = None) -> Image.Image:
-    axis = _channel_axis(array, name)
+    axis = channel_axis(array, name)
     white = white or white_level(array, name)
     if isinstance(array, torch.Tensor):
         array = (array.float() if array.is_floating_point() else array).numpy(force=True)
