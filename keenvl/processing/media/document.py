@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from functools import partial
 from typing import Any
 
 from PIL import ExifTags, Image
@@ -113,8 +112,13 @@ def load_pages(
             if media.content == PDF:
                 pdf = resources.enter_context(closing(Pdf(media, limits)))
                 limits.check("max_pages", pdf.page_count, name)
-                render = partial(pdf.render, dpi=dpi, longest_edge=longest_edge)
-                return Pages(name, pdf.page_count, render, lambda at: [pdf.size(at, dpi)], resources.pop_all())
+                return Pages(
+                    name,
+                    pdf.page_count,
+                    lambda at: pdf.render(at, dpi, longest_edge),
+                    lambda at: [pdf.size(at, dpi)],
+                    resources.pop_all(),
+                )
             image = open_picture(media, limits)
 
         frames = _page_frames(image, name, limits)
