@@ -1,9 +1,9 @@
 """The engine's figures, on pictures and prompts that no cache has seen. It prints one JSON line a figure.
 
-    python -m benchmarks.engine ernie-28b qwen3-vl-2b
-    python -m benchmarks.engine ernie-28b --only first_token pause
-    python -m benchmarks.engine qwen3-vl-2b --layers 1 --scale 0.1    # a dry run, on a CPU too
-    python -m benchmarks.engine invoice                               # SmolVLM's real weights
+python -m benchmarks.engine ernie-28b qwen3-vl-2b
+python -m benchmarks.engine ernie-28b --only first_token pause
+python -m benchmarks.engine qwen3-vl-2b --layers 1 --scale 0.1    # a dry run, on a CPU too
+python -m benchmarks.engine invoice                               # SmolVLM's real weights
 """
 
 import argparse

@@ -21,7 +21,7 @@ import pypdfium2
 from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from keenvl.processing import AutoProcessor, load_pages, load_video
+from keenvl import AutoProcessor, load_pages, load_video
 from tests.support.processor_files import write_processor_files
 
 VIDEO_SIZE, VIDEO_FPS, FRAMES = (1280, 720), 10, 32

@@ -11,12 +11,12 @@ import torch.distributed
 import typer
 
 from keenvl.cli.loading import GpuMemory, Quantize, load_config, load_model
+from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.ocr.inputs import Inputs
 from keenvl.ocr.journal import open_journals
 from keenvl.ocr.output import Format
 from keenvl.ocr.reading import Reader
 from keenvl.ocr.report import Report
-from keenvl.processing.auto import AutoProcessor
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 
 DEFAULT_MODEL = "lightonai/LightOnOCR-2-1B"

@@ -104,7 +104,7 @@ class Reader:
 
     def _inputs(self, image: Image.Image) -> Any:
         content = [{"type": "image", "image": image}, *([{"type": "text", "text": self.prompt}] if self.prompt else [])]
-        options = {"enable_thinking": False} if "enable_thinking" in str(self.processor.chat_template) else {}
+        options = {"enable_thinking": False} if self.processor.has_thinking_switch else {}
         return self.processor.apply_chat_template(
             [{"role": "user", "content": content}],
             add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options,

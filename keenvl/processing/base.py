@@ -1,35 +1,28 @@
 """What every family's processor shares: loading and saving, the chat template, and the way from prompts to tensors."""
 
 import os
-import re
 import shutil
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 import transformers
-from PIL import Image
 from transformers import BatchFeature, ProcessorMixin, TokenizersBackend
 
 from keenvl.bundling import add_code
 from keenvl.processing.answers import Span
-from keenvl.processing.chat import Kind, MediaItem
+from keenvl.processing.chat import MediaItem
 from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
-from keenvl.processing.layout import as_list, fill_in, flatten, pair_up, with_metadata
-from keenvl.processing.media.clip import Clip
-from keenvl.processing.media.document import load_pages
-from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_positive
-from keenvl.processing.media.video import check_sampling, open_clip
-from keenvl.processing.options import PIXEL_OPTIONS, SAMPLING_OPTIONS, Options, check_known, given, route, take
-from keenvl.processing.rows import Row, Visual, text_inputs
+from keenvl.processing.layout import as_list, fill_in, flatten, pair_up
+from keenvl.processing.media.limits import DEFAULT_LIMITS, require_positive
+from keenvl.processing.options import FIXED_OPTIONS, SOURCE_OPTIONS, TOKENIZER_OPTIONS, Options, given, route, take
+from keenvl.processing.reading import MediaReader
+from keenvl.processing.rows import ProcessedMedia, Row, text_inputs
 from keenvl.processing.template import RenderedChat, Template
-from keenvl.processing.text import encode
 from keenvl.saving import replacing
 
-TOKENIZER_OPTIONS = ("model_max_length", "padding_side", "truncation_side")
 # `pipeline` and the Auto classes hand a processor the model's arguments too.
 MODEL_OPTIONS = frozenset(
     {
@@ -37,29 +30,23 @@ MODEL_OPTIONS = frozenset(
         *("max_memory", "offload_folder", "quantization_config", "torch_dtype", "trust_remote_code", "use_fast"),
     }
 )
-MAX_ANSWER_TOKENS = 4096  # Videos leave an eighth of the context, up to this much, for the answer.
 
 
-class Processor(ProcessorMixin):
+class Processor(MediaReader, ProcessorMixin):
     """Turns conversations, or prompts with their pictures and videos, into a model's inputs.
 
     Attributes:
         limits: What media to refuse. Assign to it, or pass it to `from_pretrained`.
-        context_length: The model's context, in tokens. A prompt's videos are fitted into it.
+        context_length: The model's context, in tokens. A prompt's pictures must fit, and its videos are made to.
     """
 
-    limits: MediaLimits = DEFAULT_LIMITS
-
-    # What a family declares.
-    image_token: str
+    # What a family declares, besides what MediaReader asks for.
     video_token: str
-    _markers: ClassVar[dict[str, Kind]]  # What stands for one picture or video in a prompt.
-    _page_separator = ""  # Goes between the pages of a document, which share one marker.
-    _image_options = PIXEL_OPTIONS
-    _video_options = SAMPLING_OPTIONS
+    _delimiters: ClassVar[tuple[str, ...]] = ()  # The tokens around pictures and videos.
     _tokenizer_type: ClassVar[type[TokenizersBackend]] = TokenizersBackend
     _template_knows_video = True
     _default_tensor_type: str | None = None
+
     _saved_class: str | None = None
 
     def __init__(self, *parts: Any, chat_template: Any, context_length: int | None) -> None:
@@ -74,26 +61,34 @@ class Processor(ProcessorMixin):
         """The constructor's arguments that are the family's own. Pops the entries of `options` that it reads."""
         raise NotImplementedError
 
-    def _read_picture(self, image: Image.Image, options: Mapping[str, Any]) -> Visual:
-        raise NotImplementedError
-
-    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[Visual]:
-        """Sample and process a video so that it takes at most `budget` tokens."""
-        raise NotImplementedError
-
-    def _collate(self, rows: list[list[Visual]]) -> dict[str, torch.Tensor]:
+    def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
         raise NotImplementedError
 
     def _extra_text_inputs(self, ids: list[int], token_types: list[int]) -> dict[str, list[int]]:
         return {}
+
+    @property
+    def _label_swaps(self) -> dict[int, int]:
+        """For a token that the template writes in an answer, the one that the model is to learn in its place."""
+        return {}
+
+    @property
+    def _fixed_options(self) -> dict[str, Any]:
+        return FIXED_OPTIONS
+
+    @property
+    def has_thinking_switch(self) -> bool:
+        """Whether `apply_chat_template` takes `enable_thinking`."""
+        return bool(self.chat_template) and "enable_thinking" in self._template().variables
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Self:
         """Load from a folder or the Hub. None of the checkpoint's code is run, whatever `trust_remote_code` says.
 
         Args:
-            **kwargs: Hub options (`revision`, `subfolder`, `token`...); `limits`, `context_length`, `chat_template`
-                and `padding_side`; and picture options to use as defaults (`max_pixels`, `size`...).
+            **kwargs: Hub options (`revision`, `subfolder`, `token`...); `limits`, `context_length` and `chat_template`;
+                the tokenizer's options (`padding_side`, `pad_token`...); and picture options to use as defaults
+                (`max_pixels`, `size`...).
         """
         checkpoint = Checkpoint(pretrained_model_name_or_path, kwargs)
         options = {key: value for key, value in given(kwargs).items() if key not in HUB_OPTIONS and key[0] != "_"}
@@ -152,8 +147,9 @@ class Processor(ProcessorMixin):
             media += [MediaItem("video", source) for source in as_list("video", videos)]
             if not media:
                 raise ValueError("Give `text`, `images` or `videos`.")
-            rows = self._read_rows(["".join(self._marker(item.kind) for item in media)], [media], options)
-            return BatchFeature(self._collate([rows[0].visuals]), tensor_type=options.text.get("return_tensors"))
+            markers = "".join(self._marker(item.kind) for item in media)
+            rows = self._read_rows([markers], [media], options, must_fit=0)  # These pictures are not one prompt's.
+            return BatchFeature(self._collate([rows[0].media]), tensor_type=options.text.get("return_tensors"))
         prompts = [text] if isinstance(text, str) else text
         if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(row, str) for row in prompts):
             raise TypeError("`text` must be a string or a list of strings. Conversations go to `apply_chat_template`.")
@@ -202,9 +198,12 @@ class Processor(ProcessorMixin):
 
     def _template(self, name: str | None = None, escapes: bool = True) -> Template:
         stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
-        return Template(self._resolve_chat_template(name), self.tokenizer, self._markers if escapes else None, stand_in)
+        protected = (*self._markers, *self._delimiters) if escapes else None
+        return Template(self._resolve_chat_template(name), self.tokenizer, protected, stand_in)
 
-    def _read_chats(self, chats: list[RenderedChat], images: Any, videos: Any, options: Options) -> list[Row]:
+    def _read_chats(
+        self, chats: list[RenderedChat], images: Any, videos: Any, options: Options, must_fit: int | None = None
+    ) -> list[Row]:
         for chat in chats:
             if (written := self._marker_kinds(chat.prompt)) != (kinds := [item.kind for item in chat.media]):
                 raise ValueError(
@@ -213,10 +212,12 @@ class Processor(ProcessorMixin):
                 )
         prompts = [chat.prompt for chat in chats]
         options.text.setdefault("add_special_tokens", not prompts[0].startswith(self.tokenizer.bos_token or "\0"))
-        return self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options)
+        return self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options, must_fit)
 
     def _route(self, kwargs: Mapping[str, Any]) -> Options:
-        options = route(kwargs, self._image_options, self._video_options)
+        options = route(
+            kwargs, self._image_options | SOURCE_OPTIONS, self._video_options | SOURCE_OPTIONS, self._fixed_options
+        )
         if "return_tensors" not in kwargs:
             options.text.setdefault("return_tensors", self._default_tensor_type)
         options.text.setdefault("return_mm_token_type_ids", self.return_mm_token_type_ids)
@@ -227,58 +228,6 @@ class Processor(ProcessorMixin):
             raise ValueError(f"The tokenizer lacks {token}, which {type(self).__name__} needs.")
         return found
 
-    def _marker(self, kind: Kind) -> str:
-        return next(marker for marker, marked in self._markers.items() if marked == kind)
-
-    def _split_at_markers(self, prompt: str) -> list[str]:
-        """Text and markers by turns, starting and ending with text."""
-        return re.split(f"({'|'.join(map(re.escape, self._markers))})", prompt)
-
-    def _marker_kinds(self, prompt: str) -> list[Kind]:
-        return [self._markers[marker] for marker in self._split_at_markers(prompt)[1::2]]
-
-    def _read_rows(self, prompts: Sequence[str], media: list[list[MediaItem]], options: Options) -> list[Row]:
-        if "video_metadata" in options.video:
-            media = with_metadata(media, options.video.pop("video_metadata"))
-        for items in media:
-            self.limits.check("max_pictures", sum(item.kind == "image" for item in items), "the prompt")
-        return [self._read_row(prompt, items, options) for prompt, items in zip(prompts, media, strict=True)]
-
-    def _read_row(self, prompt: str, items: list[MediaItem], options: Options) -> Row:
-        """Read the pictures, and then the videos into the room that is left. Each is dropped once processed."""
-        row = Row(self._split_at_markers(prompt), [[] for _ in items], self._page_separator)
-        for item, filling in zip(items, row.fillings, strict=True):
-            if item.kind == "image":
-                check_known(item.options, self._image_options, "an image item")
-                filling += self._read_pages(item.source, options.image | item.options, len(row.visuals))
-
-        videos = [(item, filling) for item, filling in zip(items, row.fillings, strict=True) if item.kind == "video"]
-        for done, (item, filling) in enumerate(videos):
-            check_known(item.options, self._video_options, "a video item")
-            settings = dict(options.video)
-            if item.options.keys() & {"fps", "num_frames"}:  # The item's choice replaces the call's, of either kind.
-                take(settings, ("fps", "num_frames"))
-            settings |= item.options
-            check_sampling(settings.get("fps"), settings.get("num_frames"))
-            room, metadata = self._room(row), settings.pop("video_metadata", None)
-            with open_clip(item.source, self.limits, fps=settings.get("fps"), metadata=metadata) as clip:
-                filling += self._read_video(clip, settings, None if room is None else room // (len(videos) - done))
-        return row
-
-    def _read_pages(self, source: Any, options: Mapping[str, Any], pictures_so_far: int) -> list[Visual]:
-        with closing(load_pages(source, limits=self.limits)) as pages:
-            self.limits.check("max_pictures", pictures_so_far + len(pages), f"the prompt with {pages.name}")
-            return [self._read_picture(page, options) for page in pages]
-
-    def _room(self, row: Row) -> int | None:
-        if self.context_length is None:
-            return None
-        for_answer = min(self.context_length // 8, MAX_ANSWER_TOKENS)
-        return self.context_length - for_answer - self._count_tokens(row.text)
-
-    def _count_tokens(self, text: str) -> int:
-        return len(encode(self.tokenizer, text).ids)
-
     @property
     def _placeholder_ids(self) -> set[int]:
         return {self.image_token_id, getattr(self, "video_token_id", self.image_token_id)}
@@ -288,6 +237,6 @@ class Processor(ProcessorMixin):
 
     def _as_inputs(self, rows: list[Row], options: Options, answers: list[list[Span]] | None = None) -> BatchFeature:
         data = self._text_inputs(rows, options, answers)
-        if any(row.visuals for row in rows):
-            data |= self._collate([row.visuals for row in rows])
+        if any(row.media for row in rows):
+            data |= self._collate([row.media for row in rows])
         return BatchFeature(data, tensor_type=options.text.get("return_tensors"))

@@ -89,6 +89,8 @@ def _read_item(given: Any) -> MediaItem | dict[str, str]:
         source = item.pop("url", None)
     if item.get("detail") in ("auto", "high"):  # What happens anyway.
         del item["detail"]
+    if "nframes" in item and item.setdefault("num_frames", item["nframes"]) != item.pop("nframes"):  # Qwen's name.
+        raise ValueError("`nframes` and `num_frames` are one option, and this item gives it two values.")
     return MediaItem(ITEM_KINDS[item_type], source, item)
 
 
@@ -104,11 +106,16 @@ def from_dataset(source: Any) -> Any:
     return source
 
 
-def escape_messages(messages: list[Message], control_tokens: frozenset[str]) -> list[Message]:
+def escape_messages(
+    messages: list[Message], control_tokens: frozenset[str], structural: frozenset[str]
+) -> list[Message]:
+    """An answer keeps the tokens that a model writes, such as boxes, and loses only the `structural` ones."""
     escaped = []
     for message in messages:
-        escaper = Escaper(control_tokens - ANSWER_MARKUP if message["role"] == "assistant" else control_tokens)
+        escaper = Escaper(structural - ANSWER_MARKUP if message["role"] == "assistant" else control_tokens)
         result = escaper.escape(message)
+        if "tool_calls" in message:  # Their arguments are data, often copied from a user or a tool.
+            result["tool_calls"] = Escaper(control_tokens - ANSWER_MARKUP).escape(message["tool_calls"])
         if isinstance(message.get("content"), list):
             result["content"] = []
             for is_text, run in groupby(message["content"], lambda item: item["type"] == "text"):

@@ -11,16 +11,17 @@ from transformers import AddedToken, BaseVideoProcessor, Ernie4_5_VLMoeImageProc
 from keenvl.processing.chat import Kind
 from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.ernie_compat import PublisherInterface, video_options
-from keenvl.processing.grid import GridProcessor, cell_of
+from keenvl.processing.frame_selection import FrameSelection
+from keenvl.processing.grid import CALL_ONLY, GridProcessor, cell_of
 from keenvl.processing.media.clip import Clip
-from keenvl.processing.options import build, given, take
+from keenvl.processing.options import VALUE_OPTIONS, build, given, take
 from keenvl.processing.resizing import area_range, fit_area
 from keenvl.processing.rows import TOKEN_TYPES
-from keenvl.processing.sampling import Sampling
 from keenvl.processing.timestamps import FONT_NAME, draw_timestamp, installed_font
 
 IMAGE, IMAGE_START, IMAGE_END = "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_START|>", "<|IMAGE_END|>"
 VIDEO, VIDEO_START, VIDEO_END = "<|VIDEO_PLACEHOLDER|>", "<|VIDEO_START|>", "<|VIDEO_END|>"
+END_OF_TURN = "<|end_of_sentence|>"
 
 # The published files say 6144 tokens, but the publisher's processor overrides that with its own default of 6177.
 PUBLISHED_MAX_PIXELS = 6144 * 28 * 28
@@ -48,6 +49,7 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         IMAGE: "image",
         VIDEO: "video",
     }
+    _delimiters = (IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END)
     _page_separator = IMAGE_END + IMAGE_START
     _video_options = GridProcessor._video_options | {"draw_on_frames"}
     _spread = Clip.span_starts
@@ -73,8 +75,9 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
             for token in tokens
         }
         # Published as ordinary tokens, these would survive `skip_special_tokens`.
-        visual = (IMAGE, IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END)
-        tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in visual])
+        tokenizer.add_tokens(
+            [AddedToken(token, special=True, normalized=False) for token in (IMAGE, *self._delimiters)]
+        )
 
     @classmethod
     def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +88,7 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         vision = checkpoint.model_config.get("vision_config") or {}
         patches = given({"patch_size": vision.get("patch_size"), "merge_size": vision.get("spatial_merge_size")})
 
+        values = take(dict(options), VALUE_OPTIONS)
         image = patches | checkpoint.image_settings | {"crop_size": None}
         if "longest_edge" not in (image.get("size") or {}):  # The published 224 x 224 is read by nothing.
             image["size"] = Ernie4_5_VLMoeImageProcessor.size
@@ -93,9 +97,9 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         image = cls._image_settings(image | publisher_settings(PUBLISHER_IMAGE_SETTINGS), options)
 
         shared = take(dict(image), ("patch_size", "merge_size", "image_mean", "image_std"))
-        video = shared | checkpoint.video_settings
+        video = shared | checkpoint.video_settings | values
         overrides = video_options(publisher_settings(PUBLISHER_VIDEO_SETTINGS))
-        overrides |= take(options, cls._video_options - {"video_metadata"})
+        overrides |= take(options, cls._video_options - CALL_ONLY)
         least, most = area_range(video.get("size") or Ernie4_5_VLMoeVideoProcessor.size, overrides)
         font = checkpoint.find(Path(video.get("font") or FONT_NAME).name) or installed_font() or FONT_NAME
         video |= overrides | {"size": {"shortest_edge": least, "longest_edge": most}, "font": str(font)}
@@ -108,6 +112,12 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
     def model_input_names(self) -> list[str]:
         return [*super().model_input_names, "moe_mm_token_type_ids"]
 
+    @property
+    def _label_swaps(self) -> dict[int, int]:
+        """The template closes an answer with a token that generation does not stop on. Baidu's trainer swaps it too."""
+        written, stop = self.tokenizer.backend_tokenizer.token_to_id(END_OF_TURN), self.tokenizer.eos_token_id
+        return {} if written is None or stop is None else {written: stop}
+
     def _companion_files(self) -> list[Path]:
         return [*super()._companion_files(), Path(self.video_processor.font)]
 
@@ -116,11 +126,11 @@ class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
         routes = [self._delimiter_types.get(token, kind) for token, kind in zip(ids, token_types, strict=True)]
         return {"moe_mm_token_type_ids": routes}
 
-    def _choose_frames(self, clip: Clip, sampling: Sampling) -> list[int]:
-        by_rate = not (sampling.keeps_all or sampling.num_frames)
-        if by_rate and sampling.min_frames <= clip.frames_in(sampling.fps) <= sampling.max_frames:
-            return clip.every(1 / sampling.fps)
-        return super()._choose_frames(clip, sampling)
+    def _choose_frames(self, clip: Clip, selection: FrameSelection) -> list[int]:
+        by_rate = not (selection.keeps_all or selection.num_frames)
+        if by_rate and selection.min_frames <= clip.frames_in(selection.fps) <= selection.max_frames:
+            return clip.every(1 / selection.fps)
+        return super()._choose_frames(clip, selection)
 
     def _frame_size(self, clip: Clip, count: int, options: Mapping[str, Any]) -> tuple[int, int]:
         width, height = clip.size

@@ -3,16 +3,23 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch.nn.functional as F
 from PIL import Image
+from transformers.image_processing_utils import get_size_dict
+from transformers.image_utils import SizeDict
 
+from keenvl.processing.arrays import Picture, size_of
 from keenvl.processing.base import Processor
+from keenvl.processing.frame_selection import FrameSelection, thin_out
 from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.limits import require_positive
+from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.video import DEFAULT_FPS
-from keenvl.processing.resizing import thicken
-from keenvl.processing.rows import Visual
-from keenvl.processing.sampling import Sampling, thin_out
+from keenvl.processing.options import take
+from keenvl.processing.resizing import requested_size, thicken
+from keenvl.processing.rows import ProcessedMedia
 
-SAMPLING = Sampling(fps=DEFAULT_FPS, min_frames=1, max_frames=16)
+DEFAULT_FRAMES = FrameSelection(fps=DEFAULT_FPS, min_frames=1, max_frames=16)
 
 
 class StillsProcessor(Processor):
@@ -21,16 +28,39 @@ class StillsProcessor(Processor):
     _template_knows_video = False
     _frame_options: ClassVar[dict[str, Any]] = {}  # How frames differ from other pictures by default.
 
-    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[Visual]:
-        indices = clip.span_starts(SAMPLING.with_options(clip, options).count(clip))
+    def _read_video(self, clip: Clip, options: Mapping[str, Any], budget: int | None) -> list[ProcessedMedia]:
+        indices = clip.span_starts(DEFAULT_FRAMES.with_options(clip, options).count(clip))
         self.limits.check("max_frames", len(indices), clip.name)
-        picture_options = self._frame_options | {key: options[key] for key in options.keys() & self._image_options}
+        picture_options = self._frame_options | dict(options)
         if budget is not None:
             first = self._read_picture(next(clip.read([0])), picture_options)
             indices = thin_out(clip, indices, budget // self._count_tokens(first.text), options, Clip.span_starts)
         return [self._read_picture(frame.resize(clip.size), picture_options) for frame in clip.read(indices)]
 
-    def _thickened(self, image: Image.Image, options: Mapping[str, Any]) -> Image.Image:
-        size = options.get("size", self.image_processor.size)
-        longest_edge = size.get("longest_edge") if hasattr(size, "get") else None
-        return thicken(image, longest_edge) if longest_edge else image
+    def _setting(self, name: str, options: Mapping[str, Any]) -> Any:
+        return options.get(name, getattr(self.image_processor, name))
+
+    def _bounds(self, options: Mapping[str, Any]) -> dict[str, int]:
+        """The `size` setting, which holds either a `longest_edge`, or a `height` and a `width`."""
+        size = self._setting("size", options)
+        bounds = get_size_dict(dict(size) if isinstance(size, SizeDict) else size)
+        if "longest_edge" not in bounds and "height" not in bounds:
+            raise ValueError(f'`size` takes a "longest_edge", or a "height" and a "width", but got {size!r}.')
+        require_positive(**bounds)
+        return bounds
+
+    def _input_size(self, size: Size, options: Mapping[str, Any]) -> Size:
+        """The size at which transformers' processor is handed a picture."""
+        size, longest_edge = requested_size(options, self.limits) or size, self._bounds(options).get("longest_edge")
+        return thicken(size, longest_edge) if longest_edge else size
+
+    def _as_input(self, image: Picture, options: Mapping[str, Any]) -> Picture:
+        width, height = size = self._input_size(size_of(image), options)
+        if size == size_of(image):
+            return image
+        if isinstance(image, Image.Image):
+            return image.resize(size)
+        return F.interpolate(image[None], (height, width), mode="bicubic", antialias=True)[0]
+
+    def _stock_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return take(dict(options), self._image_options) | {"input_data_format": "channels_first"}

@@ -15,7 +15,8 @@ import time
 import psutil
 import pytest
 
-from keenvl.processing import MediaError
+from keenvl import AutoProcessor, MediaError
+from tests.processing.helpers import blank_pdf
 from tests.support.tiny import picture, turn, video
 
 openai = pytest.importorskip("openai")
@@ -29,6 +30,7 @@ def data_uri(format, *frames, **options):
 
 
 PNG, PDF = data_uri("PNG", PHOTO["image"]), data_uri("PDF", *video(2, 30, 30)["video"])
+LONG_PDF = base64.b64encode(blank_pdf(150)).decode()
 GIF = data_uri("GIF", *video(8, 56, 56)["video"], duration=500)
 
 
@@ -184,6 +186,7 @@ def test_an_attachment_is_read(post, served, path, sent, meant):
         (turn({"type": "text", "text": "Hello", "image_url": PNG}), "cannot read image_url"),
         (turn({"type": "file", "file": {"file_id": "file-1"}}), "stores no files"),
         (turn({"type": "file", "file": {"file_data": "data:text/plain;base64,SGk="}}), "the data URI"),
+        (turn({"type": "file", "file": {"file_data": LONG_PDF}}), "150 pictures and pages, and the model's context"),
         (turn("Hello") | {"images": [PNG]}, "cannot read images"),
         (turn("Hello \ud800"), "surrogate"),
     ],
@@ -230,7 +233,7 @@ def test_an_answer_can_be_sent_back(post):
 
 
 def test_text_beside_a_tool_call_is_read():
-    from keenvl.cli.server import _ChatHandler
+    from keenvl.server.app import _ChatHandler
 
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
     message = {"role": "assistant", "content": "Let me see.", "tool_calls": [call]}
@@ -252,10 +255,10 @@ def test_an_answer_ends_with_the_context(post):
 
 @pytest.mark.parametrize("flag", ["--allow-files", "--allow-urls"])
 def test_each_flag_allows_its_own_kind(keenvl_command, served, photo, monkeypatch, flag):
-    from keenvl.cli import server
+    from keenvl.server import app
 
     loaders = []
-    monkeypatch.setattr(server, "run_server", lambda name, loader, *address: loaders.append(loader))
+    monkeypatch.setattr(app, "run_server", lambda name, loader, *address: loaders.append(loader))
     monkeypatch.setattr(sys.modules["keenvl.cli.serve"], "_check_address", lambda host, port: None)
     assert keenvl_command("serve", "--model", served.folder, flag)[0] == 0
     processor = pickle.loads(pickle.dumps(loaders[0])).load_processor(str(served.folder))
@@ -270,9 +273,9 @@ def test_the_server_takes_every_family_for_one_that_sees(tiny):
     from transformers.cli.serving.model_manager import EngineClient
     from transformers.cli.serving.utils import Modality
 
-    from keenvl.cli.server import Loader
+    from keenvl.server.app import Loader
 
-    engine = EngineClient(str(tiny.folder), Loader(None, tiny.processor.limits))
+    engine = EngineClient(str(tiny.folder), Loader(None, AutoProcessor.from_pretrained))
     assert engine.modality == Modality.MULTIMODAL
 
 

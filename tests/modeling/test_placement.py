@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig
 
 import keenvl
-from keenvl.integrations.auto import FAMILIES
+from keenvl.integrations.families import model_classes
 from keenvl.modeling.checkpoint import placement
 from keenvl.modeling.checkpoint.placement import GIB, Footprint, hit_rate, offload_experts, plan
 from keenvl.modeling.checkpoint.quantizer import PackingConfig
@@ -19,7 +19,7 @@ from tests.support.tiny import prompts
 
 def ernie_28b(packing=None):
     config = config_of(ERNIE_28B)
-    return FAMILIES[type(config)][0].footprint(config, torch.bfloat16, packing)
+    return model_classes()[type(config)].footprint(config, torch.bfloat16, packing)
 
 
 def test_plans_for_the_28b_model():

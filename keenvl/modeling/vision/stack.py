@@ -56,9 +56,8 @@ class BlockStack(nn.ModuleList):
         tables = rotation and graphs.buffer("rope", (2, GRAPH_PATCHES, rotation.cos.shape[1]), torch.float32, device)
 
         def work() -> Tensor:
-            longest = AttentionPlan(
-                [Span(0, 0, padded)] + [Span(0, 0, 0)] * (seats - 1), False, _tables={device: spans}
-            )
+            bounds = [Span(0, 0, padded)] + [Span(0, 0, 0)] * (seats - 1)  # the host only sizes the grid by these
+            longest = AttentionPlan(bounds, causal=False, _tables={device: spans})
             held = None if rotation is None or tables is None else Rotation(*tables[:, :padded], rotation.adjacent)
             for state, output in zip(states, self._run(states[:1, :padded], ops, longest, held, taps), strict=True):
                 state[:padded] = output[0]
