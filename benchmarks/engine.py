@@ -82,7 +82,7 @@ def shared(model: Any, scale: float, even: Callable[[], dict[str, Any]]) -> Figu
 def volume(model: Any, scale: float, even: Callable[[], dict[str, Any]]) -> Figures:
     """192 pictures with 256 new tokens each, with the default limits."""
     count, tokens = max(2, round(192 * scale**2)), max(2, round(256 * scale**2))
-    batch_seconds(model, pictures(model, min(count, 32), scale), 4, **even())
+    batch_seconds(model, pictures(model, min(count, 130), scale), 4, **even())
     elapsed = batch_seconds(model, pictures(model, count, scale), tokens, **even())
     yield {"requests": count, "requests_per_s": round(count / elapsed, 1), **peak_gib()}
 

@@ -153,7 +153,7 @@ class Batch:
 
     def view(self, shape: Shape, packed: np.ndarray, on_device: Tensor, features: Tensor | None) -> DeviceBatch:
         """The batch as layers take it, over a copy of `packed`."""
-        parts, tables = _split(on_device, shape), {}
+        parts, tables = _split(on_device, shape), dict[int, PageTable]()
         sequences = list(zip(accumulate(self.counts, initial=0), self.counts, self.lengths, strict=False))
         for group, firsts in enumerate(self._first_pages):
             extents = [Extent(*sequence, first) for sequence, first in zip(sequences, firsts, strict=True)]

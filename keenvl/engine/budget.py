@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from keenvl.engine.batch import PAGE_SIZE
-from keenvl.engine.graphs import eagerly, step_lock
+from keenvl.engine.graphs import eagerly
 from keenvl.engine.params import whole
 from keenvl.engine.runner import GRAPH_TOKENS, Runner
 
@@ -22,7 +22,7 @@ _SAFE_SHARE = 0.25  # the cache may always have this much, so a small job measur
 _BYTES_A_SCORE = 64  # transformers' top-p sorts a copy of the scores, with 64-bit indices
 _FRAGMENTATION = 1.5
 _IDLE_BYTES, _FEATURE_BYTES = 2**30, 2**28
-_PROBE_TOKENS = 256
+_PROBE_TOKENS, _PROBE_BLANKS = 256, 64
 
 
 def free_bytes(device: torch.device) -> int:
@@ -62,20 +62,20 @@ def peak_bytes(work: Callable[[], object]) -> int:
 
 def activation_bytes(runner: Runner, tokens: int) -> int:
     """What a step of `tokens` with its pictures takes, scaled up from small passes of the decoder and the tower."""
-    (blank, most_blanks), graphs = runner.model.blank_visuals(), runner.graphs
-    runner.warm_up([blank])
-    with step_lock:
-        graphs.follow(runner.version.layout, runner.model.device)
-        if "activations" not in graphs.facts:
-            batches = [runner.blank_batch([count], is_visual=True) for count in (_PROBE_TOKENS, 2 * _PROBE_TOKENS)]
-            short, long = (peak_bytes(functools.partial(runner.run_eagerly, batch)) for batch in batches)
-            graphs.facts["activations"] = short, long, peak_bytes(lambda: runner.model.encode([blank] * 64))
-        short, long, tower = graphs.facts["activations"]
+    blank, most_blanks = runner.model.blank_visuals()
+
+    def measure() -> list[int]:
+        runner.warm_up([blank])
+        batches = [runner.blank_batch([count], is_visual=True) for count in (_PROBE_TOKENS, 2 * _PROBE_TOKENS)]
+        passes = [functools.partial(runner.run_eagerly, batch) for batch in batches]
+        return list(map(peak_bytes, [*passes, functools.partial(runner.model.encode, [blank] * _PROBE_BLANKS)]))
+
+    short, long, tower = runner.graphs.recall(runner.version.layout, "activations", measure)
 
     def decoder(count: int) -> float:
         return short + max(0, long - short) * (count / _PROBE_TOKENS - 1)
 
-    pictures = tower / 64 * min(most_blanks, max(tokens, GRAPH_TOKENS))
+    pictures = tower / _PROBE_BLANKS * min(most_blanks, max(tokens, GRAPH_TOKENS))
     held_by_graphs = decoder(min(tokens, GRAPH_TOKENS)) if runner.version.replays_prompts else 0
     return int(max(decoder(tokens), pictures) + held_by_graphs)
 
@@ -90,7 +90,7 @@ class Budget:
         if not 0 < self._share <= 1:
             raise ValueError(f"max_memory_percent is a share of the free memory, above 0 and up to 1, not {share}.")
         self._page_bytes: Counter[torch.device] = Counter()
-        for spec in filter(None, model.describe_state()):
+        for spec in filter(None, runner.state_specs()):
             self._page_bytes[spec.device] += PAGE_SIZE * prod(spec.shape) * spec.dtype.itemsize
         self._free = {device: free_bytes(device) for device in {model.device, *self._page_bytes}}
 

@@ -10,13 +10,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 MAX_GRAPHS = 96
+Fact = TypeVar("Fact")
 
 # Graphs share their buffers, and offloaded experts their slots, so one thread at a time queues work on them.
 step_lock = threading.RLock()
@@ -84,13 +85,13 @@ class CudaGraph:
 
 
 class Graphs:
-    """Whoever uses these holds `step_lock`."""
+    """Whoever replays these holds `step_lock`."""
 
     def __init__(self) -> None:
         self.layout: Hashable = None
         self.graphs: OrderedDict[Hashable, CudaGraph] = OrderedDict()
         self.seen: set[Hashable] = set()  # what has run without a graph
-        self.facts: dict[Hashable, Any] = {}  # what else is known of this layout: warm-ups done, memory measured
+        self._facts: dict[Hashable, Any] = {}
         self._buffers: dict[Hashable, Tensor] = {}
         self._last_stream: torch.cuda.Stream | None = None
 
@@ -99,14 +100,25 @@ class Graphs:
 
     def follow(self, layout: Hashable, device: torch.device) -> None:
         """Begin work on the current stream, for a model that now has this layout."""
-        if layout != self.layout:
-            self.clear()
-            self.layout, self.facts = layout, {}
+        self._adopt(layout)
         if device.type == "cuda":
             stream = torch.cuda.current_stream(device)
             if self._last_stream is not None and self._last_stream != stream:
                 stream.wait_stream(self._last_stream)
             self._last_stream = stream
+
+    def _adopt(self, layout: Hashable) -> None:
+        if layout != self.layout:
+            self.clear()
+            self.layout, self._facts = layout, {}
+
+    def recall(self, layout: Hashable, name: Hashable, find_out: Callable[[], Fact]) -> Fact:
+        """Something that need be done only once for a layout, such as a warm-up or a measurement."""
+        with step_lock:
+            self._adopt(layout)
+            if name not in self._facts:
+                self._facts[name] = find_out()
+            return self._facts[name]
 
     def clear(self) -> None:
         self.graphs, self.seen, self._buffers = OrderedDict(), set(), {}

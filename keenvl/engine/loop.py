@@ -26,6 +26,7 @@ from keenvl.kernels.operands import upload
 
 Event = tuple[Request, Token | None]  # None: it has ended without a last token
 _SMALL_CHUNK = 16  # tokens; less would hardly save memory
+_VERSION_AGE = 0.02  # seconds; looking at every weight takes half as long as a small model's step
 _STEPS_TO_REGROW = 64  # after running out of memory, steps double in size again this often
 
 
@@ -34,7 +35,7 @@ class Loop:
 
     def __init__(self, runner: Runner, budget: Budget) -> None:
         self._runner, self.budget = runner, budget
-        self._specs = runner.model.describe_state()
+        self._specs = runner.state_specs()
         self.states = PagedState.for_layers(self._specs, budget)
         self.scheduler = Scheduler(self.states, budget)
         self._features = FeatureCache(budget.feature_bytes)
@@ -97,9 +98,10 @@ class Loop:
             self._receive()
 
     def _follow_model(self) -> None:
-        runner = self._runner
-        before, runner.version = runner.version, runner.model.version()
-        if runner.version.layout != before.layout and (specs := runner.model.describe_state()) != self._specs:
+        """Between the tokens of running requests, a change may go unnoticed for a moment. No request starts so."""
+        runner, max_age = self._runner, 0 if self.scheduler.waiting else _VERSION_AGE
+        runner.version = runner.model.version(max_age)
+        if (specs := runner.state_specs()) != self._specs:
             raise ValueError(
                 f"The model is now {specs[0]}, and its cache was made for {self._specs[0]}. "
                 "After moving or casting a model, make a new Engine."
@@ -212,7 +214,8 @@ class Loop:
             self._resize(sum(count for _, count in chunks) // 2, self._rows)
         elif len(chunks) > 1:
             self._resize(self._tokens, len(chunks) // 2)
-        elif request := next(iter(requests if chunks else running), None):  # without chunks, its pages did not fit
+        elif requests or (running and not chunks):
+            request = next(iter(requests or running))  # without chunks, it was its pages that did not fit
             if request is self._has_all_memory:
                 self.end(request, "error", error)
             else:

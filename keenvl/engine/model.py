@@ -60,7 +60,8 @@ class Model(Protocol):
     @property
     def context(self) -> int: ...
 
-    def version(self) -> Version: ...
+    def version(self, max_age: float = 0) -> Version:
+        """It may be `max_age` seconds out of date, but never so that a graph would read freed memory."""
 
     def with_adapter(self, name: str | None, version: Version) -> "Model":
         """The same weights under one adapter. The model itself, which None gives, does not change."""

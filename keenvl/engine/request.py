@@ -29,6 +29,7 @@ class Token(NamedTuple):
 
 @dataclass
 class Result(GenerationOutput):
+    lifespan: tuple[float, float] = (-1, -1)
     text: str | None = None
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from keenvl.engine.batch import PAGE_SIZE, Batch, Pages
 from keenvl.engine.graphs import Graphs, eagerly, step_lock
-from keenvl.engine.model import Model, Version
+from keenvl.engine.model import Model, StateSpec, Version
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import pinned, upload
@@ -73,10 +73,13 @@ class Runner:
             features[:, : given.shape[1]].copy_(given)
         return graph.replay()
 
+    def state_specs(self) -> list[StateSpec | None]:
+        return self.graphs.recall(self.version.layout, "state", self.model.describe_state)
+
     def blank_batch(self, counts: list[int], is_visual: bool = False) -> Batch:
         """Sequences of token 0 that all write to one page."""
         nothing = torch.empty(0)
-        specs = self.model.describe_state()
+        specs = self.state_specs()
         stores = [
             torch.zeros((PAGE_SIZE, *it.shape), dtype=it.dtype, device=it.device) if it else nothing for it in specs
         ]
@@ -90,14 +93,13 @@ class Runner:
         model, kind = self.model, ("warm", self.model.adapter, bool(visuals))
         if model.device.type != "cuda" or not self.version.replays_decoding or self.version.is_observed:
             return  # something other than a kernel would see the rubbish
-        with step_lock:
-            self.graphs.follow(self.version.layout, model.device)
-            if kind in self.graphs.facts:
-                return
+
+        def compile_all() -> None:
             with triton_ops().warm_up(model.device), eagerly():
                 if visuals:
                     model.encode(visuals[:1])
                 model.logits(self.run_eagerly(self.blank_batch([1]))[None])
                 for is_visual in (False, True):
                     self.run_eagerly(self.blank_batch([1, 15], is_visual))
-            self.graphs.facts[kind] = True
+
+        self.graphs.recall(self.version.layout, kind, compile_all)

@@ -39,7 +39,7 @@ def _hashers(process: int) -> ThreadPoolExecutor:
 
 def digest_of(pixels: Tensor, *facts: object) -> bytes:
     """SHA-256 of a tensor, taken by slices on several cores: on one, a page takes as long as its prefill."""
-    data = pixels.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    data = pixels.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
     slices = [data[start : start + _SLICE_BYTES] for start in range(0, len(data), _SLICE_BYTES)]
     hashes = (map if len(slices) < 2 else _hashers(os.getpid()).map)(hashlib.sha256, slices)
     header = repr((tuple(pixels.shape), pixels.dtype, *facts)).encode()

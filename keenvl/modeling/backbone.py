@@ -182,9 +182,9 @@ class Backbone(nn.Module):
             override_positions(tokens, position_ids)
         return Layout(tokens, [item for item in placed if item.visual.pixels is not None], past)
 
-    def version(self) -> Version:
+    def version(self, max_age: float = 0) -> Version:
         backends, watch, probe = self.backends, self.watch, self.probe()
-        watch.look(self, backends.attention, backends.experts, backends.use_hub)
+        watch.look(self, backends.attention, backends.experts, backends.use_hub, max_age=max_age)
         decoding = {"", self.decoder_name}
         on_kernels = backends.allows_triton_experts and backends.ops_for(probe, False).fuses and self.peers is None
         replays = on_kernels and may_replay(probe) and not decoding & watch.uncapturable
@@ -276,8 +276,8 @@ class Backbone(nn.Module):
         `batch` comes from the runner, in place of all other arguments. Its tokens make one row.
         """
         if batch is not None:
-            described = batch.positions, batch.is_visual, batch.features, batch.feature
-            return self._decode(self.embed(batch.ids[None]), *described, batch.tables)
+            hidden = self.embed(batch.ids[None])
+            return self._decode(hidden, batch.positions, batch.is_visual, batch.features, batch.feature, batch.tables)
         media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
         refuse_unread(kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import Cache, DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from keenvl.engine.cache import adopt, ledger_of
 from keenvl.engine.drawing import CheckedStreamer, Choosing, NotedCriteria
@@ -59,7 +59,7 @@ class Generating(Batched):
             GenerationConfig.from_pretrained(folder)
         super().adjust_generation_fn(given, from_auto, task, source, **options)
 
-    # The next seven methods are hooks of transformers' `generate`, in the order in which it calls them.
+    # The next nine methods are hooks of transformers' `generate`, in the order in which it calls them.
 
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> None:
         """None: the prompt's layout has the positions."""
@@ -120,6 +120,16 @@ class Generating(Batched):
         settings._context_end = _ContextEnd(lengths, can_pad) if settings.max_length > lengths.min() else None
         settings.max_length = min(settings.max_length, int(lengths.max() if can_pad else lengths.min()))
         return settings
+
+    def _supports_logits_to_keep(self) -> bool:
+        return True
+
+    def _prepare_cache_for_generation(self, settings: GenerationConfig, inputs: dict[str, Any], *args: Any) -> None:
+        """transformers would spend half a millisecond on layers that ours replace."""
+        if inputs.get("cache") is None and settings.cache_implementation in (None, "dynamic"):
+            inputs["cache"] = DynamicCache()
+        else:
+            super()._prepare_cache_for_generation(settings, inputs, *args)
 
     def _get_stopping_criteria(self, generation_config: GenerationConfig, **kwargs: Any) -> StoppingCriteriaList:
         criteria = super()._get_stopping_criteria(generation_config=generation_config, **kwargs)

@@ -63,8 +63,8 @@ class Runnable:
     def vocabulary(self) -> int:
         return self._backbone.vocabulary
 
-    def version(self) -> Version:
-        return self._backbone.version()
+    def version(self, max_age: float = 0) -> Version:
+        return self._backbone.version(max_age)
 
     def with_adapter(self, name: str | None, version: Version) -> "Runnable":
         if name is None:
@@ -77,6 +77,7 @@ class Runnable:
 
     def describe_state(self) -> list[StateSpec | None]:
         probe, decoder, specs = self._backbone.probe(), self._backbone.decoder, list[StateSpec | None]()
+        layer: Any
         for layer, spec in zip(decoder.layers, decoder.spec.layers, strict=True):
             weight, mixer = layer.input_layernorm.weight, spec.mixer
             device = probe.device if weight.is_meta else device_of(weight)

@@ -19,7 +19,7 @@ class Session:
         """`starts` is each row's first column that is not padding."""
         self._runner, self._layout, self._starts = runner, layout, starts
         self._offsets = layout.tokens["next_position"][:, -1] - layout.end_column  # a new token's position less column
-        self._specs = runner.model.describe_state()
+        self._specs = runner.state_specs()
         self._stores: list[Tensor] = []
         self._pages: list[Pages] = []
 

@@ -1,21 +1,21 @@
 """Noticing that a model has changed, cheaply enough to look before every step."""
 
+import math
 import threading
+import time
 import uuid
 import weakref
-from itertools import chain
-from operator import attrgetter, itemgetter
+from itertools import chain, repeat
+from operator import attrgetter, contains
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from keenvl.modeling.layers.context import is_observed
 from keenvl.modeling.layers.weights import is_plain_lora
 
 _CAPTURABLE = {nn.Linear, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity}
 _OWN_PACKAGE = __name__.removesuffix("watch")
-_children, _weights = itemgetter("_modules"), itemgetter("_parameters")
-_hooks = itemgetter("_forward_pre_hooks", "_forward_hooks")
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -48,9 +48,13 @@ class Watch:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._states: list[dict[str, Any]] = []
+        self._children: list[dict[str, Any]] = []
+        self._hooks: list[dict[int, Any]] = []
+        self._weights: list[dict[str, Any]] = []
         self._adapters: list[nn.Module] = []
         self._dropouts: list[nn.Module] = []
-        self._alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._storage_count, self._looked_at = 0, -math.inf
         self._seen: tuple[object, ...] = ()
         self._writes: list[int] = []
         self.layout = self.weights = 0
@@ -60,27 +64,34 @@ class Watch:
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, ()
 
-    def look(self, model: nn.Module, *settings: object) -> None:
+    def look(self, model: nn.Module, *settings: object, max_age: float = 0) -> None:
+        """A look of the last `max_age` seconds will do, unless a weight that a graph would read has been freed."""
         with self._lock:
+            now = time.monotonic()
+            if now - self._looked_at < max_age and len(self._storages) == self._storage_count:
+                return
             seen, weights = self._describe(model, settings)
             if seen != self._seen:
                 self._walk(model)
                 self._seen, weights = self._describe(model, settings)
                 self.layout = self.weights = uuid.uuid4().int
-            writes = [0 if weight.is_inference() else weight._version for weight in weights]
+            try:
+                writes = list(map(attrgetter("_version"), weights))
+            except RuntimeError:  # a weight made in inference mode counts none
+                writes = [0 if weight.is_inference() else weight._version for weight in weights]
             if writes != self._writes:
                 self._writes, self.weights = writes, uuid.uuid4().int
+            self._looked_at = now
 
-    def _describe(self, model: nn.Module, settings: object) -> tuple[tuple[object, ...], list[Tensor]]:
-        states = [vars(model), *self._states]
-        weights = [it for held in map(_weights, states) if held for it in held.values() if type(it) is nn.Parameter]
+    def _describe(self, model: nn.Module, settings: object) -> tuple[tuple[object, ...], list[Any]]:
+        plain = nn.Parameter
+        weights = [it for it in chain.from_iterable(map(dict.values, self._weights)) if type(it) is plain]
         seen = (
-            [child for children in map(_children, states) if children for child in children.values()],
-            list(chain.from_iterable(filter(None, chain.from_iterable(map(_hooks, states))))),
-            ["forward" in state for state in states],
+            list(chain.from_iterable(map(dict.values, self._children))),
+            list(chain.from_iterable(filter(None, self._hooks))),
+            list(map(contains, (vars(model), *self._states), repeat("forward"))),
             list(map(Tensor.data_ptr, weights)),
-            list(map(attrgetter("dtype"), weights)),
-            len(self._alive),  # a new weight may take the address of the one that it replaced
+            len(self._storages),  # a new weight may take the address of the one that it replaced
             list(map(_adapter_state, self._adapters)),
             [dropout.training for dropout in self._dropouts],
             settings,
@@ -91,11 +102,15 @@ class Watch:
         parts = {name: list(child.modules()) for name, child in model.named_children()}
         modules = list(chain.from_iterable(parts.values()))
         self._states = list(map(vars, modules))
+        self._children = [module._modules for module in (model, *modules) if module._modules]
+        self._weights = [module._parameters for module in modules if module._parameters]
+        self._hooks = [it for module in (model, *modules) for it in (module._forward_pre_hooks, module._forward_hooks)]
         self._adapters = list(filter(is_adapter_layer, modules))
         self._dropouts = [module for module in modules if isinstance(module, nn.Dropout)]
         # accelerate makes an offloaded weight anew for each call, and FSDP a sharded one.
         lasting = [it for it in model.parameters() if type(it) is nn.Parameter and not it.is_meta]
-        self._alive = weakref.WeakValueDictionary({id(weight): weight for weight in lasting})
+        self._storages = weakref.WeakSet(weight.untyped_storage() for weight in lasting)
+        self._storage_count = len(self._storages)
         parts[""] = [model]
         self.observed = {name for name, own in parts.items() if any(map(is_observed, own))}
         self.uncapturable = {name for name, own in parts.items() if not all(map(_is_capturable, own))}

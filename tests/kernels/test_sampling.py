@@ -1,4 +1,4 @@
-"""The sampling kernel and its reference against transformers' warpers and `torch.multinomial`'s race, on the same noise."""
+"""Both back ends' draw against transformers' warpers and `torch.multinomial`'s race, on the same noise."""
 
 import pytest
 import torch

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -117,11 +118,11 @@ def cut_patches(pixels: Tensor, side: int) -> Tensor:
 def patch_rotation(spec: RopeSpec, grids: list[Grid], merge: int, device: torch.device) -> Rotation:
     """RoPE by each patch's row and column, in merge order."""
 
-    def coordinates(frames: int, rows: int, columns: int) -> Tensor:
-        grid = torch.cartesian_prod(torch.arange(rows, device="cpu"), torch.arange(columns, device="cpu"))
-        return in_merge_order(grid.view(rows, columns, 2), merge).repeat(frames, 1)
+    def coordinates(frames: int, rows: int, columns: int) -> np.ndarray:
+        squares = np.indices((rows, columns)).reshape(2, rows // merge, merge, columns // merge, merge)
+        return np.tile(squares.transpose(1, 3, 2, 4, 0).reshape(-1, 2), (frames, 1))
 
-    return rotation_for(spec, upload(torch.cat([coordinates(*grid) for grid in grids]), device))
+    return rotation_for(spec, upload(np.concatenate([coordinates(*grid) for grid in grids]), device))
 
 
 def axial_rope(theta: float, head_width: int) -> RopeSpec:

@@ -10,7 +10,7 @@ from keenvl.kernels.operands import AttentionPlan, Rotation, Span, pinned
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.watch import Watch
 
-GRAPH_PATCHES, _STEP = 3072, 256  # with more, the host launches a block faster than an H100 runs it
+GRAPH_PATCHES, _STEP = 4096, 256  # with more, the host launches a block far faster than an H100 runs it
 _MOST_SPANS = 8
 
 
@@ -53,12 +53,13 @@ class BlockStack(nn.ModuleList):
         levels = 1 + len(set(taps) & set(range(len(self))))
         states = graphs.buffer("states", (levels, GRAPH_PATCHES, width), x.dtype, device)
         spans = graphs.buffer("spans", (_MOST_SPANS, 3), torch.int32, device)
-        tables = rotation and graphs.buffer("rope", (2, GRAPH_PATCHES, rotation.cos.shape[1]), torch.float32, device)
+        head_width = 0 if rotation is None else rotation.cos.shape[1]
+        tables = graphs.buffer("rope", (2, GRAPH_PATCHES, head_width), torch.float32, device)
 
         def work() -> Tensor:
             bounds = [Span(0, 0, padded)] + [Span(0, 0, 0)] * (seats - 1)  # the host only sizes the grid by these
             longest = AttentionPlan(bounds, causal=False, _tables={device: spans})
-            held = None if rotation is None or tables is None else Rotation(*tables[:, :padded], rotation.adjacent)
+            held = rotation and rotation._replace(cos=tables[0, :padded], sin=tables[1, :padded])
             for state, output in zip(states, self._run(states[:1, :padded], ops, longest, held, taps), strict=True):
                 state[:padded] = output[0]
             return states
@@ -70,6 +71,6 @@ class BlockStack(nn.ModuleList):
         flat = [(0, row * length + start, row * length + stop) for row, start, stop in plan.spans]
         spans[:seats].copy_(pinned(flat + [(0, 0, 0)] * (seats - len(flat)), device, torch.int32), non_blocking=True)
         states[0, :count] = x.flatten(0, 1)
-        if rotation is not None and tables is not None:
+        if rotation is not None:
             tables[0, :count], tables[1, :count] = rotation.cos, rotation.sin
         return list(graph.replay()[:, :count].clone().unflatten(1, (rows, length)))
