@@ -70,7 +70,7 @@ class Engine:
         self._loop = Loop(self._runner, Budget(self._runner, *limits, self._lasts))
         self._seed = None if seed is None else whole("seed", seed, 0)
         self._numbers = itertools.count()
-        self._worker = Worker(self._loop, self._runner.model.device)
+        self._worker = Worker(self._loop)
         self._close = weakref.finalize(self, self._worker.close)  # also at exit, which a thread in native code crashes
 
     def submit(self, inputs: Any, generation_config: GenerationConfig | None = None, **settings: Any) -> Answer:

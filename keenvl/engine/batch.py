@@ -38,16 +38,23 @@ class Shape(NamedTuple):
     depth: int
     page_size: int
 
-    def rounded_up(self, sequences: int) -> "Shape":
-        """One of few shapes that holds this one. Padding costs at most an eighth of a long prompt's time."""
+    def rounded_up(self, sequences: int, step: int = 1) -> "Shape":
+        """One of few shapes that holds this one, with room for `sequences`, and a multiple of `step` prompt tokens."""
         if not self.tiles:
             rows = self.rows if self.rows <= 4 else min(1 << (self.rows - 1).bit_length(), _multiple(self.rows, 64))
             return self._replace(tokens=rows, rows=rows, wanted=None if self.wanted is None else rows)
-        tokens = _multiple(self.tokens, 32 if self.tokens <= 128 else 128 if self.tokens <= 2048 else 256)
+        tokens = _multiple(self.tokens, max(step, 32 if self.tokens <= 128 else 128 if self.tokens <= 2048 else 256))
         most = max(sequences, self.wanted or 1)
         seats = 1 if most == 1 else next(16 * 4**power for power in range(16) if 16 * 4**power >= most)
         tiles = -(-tokens // QUERY_TILE) + min(seats, tokens) - 1
         return self._replace(tokens=tokens, rows=min(seats, tokens) if self.rows else 0, tiles=tiles, wanted=seats)
+
+    def holds(self, other: "Shape") -> bool:
+        same_cache = (self.groups, self.depth, self.page_size) == (other.groups, other.depth, other.page_size)
+        same_kind = bool(self.tiles) == bool(other.tiles) and (self.wanted is None) == (other.wanted is None)
+        sizes = "tokens", "rows", "tiles", "wanted", "has_visual_tokens"
+        is_larger = all((getattr(self, size) or 0) >= (getattr(other, size) or 0) for size in sizes)
+        return same_cache and same_kind and is_larger and other.levels in (0, self.levels)
 
 
 def _multiple(size: int, step: int) -> int:
@@ -127,8 +134,10 @@ class Batch:
         parts["addresses"][:] = [store.data_ptr() for store in self.stores]
         if shape.has_visual_tokens:
             parts["is_visual"][:count] = self.tokens["is_visual"]
+        if shape.levels:
+            parts["feature"][:] = -1
         if self.feature is not None:
-            parts["feature"][:count], parts["feature"][count:] = self.feature, -1
+            parts["feature"][:count] = self.feature
         if shape.wanted:
             parts["wanted"][: len(self.wanted)] = self.wanted
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from keenvl.engine.batch import PAGE_SIZE
 from keenvl.engine.graphs import eagerly
@@ -18,7 +17,8 @@ from keenvl.engine.runner import GRAPH_TOKENS, Runner
 
 GPU_ROWS, CPU_ROWS = 256, 8  # a CPU is bound by arithmetic early, and more rows only delay the first result
 MEMORY_SHARE = 0.8
-_SAFE_SHARE = 0.25  # the cache may always have this much, so a small job measures nothing
+# The cache may always have this share, or all but these bytes. Only a job that needs more has activations measured.
+_SAFE_SHARE, _AMPLE_BYTES = 0.25, 16 * 2**30
 _BYTES_A_SCORE = 64  # transformers' top-p sorts a copy of the scores, with 64-bit indices
 _FRAGMENTATION = 1.5
 _IDLE_BYTES, _FEATURE_BYTES = 2**30, 2**28
@@ -37,16 +37,19 @@ def free_bytes(device: torch.device) -> int:
 class _Meter(TorchDispatchMode):
     """Counts the tensors that this thread makes. PyTorch's own peak is the whole process's, and the user's to reset."""
 
-    alive = peak = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive = self.peak = 0
+        self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def storages(values: Any) -> set[torch.UntypedStorage]:
-            return {value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor)}
-
         out = operation(*args, **kwargs or {})
-        for storage in storages(out) - storages((args, kwargs)):
-            self._add(storage.nbytes())
-            weakref.finalize(storage, self._add, -storage.nbytes())
+        if not (operation.is_view or operation._schema.is_mutable):
+            for tensor in out if isinstance(out, (tuple, list)) else (out,):
+                if isinstance(tensor, torch.Tensor) and (storage := tensor.untyped_storage()) not in self._counted:
+                    self._counted.add(storage)
+                    self._add(storage.nbytes())
+                    weakref.finalize(storage, self._add, -storage.nbytes())
         return out
 
     def _add(self, size: int) -> None:
@@ -104,7 +107,7 @@ class Budget:
             self.limit_pages(-(-whole("max_cache_tokens", cache_tokens, 1) // PAGE_SIZE))
         keeps_all = lasts and model.device.type == "cuda"
         self.idle_pages = self._most_pages if keeps_all else _IDLE_BYTES // self._page_bytes.total()
-        self._safe_pages = self._pages_in(_SAFE_SHARE)
+        self._safe_pages = max(self._pages_in(_SAFE_SHARE), self._pages_in(1, _AMPLE_BYTES))
 
     def _pages_in(self, share: float, reserved: int = 0) -> int:
         """On the device that fills up first."""

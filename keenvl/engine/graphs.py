@@ -7,7 +7,7 @@ share graphs. Capturing runs nothing, and so advances no state.
 import contextlib
 import functools
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -89,8 +89,8 @@ class Graphs:
 
     def __init__(self) -> None:
         self.layout: Hashable = None
-        self.graphs: OrderedDict[Hashable, CudaGraph] = OrderedDict()
-        self.seen: set[Hashable] = set()  # what has run without a graph
+        self.graphs: OrderedDict[Any, CudaGraph] = OrderedDict()
+        self.misses: Counter[Hashable] = Counter()  # how often each was wanted while it was missing
         self._facts: dict[Hashable, Any] = {}
         self._buffers: dict[Hashable, Tensor] = {}
         self._last_stream: torch.cuda.Stream | None = None
@@ -121,7 +121,7 @@ class Graphs:
             return self._facts[name]
 
     def clear(self) -> None:
-        self.graphs, self.seen, self._buffers = OrderedDict(), set(), {}
+        self.graphs, self.misses, self._buffers = OrderedDict(), Counter(), {}
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         if (key := (name, shape, dtype, device)) not in self._buffers:
@@ -129,15 +129,12 @@ class Graphs:
                 self._buffers[key] = torch.zeros(shape, dtype=dtype, device=device)
         return self._buffers[key]
 
-    def obtain(
-        self, key: Hashable, work: Callable[[], Tensor], device: torch.device, is_patient: bool = False
-    ) -> CudaGraph | None:
-        """The graph of `work`, captured now if it is missing and may be. The patient wait to see `key` twice."""
+    def obtain(self, key: Hashable, work: Callable[[], Tensor], device: torch.device) -> CudaGraph | None:
+        """The graph of `work`, captured now if it is missing and may be."""
         if key in self.graphs:
             self.graphs.move_to_end(key)
             return self.graphs[key]
-        if (is_patient and key not in self.seen) or set(_generating_threads) - {threading.get_ident()}:
-            self.seen.add(key)
+        if set(_generating_threads) - {threading.get_ident()}:
             return None
         try:
             with torch.inference_mode(False), torch.no_grad():

@@ -4,6 +4,7 @@ The host queues a step before it reads the tokens of the one before, so the devi
 therefore run one step past its end, and what that gives is dropped.
 """
 
+import contextlib
 import traceback
 from collections import deque
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from keenvl.engine.budget import Budget
 from keenvl.engine.features import FeatureCache
 from keenvl.engine.graphs import current_device, step_lock
 from keenvl.engine.request import FinishReason, Request, Token
-from keenvl.engine.runner import Runner
+from keenvl.engine.runner import GRAPH_TOKENS, Runner
 from keenvl.engine.sampler import Sampled
 from keenvl.engine.scheduler import Chunk, Scheduler
 from keenvl.engine.state import PagedState
@@ -54,6 +55,18 @@ class Loop:
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._events)
+
+    def warm_up(self) -> None:
+        """Do now what a stream would otherwise pause for: measure the activations, and capture a full step."""
+        runner = self._runner
+        with current_device(runner.model.device), torch.no_grad(), contextlib.suppress(torch.OutOfMemoryError):
+            self._follow_model()
+            self.budget.measure()
+            if runner.version.replays_prompts and 2 < self.budget.tokens <= GRAPH_TOKENS:
+                runner.warm_up([])
+                batch = runner.blank_batch([1, self.budget.tokens - 1])
+                batch.pages = [batch.pages[0]._replace(layers=state.layers) for state in self.states]
+                runner.run(batch, shapes_vary=True)
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -120,7 +133,7 @@ class Loop:
 
         batch = self._batch(chunks)
         batch.features, batch.feature = self._features.gather(chunks, model, version.weights) or (None, None)
-        logits = runner.run(batch, is_patient=True)[:, 0]
+        logits = runner.run(batch, shapes_vary=True)[:, 0]
         sampling = [request for request, count in chunks if request.computed + count == request.length]
         return Sampled(logits.to(model.device), sampling, model.ops) if sampling else None
 

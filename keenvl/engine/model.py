@@ -60,6 +60,9 @@ class Model(Protocol):
     @property
     def context(self) -> int: ...
 
+    @property
+    def hidden_width(self) -> int: ...
+
     def version(self, max_age: float = 0) -> Version:
         """It may be `max_age` seconds out of date, but never so that a graph would read freed memory."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keenvl.engine.batch import PAGE_SIZE, Batch, Pages
+from keenvl.engine.batch import PAGE_SIZE, Batch, Pages, Shape
 from keenvl.engine.graphs import Graphs, eagerly, step_lock
 from keenvl.engine.model import Model, StateSpec, Version
 from keenvl.engine.tokens import text_tokens
@@ -16,6 +16,8 @@ from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import pinned, upload
 
 GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
+_CHEAP_TOKENS = 1024  # a step of so many takes about as long as launching any step eagerly
+_LEAST_SEQUENCES, _MISSES_TO_EARN = 64, 16
 _PACKED_INTEGERS = 2**18  # enough for the page tables of 14 million tokens
 
 
@@ -25,14 +27,14 @@ class Runner:
     graphs: Graphs
     version: Version
 
-    def run(self, batch: Batch, is_patient: bool = False, rows: int | None = None) -> Tensor:
+    def run(self, batch: Batch, rows: int | None = None, shapes_vary: bool = False) -> Tensor:
         """The logits [rows, wanted / rows, V] of the wanted tokens; by default each is a row.
 
-        `is_patient` captures a shape with prompts only when it comes again.
+        Where `shapes_vary` from step to step, a larger graph that is at hand does for a while.
         """
         if self.version.replays_prompts if batch.shape.tiles else self.version.replays_decoding:
             with step_lock:
-                if (hidden := self._replay(batch, is_patient and batch.shape.tiles > 0)) is not None:
+                if (hidden := self._replay(batch, shapes_vary)) is not None:
                     return self._logits(batch, hidden[: len(batch.wanted)], rows, "cuda_graph")
         return self._logits(batch, self.run_eagerly(batch), rows, "eager")
 
@@ -48,30 +50,41 @@ class Runner:
         batch.fill_in_sampled(on_device := upload(packed, self.model.device))
         return self.model.run(batch.view(batch.shape, packed, on_device, batch.features))
 
-    def _replay(self, batch: Batch, is_patient: bool) -> Tensor | None:
+    def _replay(self, batch: Batch, shapes_vary: bool) -> Tensor | None:
         given, graphs, device = batch.features, self.graphs, self.model.device
         if max(batch.shape.tokens, 0 if given is None else given.shape[1]) > GRAPH_TOKENS:
             return None
-        packed = batch.pack(shape := batch.shape.rounded_up(len(batch.counts)))
-        if len(packed) > _PACKED_INTEGERS:
+        graphs.follow(self.version.layout, device)
+        shape = self._shape_at_hand(batch) if shapes_vary else batch.shape.rounded_up(len(batch.counts))
+        if len(packed := batch.pack(shape)) > _PACKED_INTEGERS:
             return None
 
-        graphs.follow(self.version.layout, device)
-        on_device, features = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, device), None
-        if given is not None:
-            features = graphs.buffer("features", (len(given), GRAPH_TOKENS, given.shape[2]), given.dtype, device)
-
-        def work() -> Tensor:
-            return self.model.run(batch.view(shape, packed, on_device, features))
-
-        graph = graphs.obtain((shape, self.model.adapter, given is None or given.dtype), work, device, is_patient)
+        on_device, held = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, device), None
+        if shape.levels:
+            size = shape.levels, GRAPH_TOKENS, self.model.hidden_width
+            held = graphs.buffer("features", size, batch.stores[0].dtype, device)
+        key = shape, self.model.adapter
+        graph = graphs.obtain(key, lambda: self.model.run(batch.view(shape, packed, on_device, held)), device)
         if graph is None:
             return None
         on_device[: len(packed)].copy_(pinned(packed, device), non_blocking=True)
         batch.fill_in_sampled(on_device)
-        if features is not None and given is not None:
-            features[:, : given.shape[1]].copy_(given)
+        if held is not None and given is not None:
+            held[:, : given.shape[1]].copy_(given)
         return graph.replay()
+
+    def _shape_at_hand(self, batch: Batch) -> Shape:
+        """A capture takes longer than an eager step, and padding far less. So a shape must earn its own graph."""
+        graphs, adapter, exact = self.graphs, self.model.adapter, batch.shape
+        roomy, sequences = exact._replace(rows=exact.rows or 1), max(len(batch.counts), _LEAST_SEQUENCES)
+        if ((own := roomy.rounded_up(sequences)), adapter) in graphs.graphs:
+            return own
+        graphs.misses[own] += 1
+        if graphs.misses[own] > _MISSES_TO_EARN:
+            return own
+        most = max(2 * exact.tokens, _CHEAP_TOKENS)
+        fitting = [it for it, name in graphs.graphs if name == adapter and it.tokens <= most and it.holds(exact)]
+        return min(fitting, key=lambda shape: shape.tokens, default=roomy.rounded_up(sequences, _CHEAP_TOKENS // 2))
 
     def state_specs(self) -> list[StateSpec | None]:
         return self.graphs.recall(self.version.layout, "state", self.model.describe_state)
@@ -99,7 +112,7 @@ class Runner:
                 if visuals:
                     model.encode(visuals[:1])
                 model.logits(self.run_eagerly(self.blank_batch([1]))[None])
-                for is_visual in (False, True):
-                    self.run_eagerly(self.blank_batch([1, 15], is_visual))
+                for tokens, is_visual in ((15, False), (127, False), (127, True)):
+                    self.run_eagerly(self.blank_batch([1, tokens], is_visual))
 
         self.graphs.recall(self.version.layout, kind, compile_all)

@@ -56,8 +56,8 @@ class PagedState:
     """Keys and values in pages. Layers with a window give a page back once no query can see it."""
 
     def __init__(self, specs: dict[int, StateSpec], budget: Budget) -> None:
-        self.pool, self._layers = PagePool(specs, budget), tuple(specs)
-        self._window, self._budget, self._size = specs[self._layers[0]].window, budget, budget.page_size
+        self.pool, self.layers = PagePool(specs, budget), tuple(specs)
+        self._window, self._budget, self._size = specs[self.layers[0]].window, budget, budget.page_size
         self._held: dict[Request, _Held] = {}
 
     @classmethod
@@ -138,4 +138,4 @@ class PagedState:
             if held.starts is None:
                 held.starts = np.array(held.pages, np.int64) * self._size
             starts.append(held.starts)
-        return Pages(self._layers, starts)
+        return Pages(self.layers, starts)

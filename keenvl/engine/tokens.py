@@ -34,7 +34,7 @@ def text_tokens(ids: ArrayLike, positions: ArrayLike) -> np.ndarray:
 @functools.cache
 def _hashers(process: int) -> ThreadPoolExecutor:
     """One pool for each process, since a fork has none of its parent's threads."""
-    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "keenvl-digest")
+    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), "keenvl-digest")
 
 
 def digest_of(pixels: Tensor, *facts: object) -> bytes:

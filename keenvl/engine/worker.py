@@ -5,10 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-import torch
-
 from keenvl.engine.answer import Answer
-from keenvl.engine.graphs import current_device
 from keenvl.engine.loop import Loop
 from keenvl.engine.request import Request
 
@@ -16,8 +13,8 @@ from keenvl.engine.request import Request
 class Worker:
     """Other threads only leave it orders, so nothing in the loop needs a lock."""
 
-    def __init__(self, loop: Loop, device: torch.device) -> None:
-        self._loop, self._device = loop, device
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._answers: dict[Request, Answer] = {}
         self._lock = threading.RLock()  # so that no request is accepted after the last has been ended
@@ -47,8 +44,7 @@ class Worker:
     def _work(self) -> None:
         error = None
         try:
-            with current_device(self._device), torch.no_grad():
-                self._loop.budget.measure()  # now, so that no stream has to pause for it
+            self._loop.warm_up()
             while self._follow_orders():
                 self._step()
         except BaseException as caught:

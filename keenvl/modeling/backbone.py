@@ -253,7 +253,7 @@ class Backbone(nn.Module):
             rotations=[rotation_for(rope, positions) for rope in self.decoder.spec.ropes],
             attention=attention,
             cache=cache,
-            is_visual=None if is_visual is None else is_visual.bool(),
+            is_visual=is_visual.bool() if is_visual is not None and self.decoder.spec.has_vision_experts else None,
         )
         return self.decoder(hidden, context, deepstack, **outputs)
 
@@ -307,7 +307,7 @@ class Backbone(nn.Module):
         positions, is_visual, feature_index = upload(fields, hidden.device).flatten(0, 1).split([3, 1, 1], dim=1)
         has_features = prompt.features is not None and (prompt.features.requires_grad or (feature >= 0).any())
         # The vision experts run on no tokens if another rank may be waiting for their gradients.
-        has_visual = described["is_visual"].any() or (self.decoder.spec.has_vision_experts and shares_gradients(self))
+        has_visual = described["is_visual"].any() or shares_gradients(self)
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         if output_router_logits is None:

@@ -1,5 +1,6 @@
 """The model that users hold: a family's backbone and the head, behind transformers' interface."""
 
+import inspect
 import warnings
 from typing import Any, ClassVar
 
@@ -8,7 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 from transformers.cache_utils import Cache
-from transformers.modeling_outputs import BaseModelOutputWithPooling, MultimodalMoeCausalLMOutputWithPast
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPooling,
+    CausalLMOutputWithPast,
+    MultimodalMoeCausalLMOutputWithPast,
+)
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
@@ -152,8 +157,8 @@ class VisionLanguageModel(Splittable):
                 if prompt.encode_from is not None:
                     refuse_unread(kwargs)
                     self.model.encode_prompt(prompt, prompt.encode_from)
-                logits = prompt.session(input_ids, cache, logits_to_keep)
-                return MultimodalMoeCausalLMOutputWithPast(logits=logits, cache=cache)
+                logits = prompt.session.run(prompt, input_ids, cache, logits_to_keep)
+                return CausalLMOutputWithPast(logits=logits, cache=cache)
             if cache.get_seq_length() >= prompt.end_column:
                 self.model.backends.record("decoding", "eager")
 
@@ -197,6 +202,8 @@ class VisionLanguageModel(Splittable):
             hidden_states=out.hidden_states,
             router_logits=out.router_logits,
         )
+
+    forward.__signature__ = inspect.signature(forward)  # `generate` asks for it five times before its first token
 
     def _router_losses(self, out: DecoderOutput, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The balance loss, and the weighted sum of all three."""

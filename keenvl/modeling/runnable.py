@@ -52,7 +52,7 @@ class Runnable:
         self._backbone: Backbone = under_adapter(model.model, adapter)
         probe = self._backbone.probe()
         self.device, self.ops = probe.device, self._backbone.backends.ops_for(probe, False)
-        self.context = self._backbone.decoder.spec.context
+        self.context, self.hidden_width = self._backbone.decoder.spec.context, self._backbone.decoder.spec.hidden
         self._adapted: dict[str, tuple[object, Runnable]] = {}
         self._kept: weakref.WeakValueDictionary[bytes, Visual] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()

@@ -17,7 +17,7 @@ class Session:
 
     def __init__(self, runner: Runner, layout: Layout, starts: np.ndarray) -> None:
         """`starts` is each row's first column that is not padding."""
-        self._runner, self._layout, self._starts = runner, layout, starts
+        self._runner, self._starts = runner, starts
         self._offsets = layout.tokens["next_position"][:, -1] - layout.end_column  # a new token's position less column
         self._specs = runner.state_specs()
         self._stores: list[Tensor] = []
@@ -28,33 +28,34 @@ class Session:
         end = cache.get_seq_length() + ids.shape[1]
         return isinstance(logits_to_keep, int) and 0 < logits_to_keep <= min(ids.shape[1], end - self._starts.max())
 
-    def __call__(self, ids: Tensor, cache: Cache, logits_to_keep: int) -> Tensor:
+    def run(self, layout: Layout, ids: Tensor, cache: Cache, logits_to_keep: int) -> Tensor:
+        """`layout` holds this session, and a cycle would keep the cache in memory after the call."""
         (rows, new), past = ids.shape, cache.get_seq_length()
         if len(self._starts) != rows:  # beams repeat the prompt's rows
             self._starts, self._offsets = (it.repeat(rows // len(it)) for it in (self._starts, self._offsets))
-        if past < self._layout.end_column or not self._stores:
+        if past < layout.end_column or not self._stores:
             adopt(cache, len(self._specs))
         self._make_room(cache, rows, past + new)
         shared = (past + new - self._starts).tolist(), self._stores, self._pages, PAGE_SIZE
 
-        if new == 1 and past >= self._layout.end_column:  # the host has not seen these ids, and need not
+        if new == 1 and past >= layout.end_column:  # the host has not seen these ids, and need not
             tokens = text_tokens(0, past + self._offsets)
             logits = self._runner.run(Batch(tokens, [1] * rows, *shared, range(rows), sampled_ids=ids[:, 0]))
             commit(cache, ids)
             return logits
 
-        tokens, feature = self._layout.window(past, rows, new, ids)
+        tokens, feature = layout.window(past, rows, new, ids)
         real = past + np.arange(new) >= self._starts[:, None]
         counts = real.sum(axis=1)
         wanted = (counts.cumsum()[:, None] + np.arange(-logits_to_keep, 0)).ravel().tolist()
         batch = Batch(tokens[real], counts.tolist(), *shared, wanted)
-        if self._layout.features is not None and (feature >= 0).any():
-            batch.features, batch.feature = self._layout.features.to(self._runner.model.device), feature[real]
+        if layout.features is not None and (feature >= 0).any():
+            batch.features, batch.feature = layout.features.to(self._runner.model.device), feature[real]
         if (padding := int(self._starts.max())) > past:  # a later pass with a mask would read it
             torch._foreach_zero_([store[:, past:padding] for store in self._stores if store.ndim > 1])
         logits = self._runner.run(batch, rows=rows)
         if not past:
-            ledger_of(cache).weights = self._layout.weights
+            ledger_of(cache).weights = layout.weights
         commit(cache, tokens)
         return logits
 

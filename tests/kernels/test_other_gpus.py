@@ -34,6 +34,9 @@ def launch_at_ernies_widths():
     packed = Packed(blank(2560, packing.row_bytes, dtype=torch.uint8), packing)
 
     ops.activate(ops.rms_norm(x, norm), "silu", x)
+    ops.add_and_layer_norm(x, x, norm, norm.weight)
+    ops.router_logits(x.bfloat16(), blank(64, 2560, dtype=torch.float32))
+    ops.router_logits(x, blank(64, 2560))
     ops.rotate(heads[0], rotation)
     for width, causal in ((128, True), (80, False)):
         ops.attend(*blank(3, 1, 256, 16, width), AttentionPlan([Span(0, 0, 256)], causal))

@@ -73,6 +73,29 @@ def test_rms_norm(draw):
     check_operation("rms_norm", draw(2, 3, 72), draw_norm(draw, 72))
 
 
+@pytest.mark.parametrize("adds", [True, False])
+def test_layer_norm_after_a_sum(draw, adds):
+    (x, added), norm, bias = draw(2, 2, 3, 72) + 1, draw_norm(draw, 72), draw(72)
+    total, normed = triton_ops().add_and_layer_norm(x, added if adds else None, norm, bias)
+    assert torch.equal(total, x + added if adds else x)
+    check(
+        normed,
+        lambda x, added, norm, bias: F.layer_norm(x + added * adds, (72,), norm.weight, bias, norm.eps),
+        x,
+        added,
+        norm,
+        bias,
+    )
+
+
+@pytest.mark.parametrize("is_wide", [True, False])
+def test_router_logits_are_as_exact_as_float32(draw, is_wide):
+    x, weight = draw(70, 600), torch.randn(20, 600, device=DEVICE) / 25
+    weight = weight if is_wide else weight.to(x.dtype)
+    expected = (x.double() @ weight.double().T).float()
+    torch.testing.assert_close(triton_ops().router_logits(x, weight), expected, atol=2e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("activation", ["silu", "quick_gelu"])
 def test_activation_reads_column_slices(draw, activation):
     gate, up = draw(5, 2 * 1100).chunk(2, dim=-1)
@@ -80,7 +103,9 @@ def test_activation_reads_column_slices(draw, activation):
     check_operation("activate", gate, activation)
 
 
-@pytest.mark.parametrize(("width", "adjacent", "normed"), [(128, True, False), (80, False, False), (24, False, True)])
+@pytest.mark.parametrize(
+    ("width", "adjacent", "normed"), [(128, True, False), (80, False, False), (24, False, True), (72, True, True)]
+)
 def test_rotation(draw, width, adjacent, normed):
     x = draw(7, 3, 5, width)[:, 1]
     check_operation("rotate", x, draw_rotation(7, width, adjacent), draw_norm(draw, width) if normed else None)

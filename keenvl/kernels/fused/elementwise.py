@@ -1,4 +1,4 @@
-"""RMS norm and activations, each in one pass over memory."""
+"""Norms and activations, each in one pass over memory."""
 
 import torch
 import triton
@@ -21,13 +21,40 @@ def _rms_norm_kernel(x, weight, out, eps, H: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / H + eps) * scale, mask=columns < H)
 
 
+def _warps(block: int) -> int:
+    return max(1, min(8, block // 512))
+
+
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     x, width = x.contiguous(), x.shape[-1]
     out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, norm.weight.dtype))
     block = power_of_two(width)
-    warps = max(1, min(8, block // 512))
-    launch(_rms_norm_kernel, (x.numel() // width,), x, norm.weight, out, norm.eps, width, block, num_warps=warps)
+    launch(
+        _rms_norm_kernel, (x.numel() // width,), x, norm.weight, out, norm.eps, width, block, num_warps=_warps(block)
+    )
     return out
+
+
+@triton.jit
+def _layer_norm_kernel(x, added, weight, bias, total, out, eps, H: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    offsets, inside = tl.program_id(0).to(tl.int64) * H + columns, columns < H
+    values = tl.load(x + offsets, mask=inside, other=0).to(tl.float32)
+    if added is not None:
+        values += tl.load(added + offsets, mask=inside, other=0).to(tl.float32)
+        tl.store(total + offsets, values, mask=inside)
+    centred = tl.where(inside, values - tl.sum(values) / H, 0.0)
+    scale = tl.rsqrt(tl.sum(centred * centred) / H + eps) * tl.load(weight + columns, mask=inside, other=0)
+    tl.store(out + offsets, centred * scale + tl.load(bias + columns, mask=inside, other=0), mask=inside)
+
+
+def add_and_layer_norm(x: Tensor, added: Tensor | None, norm: Norm, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """`x + added`, and its layer norm. The two have one shape and dtype."""
+    x, width = x.contiguous(), x.shape[-1]
+    total, out, block = x if added is None else torch.empty_like(x), torch.empty_like(x), power_of_two(width)
+    tensors = x, None if added is None else added.contiguous(), norm.weight, bias, total, out
+    launch(_layer_norm_kernel, (x.numel() // width,), *tensors, norm.eps, width, block, num_warps=_warps(block))
+    return total, out
 
 
 @triton.jit

@@ -4,14 +4,14 @@ from torch import Tensor
 
 from keenvl.kernels.fused.attention import attend
 from keenvl.kernels.fused.dequantize import unpack
-from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, rms_norm
+from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, add_and_layer_norm, rms_norm
 from keenvl.kernels.fused.experts import experts, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.matvec import feed_forward, project
 from keenvl.kernels.fused.paged_attention import attend_paged
 from keenvl.kernels.fused.rotary import rotate
-from keenvl.kernels.fused.routing import route, route_groups, sort_picks
+from keenvl.kernels.fused.routing import route, route_groups, router_logits, sort_picks
 from keenvl.kernels.fused.sampling import draw, exponential_noise
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
 from keenvl.kernels.packing import Weight
@@ -26,6 +26,8 @@ class TritonOps(ReferenceOps):
     project = staticmethod(project)
     feed_forward = staticmethod(feed_forward)
     # And for prompts.
+    add_and_layer_norm = staticmethod(add_and_layer_norm)
+    router_logits = staticmethod(router_logits)
     route_groups = staticmethod(route_groups)
     run_groups = staticmethod(run_groups)
 

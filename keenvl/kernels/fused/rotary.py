@@ -13,19 +13,23 @@ from keenvl.kernels.operands import Norm, Rotation
 def load_rotated(heads, live, cos, sin, norm, eps, D: tl.constexpr, BLOCK_D: tl.constexpr, ADJACENT: tl.constexpr):
     """Read one token's `heads` (pointers, [rows, 1]) as float32 [rows, BLOCK_D], normalised and rotated."""
     channels = tl.arange(0, BLOCK_D)[None, :]
-    if ADJACENT:
-        partners = channels ^ 1
+    inside = channels < D
+    values = tl.load(heads + channels, mask=live & inside, other=0).to(tl.float32)
+    if norm is not None:
+        inverse = tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / D + eps)
+        values *= inverse * tl.load(norm + channels, mask=inside, other=0).to(tl.float32)
+    if ADJACENT:  # swapped in registers, since loading each partner would read two bytes at a time
+        even, odd = values.reshape(values.shape[0], BLOCK_D // 2, 2).split()
+        paired = tl.join(odd, even).reshape(values.shape[0], BLOCK_D)
     else:
         partners = tl.where(channels < D // 2, channels + D // 2, channels - D // 2)
         if D % 16 == 0:  # the compiler cannot see that these runs allow 16-byte loads
             partners = tl.max_contiguous(tl.multiple_of(partners, (1, 8)), (1, 8))
-    inside = channels < D
-    values = tl.load(heads + channels, mask=live & inside, other=0).to(tl.float32)
-    paired = tl.load(heads + partners, mask=live & inside, other=0).to(tl.float32)
-    if norm is not None:
-        inverse = tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / D + eps)
-        values *= inverse * tl.load(norm + channels, mask=inside, other=0).to(tl.float32)
-        paired *= inverse * tl.load(norm + partners, mask=inside, other=0).to(tl.float32)
+        elif D % 8 == 0:
+            partners = tl.max_contiguous(tl.multiple_of(partners, (1, 4)), (1, 4))
+        paired = tl.load(heads + partners, mask=live & inside, other=0).to(tl.float32)
+        if norm is not None:
+            paired *= inverse * tl.load(norm + partners, mask=inside, other=0).to(tl.float32)
     cosines = tl.load(cos + channels, mask=inside, other=0)
     return values * cosines + paired * tl.load(sin + channels, mask=inside, other=0)
 

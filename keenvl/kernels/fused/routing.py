@@ -8,8 +8,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
+from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, power_of_two, release_next
 from keenvl.kernels.operands import Routing
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _score_kernel(
+    x, weight, out, tokens,
+    H: tl.constexpr, E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    experts, lanes = tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)[None, :], tl.arange(0, BLOCK_K)
+    total = tl.zeros((BLOCK_M, BLOCK_E), tl.float32)
+    for start in range(0, H, BLOCK_K):
+        inside = lanes < (BLOCK_K if H % BLOCK_K == 0 else H - start)
+        values = tl.load(x + rows * H + start + lanes[None, :], mask=(rows < tokens) & inside[None, :], other=0)
+        rest = tl.load(weight + experts * H + start + lanes[:, None], mask=(experts < E) & inside[:, None], other=0)
+        # A float32 weight is exactly the sum of three in bfloat16, which the tensor cores take.
+        for _ in tl.static_range(3 if weight.dtype.element_ty == tl.float32 else 1):
+            part = rest.to(values.dtype)
+            total = tl.dot(values, part, total, input_precision="ieee")
+            rest -= part.to(rest.dtype)
+    tl.store(out + rows * E + experts, total, mask=(rows < tokens) & (experts < E))
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in float32, for `x` in the weight's dtype, or else in bfloat16."""
+    (tokens, width), count = x.shape, weight.shape[0]
+    out, step = x.new_empty((tokens, count), dtype=torch.float32), min(dot_width(width), 512 // weight.element_size())
+    grid = blocks_of(tokens, 32), blocks_of(count, 16)
+    launch(_score_kernel, grid, x, weight, out, tokens, width, count, 32, 16, step, num_warps=2, num_stages=4)
+    return out
 
 
 @triton.jit

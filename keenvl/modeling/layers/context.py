@@ -56,9 +56,9 @@ def is_observed(module: nn.Module) -> bool:
     return bool(hooks) and any("inputs_require_grad" not in repr(hook) for hook in hooks.values())
 
 
-def is_bare(module: Any, kind: type[nn.Module]) -> bool:
+def is_bare(module: Any, kind: type[nn.Module], with_bias: bool = False) -> bool:
     """Whether a kernel may read `module`'s weights without calling it: nothing wraps, watches or shards it."""
-    if type(module) is not kind or is_observed(module) or module._parameters.get("bias") is not None:
+    if type(module) is not kind or is_observed(module) or (module._parameters.get("bias") is not None) != with_bias:
         return False
     weights = module._parameters.values()
     return all(weight is None or (type(weight) is nn.Parameter and weight.is_contiguous()) for weight in weights)

@@ -10,7 +10,7 @@ from keenvl.configuration.description import SparseSpec
 from keenvl.kernels.operands import Routing
 from keenvl.modeling.layers.context import Context
 
-# Up to here the matrix-vector kernel beats a float32 matrix product with so few output columns.
+# Up to here the matrix-vector kernel beats a matrix product with so few output columns.
 _MATVEC_TOKENS = 64
 
 
@@ -48,6 +48,9 @@ class Router(nn.Module):
     def score(self, x: Tensor, context: Context) -> Tensor:
         if context.takes_matvec(_MATVEC_TOKENS):
             return context.triton.project(x.contiguous(), [self.weight.contiguous()], dtype=torch.float32)
+        dtypes = x.dtype, self.weight.dtype
+        if context.ops.fuses and (dtypes[0] == dtypes[1] != torch.float32 or dtypes == (torch.bfloat16, torch.float32)):
+            return context.triton.router_logits(x.contiguous(), self.weight.contiguous())
         kind = x.device.type
         with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
             return F.linear(x.float(), self.weight.float())

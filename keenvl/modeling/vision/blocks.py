@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from keenvl.configuration.description import RopeSpec, base_frequencies
-from keenvl.kernels.operands import AttentionPlan, Rotation, Span, upload
+from keenvl.kernels.backends import triton_ops
+from keenvl.kernels.operands import AttentionPlan, Norm, Rotation, Span, upload
 from keenvl.kernels.ops import Ops
 from keenvl.kernels.reference import ACTIVATIONS
+from keenvl.modeling.layers.context import is_bare
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.rope import rotation_for
 
@@ -36,7 +39,7 @@ class TowerLinear(nn.Module):
 
 
 class LayerNorm(nn.LayerNorm):
-    """Called like `RMSNorm`. PyTorch's kernel is already a single pass."""
+    """Called like `RMSNorm`."""
 
     def forward(self, x: Tensor, ops: Ops | None = None) -> Tensor:
         return super().forward(x)
@@ -83,8 +86,22 @@ class TowerMLP(nn.Module):
         self.fc2 = TowerLinear(widths[1], widths[2], bias)
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
+        first: Any = self.fc1
+        is_plain = ops.fuses and not self.gated and is_bare(first, TowerLinear, with_bias=True)
+        if is_plain and self.activation == "gelu_pytorch_tanh" and x.is_cuda and x.dtype == first.weight.dtype:
+            inner = torch._addmm_activation(first.bias, x.flatten(0, -2), first.weight.T, use_gelu=True)
+            return self.fc2(inner.unflatten(0, x.shape[:-1]))  # cuBLAS applies this GELU as it writes the product
         x, factor = self.fc1(x).chunk(2, dim=-1) if self.gated else (self.fc1(x), None)
         return self.fc2(ops.activate(x, self.activation, factor))
+
+
+def _add_and_norm(x: Tensor, added: Tensor | None, norm: Any, ops: Ops) -> tuple[Tensor, Tensor]:
+    """The residual stream after `added`, and its norm."""
+    is_alike = added is None or (added.shape, added.dtype) == (x.shape, x.dtype)
+    if ops.fuses and is_alike and is_bare(norm, LayerNorm, with_bias=True) and norm.weight.dtype == x.dtype:
+        return triton_ops().add_and_layer_norm(x, added, Norm(norm.weight, norm.eps), norm.bias)
+    x = x if added is None else x + added
+    return x, norm(x, ops)
 
 
 class TowerBlock(GradientCheckpointingLayer):
@@ -95,8 +112,9 @@ class TowerBlock(GradientCheckpointingLayer):
         self.norm2, self.mlp = spec.norm(), TowerMLP(widths, spec.activation, not spec.llama_style, spec.llama_style)
 
     def forward(self, x: Tensor, *, ops: Ops, plan: AttentionPlan, rotation: Rotation | None = None) -> Tensor:
-        x = x + self.attn(self.norm1(x, ops), ops, plan, rotation)
-        return x + self.mlp(self.norm2(x, ops), ops)
+        x, normed = _add_and_norm(x, None, self.norm1, ops)
+        x, normed = _add_and_norm(x, self.attn(normed, ops, plan, rotation), self.norm2, ops)
+        return x + self.mlp(normed, ops)
 
 
 def within_frames(grids: list[Grid]) -> AttentionPlan:

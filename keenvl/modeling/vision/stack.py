@@ -64,9 +64,10 @@ class BlockStack(nn.ModuleList):
                 state[:padded] = output[0]
             return states
 
-        # The first pass is eager, and so compiles the kernels.
-        graph = graphs.obtain((padded, seats, taps, x.dtype), work, device, is_patient=not graphs.seen)
-        if graph is None:
+        if not graphs.misses:  # the first pass is eager, and so compiles the kernels
+            graphs.misses[padded] += 1
+            return None
+        if (graph := graphs.obtain((padded, seats, taps, x.dtype), work, device)) is None:
             return None
         flat = [(0, row * length + start, row * length + stop) for row, start, stop in plan.spans]
         spans[:seats].copy_(pinned(flat + [(0, 0, 0)] * (seats - len(flat)), device, torch.int32), non_blocking=True)
