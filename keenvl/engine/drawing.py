@@ -38,7 +38,7 @@ class Choosing:
         scores = self._processors(input_ids, scores)
         self._best.append(best := scores.amax(dim=1, keepdim=True))
         if len(self._best) == self._interval:
-            self._send()
+            self.send()
             if len(self._downloads) > 2:  # which has long arrived
                 self.check(self._checked + 1)
         if self._ops is None:  # for `torch.multinomial`, one NaN is fatal to a CUDA device
@@ -47,7 +47,7 @@ class Choosing:
         noise = torch.empty_like(scores).exponential_()  # what `torch.multinomial` draws, so a seed means the same
         return noise.scatter_(1, self._ops.draw(scores, noise, [self._draw] * len(scores))[:, None], math.inf)
 
-    def _send(self) -> None:
+    def send(self) -> None:
         if self._best:
             self._downloads.append(Download(self._best[0] if len(self._best) == 1 else torch.cat(self._best, dim=1)))
             self._best = []
@@ -56,7 +56,7 @@ class Choosing:
         """Raise if a row had no token to choose in the first `steps`. One that had already ended needed none."""
         while self._checked < steps:
             if not self._downloads:
-                self._send()
+                self.send()
             for scores in zip(*self._downloads.popleft().read()[0], strict=True):
                 failed = [row for row, best in enumerate(scores) if not can_choose(best, self._samples)]
                 before = self.ended[: self._checked] if failed else []
@@ -68,10 +68,12 @@ class Choosing:
 class NotedCriteria(StoppingCriteriaList):
     def __init__(self, criteria: Sequence[Any], choosing: Choosing) -> None:
         super().__init__(criteria)
-        self._choosing = choosing
+        self._choosing, self._last = choosing, self.max_length
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._choosing.ended.append(ended := super().__call__(*args, **kwargs))
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._choosing.ended.append(ended := super().__call__(input_ids, *args, **kwargs))
+        if input_ids.shape[1] == self._last:  # now, or the check would wait for the device once more
+            self._choosing.send()
         return ended
 
 

@@ -33,9 +33,9 @@ _OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), (1,)),
     "cache_implementation": ("dynamic", "static", "paged"),
 }
-_CONFIG_FIELDS = frozenset(vars(GenerationConfig()))
+CONFIG_FIELDS = frozenset(vars(GenerationConfig()))
 _OWN_DEFAULTS = {"seed": None, "adapter": None, "logprobs": None, "logits_processor": (), "skip_special_tokens": True}
-SETTING_NAMES = _CONFIG_FIELDS | _OWN_DEFAULTS.keys()
+SETTING_NAMES = CONFIG_FIELDS | _OWN_DEFAULTS.keys()
 _LEAVE_PROCESSORS_ALONE = {"max_new_tokens", "seed", "adapter", "logprobs", "skip_special_tokens"}
 
 # These never look at earlier tokens, so one call serves all rows that have the same settings.
@@ -106,7 +106,7 @@ class Settings:
         fields = {name: value for name, value in changes.items() if name not in _OWN_DEFAULTS}
         config, unread = model._prepare_generation_config(given, **fields)
         self.config = config
-        for name in sorted(_CONFIG_FIELDS - _FOLLOWED - _WITHOUT_EFFECT):
+        for name in sorted(CONFIG_FIELDS - _FOLLOWED - _WITHOUT_EFFECT):
             value = getattr(config, name, None)
             if value is not None and value not in _OFF.get(name, (False,)):
                 raise ValueError(f"Continuous batching does not support {name}={value!r}. Use generate for that.")
@@ -147,8 +147,6 @@ class Settings:
         config.max_length = len(prompt) + limit
         if config.min_new_tokens is not None:
             config.min_length = None
-        if config.encoder_repetition_penalty not in (None, 1):  # else on the host, where checking it does not wait
-            ids = ids.to(self._device)
         custom = list(self.own["logits_processor"] or ())
         build = self._model._get_logits_processor
         return list(build(config, len(prompt), ids, logits_processor=custom, device=self._device))

@@ -84,6 +84,8 @@ class Runner:
             return own
         most = max(2 * exact.tokens, _CHEAP_TOKENS)
         fitting = [it for it, name in graphs.graphs if name == adapter and it.tokens <= most and it.holds(exact)]
+        if not exact.tiles and exact.rows > 1:  # a batch that has begun to grow is likely to go on
+            roomy = roomy._replace(rows=sequences)
         return min(fitting, key=lambda shape: shape.tokens, default=roomy.rounded_up(sequences, _CHEAP_TOKENS // 2))
 
     def state_specs(self) -> list[StateSpec | None]:

@@ -26,6 +26,20 @@ def upload(values: object, device: torch.device, dtype: torch.dtype | None = Non
     return pinned(values, device, dtype).to(device, non_blocking=device.type == "cuda")
 
 
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def upload_meanwhile(tensor: Tensor, device: torch.device) -> Tensor:
+    """`upload` for megabytes, which a GPU copies while it runs the work that is queued before them."""
+    with torch.cuda.stream(_copy_stream(device)):
+        copy = upload(tensor, device)
+    (main := torch.cuda.current_stream(device)).wait_stream(_copy_stream(device))
+    copy.record_stream(main)
+    return copy
+
+
 class Norm(NamedTuple):
     """An RMS norm."""
 

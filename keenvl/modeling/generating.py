@@ -21,8 +21,9 @@ from keenvl.engine.runner import Runner
 from keenvl.kernels.operands import upload
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
+from keenvl.modeling.head_start import head_start
 from keenvl.modeling.inputs.masks import real_columns
-from keenvl.modeling.inputs.prompt import TEXT, Layout
+from keenvl.modeling.inputs.prompt import TEXT
 from keenvl.modeling.runnable import Runnable
 from keenvl.modeling.session import Session
 
@@ -50,6 +51,10 @@ class Generating(Batched):
             raise ValueError("assistant_model is not supported. prompt_lookup_num_tokens is.")
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         with generating(), current_device(self.model.probe().device), undoing_a_failed_turn(cache):
+            ids = [it for it in (*args, kwargs.get("inputs"), kwargs.get("input_ids")) if it is not None]
+            if len(ids) == 1 and (prompt := head_start(self, ids[0], kwargs)) is not None:
+                # On the host, transformers can look at the mask without waiting for the prefill.
+                kwargs |= {"prompt": prompt, "attention_mask": torch.from_numpy(np.ones(prompt.tokens.shape, int))}
             return super().generate(*args, **kwargs)
 
     def adjust_generation_fn(self, given: Any, from_auto: Any, task: Any, source: Any, **options: Any) -> None:
@@ -59,7 +64,16 @@ class Generating(Batched):
             GenerationConfig.from_pretrained(folder)
         super().adjust_generation_fn(given, from_auto, task, source, **options)
 
-    # The next nine methods are hooks of transformers' `generate`, in the order in which it calls them.
+    # Hooks of transformers' `generate`, in the order in which it calls them.
+
+    def _prepare_special_tokens(
+        self, settings: GenerationConfig, *args: Any, device: Any = None, **kwargs: Any
+    ) -> None:
+        """Made on the host, because making a tensor on a GPU waits for its work."""
+        super()._prepare_special_tokens(settings, *args, device="cpu", **kwargs)
+        for name in ("_bos_token_tensor", "_eos_token_tensor", "_pad_token_tensor"):
+            if (tokens := getattr(settings, name)) is not None:
+                setattr(settings, name, upload(tokens, torch.device(device or self.device)))
 
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> None:
         """None: the prompt's layout has the positions."""
@@ -76,6 +90,9 @@ class Generating(Batched):
         if settings.cache_implementation == "static":  # a request for speed, which our cache already gives
             settings.cache_implementation = None
         settings.use_cache = True  # some published configs say False, which costs a prefill a token and changes none
+        if (started := model_kwargs.get("prompt")) is not None:
+            settings._room = np.full(len(inputs), self.model.decoder.spec.context - started.end_column)
+            return model_kwargs
 
         # With a cache, the input is the whole conversation, unless a longer mask shows it to be the new part alone.
         length = settings._mask_length if mask is None else mask.shape[1]
@@ -108,8 +125,8 @@ class Generating(Batched):
         starts = real.argmax(axis=1)
         only_left_padded = (starts + real.sum(axis=1) == length).all()
         needs_forward = settings.output_hidden_states or settings.output_attentions or settings.token_healing
-        if only_left_padded and not needs_forward:
-            prompt.session = self._start_session(prompt, starts, version)
+        if only_left_padded and not needs_forward and self.model.peers is None:
+            prompt.session = Session.start(Runner(Runnable(self), self._graphs, version), prompt, starts)
         prompt.encode_from = cached  # not now: `generate` is about to wait for the GPU as it sets up its processors
         return model_kwargs | {"prompt": prompt}
 
@@ -126,10 +143,26 @@ class Generating(Batched):
 
     def _prepare_cache_for_generation(self, settings: GenerationConfig, inputs: dict[str, Any], *args: Any) -> None:
         """transformers would spend half a millisecond on layers that ours replace."""
-        if inputs.get("cache") is None and settings.cache_implementation in (None, "dynamic"):
+        if (session := inputs["prompt"].session) is not None and session.queued is not None:
+            inputs["cache"] = session.queued[0]
+        elif inputs.get("cache") is None and settings.cache_implementation in (None, "dynamic"):
             inputs["cache"] = DynamicCache()
         else:
             super()._prepare_cache_for_generation(settings, inputs, *args)
+
+    def _get_logits_processor(
+        self,
+        generation_config: GenerationConfig,
+        input_ids_seq_length: int | None = None,
+        encoder_input_ids: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> LogitsProcessorList:
+        """transformers checks the prompt on its device, which waits, though only these two settings read it."""
+        settings, device = generation_config, kwargs.get("device")
+        is_read = settings.encoder_repetition_penalty not in (None, 1) or settings.encoder_no_repeat_ngram_size
+        prompt = encoder_input_ids.to(device) if is_read and encoder_input_ids is not None else None
+        return super()._get_logits_processor(settings, input_ids_seq_length, prompt, *args, **kwargs)
 
     def _get_stopping_criteria(self, generation_config: GenerationConfig, **kwargs: Any) -> StoppingCriteriaList:
         criteria = super()._get_stopping_criteria(generation_config=generation_config, **kwargs)
@@ -180,11 +213,3 @@ class Generating(Batched):
             return False
         on_host = ids.cpu().numpy()
         return holds_pictures_of(cache, on_host, real, self.model.token_kinds(on_host) != TEXT)
-
-    def _start_session(self, prompt: Layout, starts: np.ndarray, version: Version) -> Session | None:
-        """None if the passes must go through `forward`: hooks expect its padded rows, and autocast its dtypes."""
-        model = Runnable(self)
-        if version.is_observed or self.model.peers is not None or torch.is_autocast_enabled(model.device.type):
-            return None
-        (runner := Runner(model, self._graphs, version)).warm_up([item.visual for item in prompt.placed])
-        return Session(runner, prompt, starts)

@@ -1,5 +1,7 @@
 """The passes of one `generate` call as batches for the runner, over the call's own cache."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,14 +24,36 @@ class Session:
         self._specs = runner.state_specs()
         self._stores: list[Tensor] = []
         self._pages: list[Pages] = []
+        self.queued: tuple[Cache, Tensor, np.ndarray] | None = None  # a prefill's cache, logits and tokens
+
+    @classmethod
+    def start(cls, runner: Runner, layout: Layout, starts: np.ndarray) -> "Session | None":
+        """None if the passes must go through `forward`: hooks expect its padded rows, and autocast its dtypes."""
+        if runner.version.is_observed or torch.is_autocast_enabled(runner.model.device.type):
+            return None
+        runner.warm_up([item.visual for item in layout.placed])
+        return cls(runner, layout, starts)
 
     def can_run(self, ids: Tensor, cache: Cache, logits_to_keep: object) -> bool:
         """Only real tokens run, so each row needs as many of them as logits are wanted."""
         end = cache.get_seq_length() + ids.shape[1]
         return isinstance(logits_to_keep, int) and 0 < logits_to_keep <= min(ids.shape[1], end - self._starts.max())
 
+    def queue(self, layout: Layout, ids: Tensor, cache: Cache) -> None:
+        """Launch the prefill now, for the first `run` to return."""
+        self.queued = cache, *self._launch(layout, ids, cache, 1)
+
     def run(self, layout: Layout, ids: Tensor, cache: Cache, logits_to_keep: int) -> Tensor:
         """`layout` holds this session, and a cycle would keep the cache in memory after the call."""
+        logits, tokens = self.queued[1:] if self.queued else self._launch(layout, ids, cache, logits_to_keep)
+        if not cache.get_seq_length():
+            ledger_of(cache).weights = layout.weights
+        commit(cache, tokens)
+        self.queued = None
+        return logits
+
+    def _launch(self, layout: Layout, ids: Tensor, cache: Cache, logits_to_keep: int) -> tuple[Tensor, Any]:
+        """The logits, and what to commit."""
         (rows, new), past = ids.shape, cache.get_seq_length()
         if len(self._starts) != rows:  # beams repeat the prompt's rows
             self._starts, self._offsets = (it.repeat(rows // len(it)) for it in (self._starts, self._offsets))
@@ -40,9 +64,7 @@ class Session:
 
         if new == 1 and past >= layout.end_column:  # the host has not seen these ids, and need not
             tokens = text_tokens(0, past + self._offsets)
-            logits = self._runner.run(Batch(tokens, [1] * rows, *shared, range(rows), sampled_ids=ids[:, 0]))
-            commit(cache, ids)
-            return logits
+            return self._runner.run(Batch(tokens, [1] * rows, *shared, range(rows), sampled_ids=ids[:, 0])), ids
 
         tokens, feature = layout.window(past, rows, new, ids)
         real = past + np.arange(new) >= self._starts[:, None]
@@ -53,11 +75,7 @@ class Session:
             batch.features, batch.feature = layout.features.to(self._runner.model.device), feature[real]
         if (padding := int(self._starts.max())) > past:  # a later pass with a mask would read it
             torch._foreach_zero_([store[:, past:padding] for store in self._stores if store.ndim > 1])
-        logits = self._runner.run(batch, rows=rows)
-        if not past:
-            ledger_of(cache).weights = layout.weights
-        commit(cache, tokens)
-        return logits
+        return self._runner.run(batch, rows=rows), tokens
 
     def _make_room(self, cache: Cache, rows: int, length: int) -> None:
         moved = any(layer.buffer is not store for layer, store in zip(cache.layers, self._stores, strict=False))

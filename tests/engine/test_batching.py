@@ -170,7 +170,7 @@ def test_settings_that_would_be_ignored_are_refused(ernie):
 
 
 def test_a_setting_that_transformers_adds_later_is_refused(ernie, monkeypatch):
-    monkeypatch.setattr("keenvl.engine.params._CONFIG_FIELDS", {*vars(GenerationConfig()), "lookahead"})
+    monkeypatch.setattr("keenvl.engine.params.CONFIG_FIELDS", {*vars(GenerationConfig()), "lookahead"})
     with pytest.raises(ValueError, match="lookahead"):
         ernie.model.generate_batch(TEXTS, GenerationConfig(lookahead=4))
 

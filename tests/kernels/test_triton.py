@@ -125,18 +125,20 @@ def test_causal_attention_with_padding_and_a_cached_prefix(draw, new):
     check_operation("attend", draw(3, new, 2, 128), key, value, plan)
 
 
+@pytest.mark.parametrize("tokens", [9, 65])
 @pytest.mark.parametrize("biased", [True, False])
-def test_routing(biased):
-    logits, members = torch.randn(9, 12, device=DEVICE), torch.arange(9, device=DEVICE) % 3 > 0
+def test_routing(biased, tokens):
+    logits, members = torch.randn(tokens, 12, device=DEVICE), torch.arange(tokens, device=DEVICE) % 3 > 0
     arguments = logits, torch.randn(1, 12, device=DEVICE) / 5 if biased else None, 3, 1e-12, members if biased else None
     torch.testing.assert_close(triton_ops().route(*arguments), REFERENCE.route(*arguments))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_routing_gives_valid_distinct_ids_for_ties_and_nan():
-    logits = torch.tensor([[0.0] * 6, [torch.nan] * 6], device=DEVICE)
+@pytest.mark.parametrize("copies", [1, 33])
+def test_routing_gives_valid_distinct_ids_for_ties_and_nan(copies):
+    logits = torch.tensor([[0.0] * 6, [torch.nan] * 6] * copies, device=DEVICE)
     routing = triton_ops().route(logits, None, 3, 0.0, None)
-    assert routing.ids.tolist() == [[0, 1, 2]] * 2
+    assert routing.ids.tolist() == [[0, 1, 2]] * 2 * copies
     assert routing.weights[1].isnan().all()
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, power_of_two, release_next
 from keenvl.kernels.operands import Routing
 
+_TOKENS_AT_ONCE = 64
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def _score_kernel(
@@ -44,7 +46,7 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
 @triton.jit
 def _route_kernel(
     logits, bias, members, second_logits, second_bias, in_second, ids, weights, floor,
-    E: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
+    E: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr, IN_TURN: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
@@ -68,8 +70,14 @@ def _route_kernel(
     # exactly K valid ids are written whatever the input.
     scores = probabilities + offset
     scores = tl.where((experts < E) & (scores == scores), scores, float("-inf"))
-    ties = (scores[None, :] == scores[:, None]) & (experts[None, :] < experts[:, None])
-    ranks = tl.sum(((scores[None, :] > scores[:, None]) | ties).to(tl.int32), axis=1)
+    if IN_TURN:  # the K best, one after another: a longer wait for one token, and far less work for many
+        ranks = tl.full((BLOCK_E,), K, tl.int32)
+        for rank in range(K):
+            best = tl.max(tl.where(ranks == K, scores, float("-inf")))
+            ranks = tl.where(experts == tl.min(tl.where((ranks == K) & (scores == best), experts, E)), rank, ranks)
+    else:
+        ties = (scores[None, :] == scores[:, None]) & (experts[None, :] < experts[:, None])
+        ranks = tl.sum(((scores[None, :] > scores[:, None]) | ties).to(tl.int32), axis=1)
     picked = ranks < K
     shares = probabilities / tl.maximum(tl.sum(tl.where(picked, probabilities, 0.0)), floor)
     if members is not None:
@@ -82,7 +90,8 @@ def _route_kernel(
 def _route(logits: Tensor, *others: Tensor | None, top_k: int, floor: float) -> Routing:
     tokens, count = logits.shape
     routing = Routing(logits.new_empty((tokens, top_k), dtype=torch.int64), logits.new_empty((tokens, top_k)))
-    launch(_route_kernel, (tokens,), logits, *others, *routing, floor, count, top_k, power_of_two(count), num_warps=8)
+    shape, in_turn = (count, top_k, power_of_two(count)), tokens > _TOKENS_AT_ONCE
+    launch(_route_kernel, (tokens,), logits, *others, *routing, floor, *shape, in_turn, num_warps=1 if in_turn else 8)
     return routing
 
 

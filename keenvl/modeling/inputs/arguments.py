@@ -28,6 +28,8 @@ def require_packing_positions(arguments: dict[str, Any], position_ids: Tensor | 
 
 
 def read_ids(input_ids: Tensor, vocabulary: int) -> np.ndarray:
+    if input_ids.is_floating_point():
+        raise ValueError(f"input_ids must be integers, not {input_ids.dtype}.")
     ids = input_ids.cpu().numpy().astype(np.int64)
     if ids.ndim != 2 or not ids.size:
         raise ValueError(f"input_ids must be [rows, tokens] with at least one token, not {list(ids.shape)}.")

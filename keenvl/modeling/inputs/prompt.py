@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.tokens import PADDING, TOKEN, digest_of, picture_words, text_tokens
-from keenvl.kernels.operands import upload
+from keenvl.kernels.operands import upload_meanwhile
 from keenvl.modeling.vision.blocks import Grid
 
 TEXT, IMAGE, VIDEO = range(3)  # the values of `mm_token_type_ids`
@@ -41,8 +41,9 @@ class Visual:
     def on(self, device: torch.device) -> "Visual":
         if self.pixels is None:
             return self
-        is_upload = self.pixels.is_cpu and device.type == "cuda"
-        return replace(self, pixels=upload(self.pixels.contiguous(), device) if is_upload else self.pixels.to(device))
+        if self.pixels.is_cpu and device.type == "cuda" and not self.pixels.requires_grad:
+            return replace(self, pixels=upload_meanwhile(self.pixels.contiguous(), device))
+        return replace(self, pixels=self.pixels.to(device))
 
     def digest(self) -> bytes:
         assert self.pixels is not None
