@@ -23,6 +23,8 @@ from keenvl.engine.worker import Worker
 
 STEP_TOKENS = 2048  # ERNIE 28B runs this many in 35 ms on an H100, which is how long a stream then pauses
 READ_AHEAD = 16  # requests; a page's pixels are 20 MB
+# Reading and stepping slow each other down, for Python's lock, and a step for a few requests gains little.
+_GATHERING_SECONDS = 0.05
 
 
 class Stats(NamedTuple):
@@ -164,13 +166,15 @@ class OfflineEngine(Engine):
                     request.result.timestamps = [] if with_timestamps else None
                     yield request
 
-        return self._drive(requests())
+        return self._drive(requests(), are_at_hand=isinstance(inputs, list | tuple))
 
-    def _drive(self, requests: Iterator[Request | Result]) -> Iterator[Result]:
+    def _drive(self, requests: Iterator[Request | Result], are_at_hand: bool) -> Iterator[Result]:
         loop = self._loop
         try:
             with closing(ReadAhead(requests, READ_AHEAD)) as incoming:
                 while loop.has_work or incoming.wait():
+                    if are_at_hand and not loop.scheduler.waiting:
+                        incoming.wait_until_full(_GATHERING_SECONDS)
                     for request in incoming.take_all():
                         if isinstance(request, Result):
                             yield request

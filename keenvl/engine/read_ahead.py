@@ -51,6 +51,10 @@ class ReadAhead(Generic[Item]):
                 self._changed.notify_all()
             yield item
 
+    def wait_until_full(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_ended or len(self._ready) + self._unread >= self._depth, timeout)
+
     def take_all(self) -> list[Item]:
         """Those that are ready. They count against `depth` until `count_as_unread` says otherwise."""
         with self._changed:

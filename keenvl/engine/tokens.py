@@ -20,7 +20,7 @@ TOKEN = np.dtype(
     ]
 )
 PADDING, UNKNOWN = -1, -2  # in place of an id. The second is a token given as an embedding
-_SLICE_BYTES = 2**20
+_SLICE_BYTES = 2**21
 
 
 def text_tokens(ids: ArrayLike, positions: ArrayLike) -> np.ndarray:

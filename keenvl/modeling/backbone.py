@@ -63,8 +63,9 @@ class Backbone(nn.Module):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.config = config
-        self.backends, self.watch = Backends(), Watch()
+        self.backends = Backends()
         self.build_towers(config)
+        self._watches = Watch([self.decoder_name]), Watch(list(self._modules))
         self.add_module(self.decoder_name, Decoder(config.describe_decoder()))
 
     # What a family supplies
@@ -182,16 +183,19 @@ class Backbone(nn.Module):
             override_positions(tokens, position_ids)
         return Layout(tokens, [item for item in placed if item.visual.pixels is not None], past)
 
-    def version(self, max_age: float = 0) -> Version:
-        backends, watch, probe = self.backends, self.watch, self.probe()
+    def version(self, max_age: float = 0, keeps_state: bool = True) -> Version:
+        """The towers matter only to keys, values and features that outlive the call, and are passed by otherwise."""
+        backends, (watch, towers), probe = self.backends, self._watches, self.probe()
         watch.look(self, backends.attention, backends.experts, backends.use_hub, max_age=max_age)
-        decoding = {"", self.decoder_name}
+        if keeps_state:
+            towers.look(self, max_age=max_age)
         on_kernels = backends.allows_triton_experts and backends.ops_for(probe, False).fuses and self.peers is None
-        replays = on_kernels and may_replay(probe) and not decoding & watch.uncapturable
+        replays = on_kernels and watch.is_capturable and may_replay(probe)
         # A prompt fetches offloaded experts into stacks of its own, which a graph would hold for good.
         with_prompts = replays and not (self.decoder.spec.sparse_layers and backends.may_take_hub(probe.device))
         with_prompts &= not backends.offloads_experts
-        return Version(watch.layout, watch.weights, bool(decoding & watch.observed), replays, with_prompts)
+        weights = (watch.weights, towers.weights) if keeps_state else None
+        return Version(watch.layout, weights, watch.is_observed, replays, with_prompts)
 
     def encode_prompt(self, prompt: Layout, from_column: int = 0) -> None:
         """Run the tower on the visuals that the cache, which ends at `from_column`, does not hold."""

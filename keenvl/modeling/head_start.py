@@ -56,10 +56,11 @@ def head_start(model: Any, ids: object, arguments: Mapping[str, Any]) -> Layout 
         prompt.identify_pictures()
     with torch.no_grad():
         if prompt.placed:  # the model is looked over while the tower runs
-            Runner(runnable, model._graphs, runnable.version(math.inf)).warm_up([prompt.placed[0].visual])
+            known = backbone.version(max_age=math.inf, keeps_state=False)
+            Runner(runnable, model._graphs, known).warm_up([prompt.placed[0].visual])
             backbone.encode_prompt(prompt)
-        version = runnable.version()
-        prompt.weights = version.weights if keeps_cache else None
+        version = backbone.version(keeps_state=keeps_cache)
+        prompt.weights = version.weights
         prompt.session = Session.start(Runner(runnable, model._graphs, version), prompt, np.zeros(len(ids), np.int64))
         if prompt.session is not None:
             prompt.session.queue(prompt, on_host, DynamicCache())

@@ -69,10 +69,10 @@ class Runnable:
     def with_adapter(self, name: str | None, version: Version) -> "Runnable":
         if name is None:
             return self
-        if not isinstance(name, str) or self._adapted.get(name, (None,))[0] != version.layout:
+        if not isinstance(name, str) or self._adapted.get(name, (None,))[0] != version.weights:
             check_adapter_name(self._model, name)
-            current = {key: value for key, value in self._adapted.items() if value[0] == version.layout}
-            self._adapted = current | {name: (version.layout, Runnable(self._model, name))}
+            current = {key: value for key, value in self._adapted.items() if value[0] == version.weights}
+            self._adapted = current | {name: (version.weights, Runnable(self._model, name))}
         return self._adapted[name][1]
 
     def describe_state(self) -> list[StateSpec | None]:

@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 import weakref
+from collections.abc import Sequence
 from itertools import chain, repeat
 from operator import attrgetter, contains
 from typing import Any
@@ -45,8 +46,9 @@ class Watch:
     when what those hold has changed. It holds the model itself nowhere, which would keep that from being freed.
     """
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, children: Sequence[str] | None = None) -> None:
+        """It watches the model's own hooks, and these `children` of it, or all."""
+        self._names, self._lock = children, threading.Lock()
         self._states: list[dict[str, Any]] = []
         self._children: list[dict[str, Any]] = []
         self._hooks: list[dict[int, Any]] = []
@@ -58,11 +60,10 @@ class Watch:
         self._seen: tuple[object, ...] = ()
         self._writes: list[int] = []
         self.layout = self.weights = 0
-        self.observed: set[str] = set()  # the children that a hook watches some part of; "" is the model itself
-        self.uncapturable: set[str] = set()
+        self.is_observed = self.is_capturable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Watch, ()
+        return Watch, (self._names,)
 
     def look(self, model: nn.Module, *settings: object, max_age: float = 0) -> None:
         """A look of the last `max_age` seconds will do, unless a weight that a graph would read has been freed."""
@@ -99,8 +100,8 @@ class Watch:
         return seen, weights
 
     def _walk(self, model: nn.Module) -> None:
-        parts = {name: list(child.modules()) for name, child in model.named_children()}
-        modules = list(chain.from_iterable(parts.values()))
+        children = [child for name, child in model.named_children() if self._names is None or name in self._names]
+        modules = [module for child in children for module in child.modules()]
         self._states = list(map(vars, modules))
         self._children = [module._modules for module in (model, *modules) if module._modules]
         self._weights = [module._parameters for module in modules if module._parameters]
@@ -108,9 +109,8 @@ class Watch:
         self._adapters = list(filter(is_adapter_layer, modules))
         self._dropouts = [module for module in modules if isinstance(module, nn.Dropout)]
         # accelerate makes an offloaded weight anew for each call, and FSDP a sharded one.
-        lasting = [it for it in model.parameters() if type(it) is nn.Parameter and not it.is_meta]
+        lasting = [it for held in self._weights for it in held.values() if type(it) is nn.Parameter and not it.is_meta]
         self._storages = weakref.WeakSet(weight.untyped_storage() for weight in lasting)
         self._storage_count = len(self._storages)
-        parts[""] = [model]
-        self.observed = {name for name, own in parts.items() if any(map(is_observed, own))}
-        self.uncapturable = {name for name, own in parts.items() if not all(map(_is_capturable, own))}
+        self.is_observed = any(map(is_observed, (model, *modules)))
+        self.is_capturable = all(map(_is_capturable, (model, *modules)))

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import blocks_of, dot_width, launch, stages_that_fit, with_dense_heads
-from keenvl.kernels.operands import QUERY_TILE, AttentionPlan
+from keenvl.kernels.fused.launch import blocks_of, dot_width, launch, limits, stages_that_fit, with_dense_heads
+from keenvl.kernels.operands import AttentionPlan
 
 # Finite, so that a row with no visible key yet gives no NaN.
 VERY_NEGATIVE = tl.constexpr(-1.0e30)
@@ -103,12 +103,12 @@ def _attention_kernel(
         tl.store(results + rest, sum_tail / total[:, None], mask=(columns < stop) & (rest < D))
 
 
-def attention_tiles(query: Tensor, padded_width: int) -> dict[str, int]:
+def attention_tiles(query: Tensor, padded_width: int, warps: int) -> dict[str, int]:
     if query.dtype == torch.float32:  # no tensor cores
         return {"BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 4, "num_stages": 1}
-    rows, keys, token_bytes = QUERY_TILE, 64, 2 * padded_width
+    rows, keys, token_bytes = 16 * warps, 64, 2 * padded_width
     stages = stages_that_fit(query.device, 2 * keys * token_bytes, most=3, other_bytes=rows * token_bytes)
-    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": 8, "num_stages": stages}
+    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
@@ -122,7 +122,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Te
 
     main = max(16, 1 << (width.bit_length() - 1))
     tail = dot_width(width - main) if width > main else 0
-    tiles = attention_tiles(query, main + tail)
+    tiles = attention_tiles(query, main + tail, warps=8)
+    if main == 64 and query.element_size() == 2 and limits(query.device).overlaps:
+        tiles["maxnreg"] = 128  # so that two programs share a processor: on an H100, a fifth faster at 72 and 80
     grid = blocks_of(max(lengths), tiles["BLOCK_M"]), heads, len(lengths)
     strides = *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], out.stride(0)
     tensors = query, key, value, out, plan.table(query.device)

@@ -23,7 +23,6 @@ from keenvl.kernels.fused.rotary import load_rotated, rotate_token
 from keenvl.kernels.operands import QUERY_TILE, Norm, PageTable, Rotation
 
 MAX_SPLITS = 64
-DECODE_STAGES = 2
 
 
 @triton.jit
@@ -199,7 +198,7 @@ def attend_paged(
     out, scale = given[0].new_empty(query.shape), score_scale(width)
     if tiles:
         launch(_rotate_into_kernel, (tokens,), *inputs, table.slots, out, heads, kv_heads, width, rotation.adjacent)
-        blocks = attention_tiles(out, dot_width(width))
+        blocks = attention_tiles(out, dot_width(width), warps=4)
         blocks["BLOCK_N"] = min(blocks["BLOCK_N"], table.page_size)
         grid, tensors = (heads, tiles, QUERY_TILE // blocks["BLOCK_M"]), (table.tiles, table.pages)
         launch(_prompt_kernel, grid, out, table.addresses, layer, *tensors, scale, *shape, dot_width(width), **blocks)
@@ -211,7 +210,7 @@ def attend_paged(
             _partial_kernel, (splits, kv_heads, rows),
             *inputs, table.rows, table.pages, sums, levels, splits, scale, *shape, rotation.adjacent,
             dot_width(heads // kv_heads), dot_width(width), min(128 // out.element_size(), table.page_size),
-            num_stages=DECODE_STAGES,
+            num_stages=2,
         )  # fmt: skip
         grid, clears = (rows * heads, blocks_of(width, 32), 1), int(not tiles)
         launch(_merge_kernel, grid, sums, levels, table.rows, out, splits, clears, heads, width, MAX_SPLITS, 32)

@@ -26,7 +26,7 @@ class BlockStack(nn.ModuleList):
         is_small = x.shape[0] * x.shape[1] <= GRAPH_PATCHES and len(plan.spans) <= _MOST_SPANS and plan.mask is None
         if is_small and ops.fuses and may_replay(x) and not torch.is_grad_enabled():
             self._watch.look(self)
-            if not self._watch.uncapturable:
+            if self._watch.is_capturable:
                 with step_lock, current_device(x.device):
                     if (outputs := self._replay(x, ops, plan, rotation, tuple(taps))) is not None:
                         return outputs
