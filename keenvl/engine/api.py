@@ -1,8 +1,10 @@
 """`keenvl.Engine`."""
 
 import itertools
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from random import Random
 from typing import Any, NamedTuple, Self
@@ -21,10 +23,11 @@ from keenvl.engine.runner import Runner
 from keenvl.engine.text import Detokenizer
 from keenvl.engine.worker import Worker
 
-STEP_TOKENS = 2048  # ERNIE 28B runs this many in 35 ms on an H100, which is how long a stream then pauses
+STEP_TOKENS = 2048  # ERNIE 28B runs this many in about 50 ms on an H100, which is how long a stream then pauses
 READ_AHEAD = 16  # requests; a page's pixels are 20 MB
 # Reading and stepping slow each other down, for Python's lock, and a step for a few requests gains little.
 _GATHERING_SECONDS = 0.05
+_READERS = 8
 
 
 class Stats(NamedTuple):
@@ -71,7 +74,7 @@ class Engine:
         limits = max_requests_per_batch, max_batch_tokens, max_memory_percent, max_cache_tokens
         self._loop = Loop(self._runner, Budget(self._runner, *limits, self._lasts))
         self._seed = None if seed is None else whole("seed", seed, 0)
-        self._numbers = itertools.count()
+        self._numbers, self._seeding = itertools.count(), threading.Lock()
         self._worker = Worker(self._loop)
         self._close = weakref.finalize(self, self._worker.close)  # also at exit, which a thread in native code crashes
 
@@ -137,9 +140,10 @@ class Engine:
         return Request(prompt, params, result, Random(seed), detokenizer)
 
     def _base_seed(self) -> int:
-        if self._seed is None:  # so that `torch.manual_seed` decides, as it does in `generate`
-            self._seed = int(torch.randint(2**62, (), device="cpu"))
-        return self._seed
+        with self._seeding:
+            if self._seed is None:  # so that `torch.manual_seed` decides, as it does in `generate`
+                self._seed = int(torch.randint(2**62, (), device="cpu"))
+            return self._seed
 
 
 class OfflineEngine(Engine):
@@ -151,29 +155,35 @@ class OfflineEngine(Engine):
         self, inputs: Iterable[Any], given: GenerationConfig | None, changes: Mapping[str, Any], with_timestamps: bool
     ) -> Iterator[Result]:
         """Settings are checked at once. Another thread reads `inputs`, once the first result is asked for."""
-        settings, items = self._settings(given, changes), iter(inputs)
+        settings, items = self._settings(given, changes), enumerate(inputs)
         if settings.config.do_sample:
             self._base_seed()
 
-        def requests() -> Iterator[Request | Result]:
-            for number, item in enumerate(items):
-                try:
-                    request = self._read(item, settings, number)
-                except Exception as error:
-                    (failed := Result(f"req_{number}", timestamps=[] if with_timestamps else None)).end("error", error)
-                    yield failed
-                else:
-                    request.result.timestamps = [] if with_timestamps else None
-                    yield request
+        def read(numbered: tuple[int, Any]) -> Request | Result:
+            number, item = numbered
+            try:
+                request = self._read(item, settings, number)
+            except Exception as error:
+                (failed := Result(f"req_{number}", timestamps=[] if with_timestamps else None)).end("error", error)
+                return failed
+            request.result.timestamps = [] if with_timestamps else None
+            return request
 
-        return self._drive(requests(), are_at_hand=isinstance(inputs, list | tuple))
+        def read_side_by_side() -> Iterator[Request | Result]:
+            """Most of a read is its digest, which leaves Python's lock free."""
+            with ThreadPoolExecutor(_READERS, "keenvl-read") as pool:
+                while group := list(itertools.islice(items, _READERS)):
+                    yield from pool.map(read, group)
+
+        are_at_hand = isinstance(inputs, list | tuple)
+        return self._drive(read_side_by_side() if are_at_hand else map(read, items), are_at_hand)
 
     def _drive(self, requests: Iterator[Request | Result], are_at_hand: bool) -> Iterator[Result]:
         loop = self._loop
         try:
             with closing(ReadAhead(requests, READ_AHEAD)) as incoming:
                 while loop.has_work or incoming.wait():
-                    if are_at_hand and not loop.scheduler.waiting:
+                    if are_at_hand and loop.scheduler.running and not loop.scheduler.waiting:
                         incoming.wait_until_full(_GATHERING_SECONDS)
                     for request in incoming.take_all():
                         if isinstance(request, Result):

@@ -15,7 +15,7 @@ from keenvl.engine.runner import Runner
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.runnable import Runnable
 
-STEP_TOKENS = 8192  # nobody watches a stream here, and longer steps read the weights less often
+SPARSE_STEP_TOKENS = 8192  # every step reads all experts, and nobody watches a stream here
 _BATCHING_OPTIONS = ("max_batch_tokens", "max_memory_percent", "max_requests_per_batch", "seed")
 
 
@@ -23,8 +23,7 @@ def _engine_options(config: ContinuousBatchingConfig) -> dict[str, Any]:
     for field in dataclasses.fields(config):
         if field.name not in _BATCHING_OPTIONS and getattr(config, field.name) != field.default:
             raise ValueError(f"ContinuousBatchingConfig.{field.name} is not supported: {_BATCHING_OPTIONS} are.")
-    given = {name: getattr(config, name) for name in _BATCHING_OPTIONS if getattr(config, name) is not None}
-    return {"max_batch_tokens": STEP_TOKENS} | given
+    return {name: getattr(config, name) for name in _BATCHING_OPTIONS if getattr(config, name) is not None}
 
 
 class Batched(PreTrainedModel, GenerationMixin):
@@ -80,5 +79,6 @@ class Batched(PreTrainedModel, GenerationMixin):
         sources = generation_config, self.generation_config
         named = filter(None, (getattr(source, "continuous_batching_config", None) for source in sources))
         config = continuous_batching_config or next(named, ContinuousBatchingConfig())
-        engine = OfflineEngine(self, kwargs.pop("tokenizer", None), **_engine_options(config))
+        defaults = {"max_batch_tokens": SPARSE_STEP_TOKENS} if self.model.decoder.spec.sparse_layers else {}
+        engine = OfflineEngine(self, kwargs.pop("tokenizer", None), **defaults | _engine_options(config))
         return engine.stream(inputs, generation_config, kwargs, record_timestamps)

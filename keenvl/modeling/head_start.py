@@ -44,7 +44,7 @@ def head_start(model: Any, ids: object, arguments: Mapping[str, Any]) -> Layout 
         return None
     mask, on_host = arguments.get("attention_mask"), ids.cpu()
     if mask is None:  # transformers may then take a pad token for padding
-        if any(np.isin(int(pad), on_host.numpy()) for pad in given("pad_token_id")):
+        if any(int(pad) in on_host.numpy() for pad in given("pad_token_id")):
             return None
     elif not isinstance(mask, Tensor) or mask.shape != ids.shape or not (mask.cpu() == 1).all():
         return None
