@@ -49,6 +49,15 @@ def scan(texts: list[str], font_size: int) -> bytes:
     return file.getvalue()
 
 
+def add_mark(page: pypdfium2.PdfPage, number: int) -> None:
+    """A speck in a place of its own, so that no page is served from another's cache."""
+    speck = pypdfium2.raw.FPDFPageObj_CreateNewRect(20 + 4 * (number % 128), 10 + 4 * (number // 128), 3, 3)
+    pypdfium2.raw.FPDFPath_SetDrawMode(speck, pypdfium2.raw.FPDF_FILLMODE_WINDING, False)
+    pypdfium2.raw.FPDFPageObj_SetFillColor(speck, 0, 0, 0, 255)
+    pypdfium2.raw.FPDFPage_InsertObject(page, speck)
+    page.gen_content()
+
+
 class EndAt:
     """A stopping rule that the engine cannot plan for, as it cannot for a page's end token."""
 
@@ -58,6 +67,7 @@ class EndAt:
     def __enter__(self) -> None:
         def receive(request: Request, *choice: Any) -> Token:
             token, result = self._receive(request, *choice), request.result
+            assert result.cached_tokens < 100, "a page came from the cache"
             is_last = len(result.generated_tokens) == self._lengths[int(result.request_id.removeprefix("req_"))]
             return token._replace(finish_reason="stop") if is_last else token
 
@@ -86,8 +96,9 @@ def speed(folder: Path, arguments: argparse.Namespace) -> None:
 
     def read(name: str, lengths: list[int]) -> dict[str, Any]:
         document = pypdfium2.PdfDocument.new()
-        for _ in lengths:
+        for number in range(len(lengths)):
             document.import_pages(one_page)
+            add_mark(document[number], number + len(lengths))
         document.save(source := folder / f"{name}.pdf")
 
         start = time.perf_counter()

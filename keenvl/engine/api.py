@@ -4,7 +4,6 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from random import Random
 from typing import Any, NamedTuple, Self
@@ -17,7 +16,7 @@ from keenvl.engine.budget import Budget
 from keenvl.engine.graphs import current_device
 from keenvl.engine.loop import Loop
 from keenvl.engine.params import SETTING_NAMES, Settings, whole
-from keenvl.engine.read_ahead import ReadAhead
+from keenvl.engine.read_ahead import ReadAhead, side_by_side
 from keenvl.engine.request import Request, Result
 from keenvl.engine.runner import Runner
 from keenvl.engine.text import Detokenizer
@@ -77,6 +76,8 @@ class Engine:
         self._numbers, self._seeding = itertools.count(), threading.Lock()
         self._worker = Worker(self._loop)
         self._close = weakref.finalize(self, self._worker.close)  # also at exit, which a thread in native code crashes
+        if self._lasts:
+            self._warm_up(adapter=None)
 
     def submit(self, inputs: Any, generation_config: GenerationConfig | None = None, **settings: Any) -> Answer:
         """Queue a request. Wrong inputs or settings raise here.
@@ -87,6 +88,7 @@ class Engine:
                 `logits_processor` and `skip_special_tokens`.
         """
         request = self._read(inputs, self._settings(generation_config, settings), next(self._numbers))
+        self._warm_up(request.params.adapter)
         self._worker.submit(request, answer := Answer(request, self.cancel))
         return answer
 
@@ -107,6 +109,15 @@ class Engine:
 
     def __exit__(self, *unused: object) -> None:
         self.close()
+
+    def _warm_up(self, adapter: str | None) -> None:
+        """On the caller's thread, what a stream would pause for or the engine's may not do. Each is done once."""
+        model, budget = self._runner.model, self._loop.budget
+        with current_device(model.device), torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+            version = model.version()
+            runner = Runner(model.with_adapter(adapter, version), self._runner.graphs, version)
+            runner.capture_ahead([state.layers for state in self._loop.states], budget.rows, budget.tokens)
+            budget.measure()
 
     def _settings(self, given: GenerationConfig | None, changes: Mapping[str, Any]) -> Settings:
         with current_device(device := self._runner.model.device):
@@ -171,9 +182,8 @@ class OfflineEngine(Engine):
 
         def read_side_by_side() -> Iterator[Request | Result]:
             """Most of a read is its digest, which leaves Python's lock free."""
-            with ThreadPoolExecutor(_READERS, "keenvl-read") as pool:
-                while group := list(itertools.islice(items, _READERS)):
-                    yield from pool.map(read, group)
+            while group := list(itertools.islice(items, _READERS)):
+                yield from side_by_side("read", read, group)
 
         are_at_hand = isinstance(inputs, list | tuple)
         return self._drive(read_side_by_side() if are_at_hand else map(read, items), are_at_hand)

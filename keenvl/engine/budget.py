@@ -102,9 +102,9 @@ class Budget:
             rows = max(1, min(CPU_ROWS if model.device.type == "cpu" else GPU_ROWS, fitting))
         self.rows, self.tokens = whole("max_requests_per_batch", rows, 1), whole("max_batch_tokens", tokens, 1)
         self.feature_bytes = min(_FEATURE_BYTES, int(self._share * self._free[model.device]) // 32)
-        self._most_pages = self._pages_in(self._share)
+        self._most_pages = self._pages_for_now = self._pages_in(self._share)
         if cache_tokens is not None:
-            self.limit_pages(-(-whole("max_cache_tokens", cache_tokens, 1) // PAGE_SIZE))
+            self._limit_pages(-(-whole("max_cache_tokens", cache_tokens, 1) // PAGE_SIZE))
         keeps_all = lasts and model.device.type == "cuda"
         self.idle_pages = self._most_pages if keeps_all else _IDLE_BYTES // self._page_bytes.total()
         self._safe_pages = max(self._pages_in(_SAFE_SHARE), self._pages_in(1, _AMPLE_BYTES))
@@ -123,12 +123,20 @@ class Budget:
             reserved = int(_FRAGMENTATION * activation_bytes(runner, self.tokens)) + scores + self.feature_bytes
         except torch.OutOfMemoryError:
             reserved = max(self._free.values())
-        self.limit_pages(max(safe, self._pages_in(1, reserved)))
+        self._limit_pages(max(safe, self._pages_in(1, reserved)))
 
     def pages_allowed(self, wanted: int) -> int:
         if wanted > self._safe_pages:
             self.measure()
-        return min(wanted, self._most_pages)
+        return min(wanted, self._most_pages, self._pages_for_now)
 
-    def limit_pages(self, count: int) -> None:
+    def _limit_pages(self, count: int) -> None:
         self._most_pages = min(self._most_pages, count)
+
+    def hold_back(self, pages: int) -> None:
+        """Memory ran out with more than these. Whatever took it may give it back, so `recover` lifts this again."""
+        self._pages_for_now = min(self._pages_for_now, pages)
+
+    def recover(self, fully: bool) -> None:
+        step = self._most_pages if fully else max(16, self._pages_for_now // 64)
+        self._pages_for_now = min(self._most_pages, self._pages_for_now + step)

@@ -32,12 +32,13 @@ class FeatureCache:
         if not pieces:
             return None
 
-        found = {digest: features for request, _ in chunks for digest, features in request.features.items()}
+        held = (entry for request, _ in chunks for entry in request.features.items())
+        found = {digest: features for digest, (made_with, features) in held if made_with == weights}
         missing = {picture.digest: picture for _, picture, _, _ in pieces if picture.digest not in found}
         found |= self._fetch(missing, model, weights)
         for request, picture, own, _ in pieces:  # the cache may drop a long video before its next chunk
             if own.stop < len(picture.columns):
-                request.features[picture.digest] = found[picture.digest]
+                request.features[picture.digest] = weights, found[picture.digest]
             else:
                 request.features.pop(picture.digest, None)
 

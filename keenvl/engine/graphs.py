@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MAX_GRAPHS = 96
+MAX_GRAPHS = 192
 Fact = TypeVar("Fact")
 
 # Graphs share their buffers, and offloaded experts their slots, so one thread at a time queues work on them.
@@ -24,6 +24,7 @@ step_lock = threading.RLock()
 # Sampling with CUDA's own generator fails in any thread while another captures. So nothing is captured while another
 # thread is in `generate`, and no call of it starts during a capture.
 _generating_threads: list[int] = []
+_is_in_background = ContextVar("is_in_background", default=False)
 _is_eager = ContextVar("is_eager", default=False)
 
 
@@ -48,6 +49,15 @@ def eagerly() -> Iterator[None]:
         _is_eager.reset(token)
 
 
+def forbid_captures() -> None:
+    """For a thread in the background. During a capture, `torch.cuda.synchronize()` fails in any other thread."""
+    _is_in_background.set(True)
+
+
+def may_capture() -> bool:
+    return not (_is_in_background.get() or set(_generating_threads) - {threading.get_ident()})
+
+
 def may_replay(x: Tensor) -> bool:
     """Whether work on tensors like `x` can come from a graph of ours, and so is not part of the caller's own."""
     if not x.is_cuda or _is_eager.get() or torch.compiler.is_compiling():
@@ -69,15 +79,28 @@ class CudaGraph:
     def __init__(self, work: Callable[[], Tensor], device: torch.device, sibling: "CudaGraph | None") -> None:
         """It shares its memory with `sibling`, so its result lasts only until either runs again."""
         self._graph = torch.cuda.CUDAGraph()
+        self._pool: Any = sibling._pool if sibling else torch.cuda.graph_pool_handle()
         with torch.cuda.stream(_capture_stream(device)):
             square = torch.zeros((16, 16), dtype=torch.float16, device=device)
             F.linear(square @ square, square, square[0])  # cuBLAS cannot set a thread up during a capture
             # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-            self._graph.capture_begin(sibling._graph.pool() if sibling else None, capture_error_mode="thread_local")
+            self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 self._result = work()
             finally:
-                self._graph.capture_end()
+                self._end_capture(square)
+
+    def _end_capture(self, scratch: Tensor) -> None:
+        try:
+            self._graph.capture_end()
+        except RuntimeError:
+            # PyTorch leaves its allocator and generator capturing, after which neither frees memory nor draws.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(scratch.get_device(), self._pool)
+            (mending := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            scratch.zero_()
+            mending.capture_end()
+            raise
 
     def replay(self) -> Tensor:
         self._graph.replay()
@@ -91,6 +114,7 @@ class Graphs:
         self.layout: Hashable = None
         self.graphs: OrderedDict[Any, CudaGraph] = OrderedDict()
         self.misses: Counter[Hashable] = Counter()  # how often each was wanted while it was missing
+        self.prepared: set[Hashable] = set()  # the sets of graphs that were captured ahead of their use
         self._facts: dict[Hashable, Any] = {}
         self._buffers: dict[Hashable, Tensor] = {}
         self._last_stream: torch.cuda.Stream | None = None
@@ -121,7 +145,7 @@ class Graphs:
             return self._facts[name]
 
     def clear(self) -> None:
-        self.graphs, self.misses, self._buffers = OrderedDict(), Counter(), {}
+        self.graphs, self.misses, self.prepared, self._buffers = OrderedDict(), Counter(), set(), {}
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         if (key := (name, shape, dtype, device)) not in self._buffers:
@@ -134,7 +158,7 @@ class Graphs:
         if key in self.graphs:
             self.graphs.move_to_end(key)
             return self.graphs[key]
-        if set(_generating_threads) - {threading.get_ident()}:
+        if not may_capture():
             return None
         try:
             with torch.inference_mode(False), torch.no_grad():

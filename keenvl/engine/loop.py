@@ -4,7 +4,6 @@ The host queues a step before it reads the tokens of the one before, so the devi
 therefore run one step past its end, and what that gives is dropped.
 """
 
-import contextlib
 import traceback
 from collections import deque
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from keenvl.engine.budget import Budget
 from keenvl.engine.features import FeatureCache
 from keenvl.engine.graphs import current_device, step_lock
 from keenvl.engine.request import FinishReason, Request, Token
-from keenvl.engine.runner import GRAPH_TOKENS, Runner
+from keenvl.engine.runner import Runner
 from keenvl.engine.sampler import Sampled
 from keenvl.engine.scheduler import Chunk, Scheduler
 from keenvl.engine.state import PagedState
@@ -56,18 +55,6 @@ class Loop:
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._events)
 
-    def warm_up(self) -> None:
-        """Do now what a stream would otherwise pause for: measure the activations, and capture a full step."""
-        runner = self._runner
-        with current_device(runner.model.device), torch.no_grad(), contextlib.suppress(torch.OutOfMemoryError):
-            self._follow_model()
-            self.budget.measure()
-            if runner.version.replays_prompts and 2 < self.budget.tokens <= GRAPH_TOKENS:
-                runner.warm_up([])
-                batch = runner.blank_batch([1, self.budget.tokens - 1])
-                batch.pages = [batch.pages[0]._replace(layers=state.layers) for state in self.states]
-                runner.run(batch, shapes_vary=True)
-
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
 
@@ -86,6 +73,10 @@ class Loop:
             if self._in_flight is not None and self.runs_ahead and self._in_flight.download.has_arrived:
                 self._receive()
             self._advance()
+        if not (self.scheduler.running or self.scheduler.waiting):
+            self._in_flight, self._has_all_memory, self._suspects = None, None, deque()
+            self._resize(self.budget.tokens, self.budget.rows)
+            self.budget.recover(fully=True)
         events, self._events = self._events, []
         return events
 
@@ -128,7 +119,7 @@ class Loop:
             version = version._replace(replays_decoding=False, replays_prompts=False)
         model = self._runner.model.with_adapter(chunks[0].request.params.adapter, version)
         runner = Runner(model, self._runner.graphs, version)
-        if starting := [request for request, _ in chunks if request.last_step < 0]:
+        if starting := [request for request, _ in chunks if not request.has_run]:
             runner.warm_up([request.prompt.pictures[0].visual for request in starting if request.prompt.pictures])
 
         batch = self._batch(chunks)
@@ -196,12 +187,13 @@ class Loop:
         if self._has_all_memory is not None:
             if sampled is not None:
                 if self._pages_before:  # so it was the cache that left too little room
-                    self.budget.limit_pages(self._pages_before * 3 // 4)
+                    self.budget.hold_back(self._pages_before * 3 // 4)
                 self._has_all_memory = None
         elif self._suspects:
             self._suspects.popleft()
         if self.scheduler.steps >= self._regrow_at:
             self._resize(2 * self._tokens, 2 * self._rows)
+            self.budget.recover(fully=False)
 
     def _resize(self, tokens: int, rows: int) -> None:
         self._tokens, self._rows = max(1, min(tokens, self.budget.tokens)), max(1, min(rows, self.budget.rows))

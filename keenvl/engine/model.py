@@ -67,7 +67,7 @@ class Model(Protocol):
         """It may be `max_age` seconds out of date, but never so that a graph would read freed memory."""
 
     def with_adapter(self, name: str | None, version: Version) -> "Model":
-        """The same weights under one adapter. The model itself, which None gives, does not change."""
+        """The same weights under one adapter, or with None, the one active at `version`. The model does not change."""
 
     def describe_state(self) -> list[StateSpec | None]:
         """For each layer; None for one that reads another's."""

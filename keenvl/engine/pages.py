@@ -53,8 +53,9 @@ class PagePool:
             try:
                 self._grow(max(least, self._budget.pages_allowed(doubled)))
             except torch.OutOfMemoryError:
-                self._budget.limit_pages(self.capacity)
+                self._budget.hold_back(max(self.capacity, least if is_alone else 0))
                 if least > self.capacity and not is_alone:
+                    self._grow(self.capacity)
                     return None
                 self._grow(least)
         self._evict(count - len(self._free))

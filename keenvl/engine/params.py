@@ -69,6 +69,10 @@ def room_in_context(prompt_length: int, context: int) -> int:
     return context - prompt_length
 
 
+def _token_list(tokens: Any) -> list[int]:
+    return torch.as_tensor(() if tokens is None else tokens).flatten().tolist()
+
+
 def _has_defaults(warper: Any) -> bool:
     return getattr(warper, "filter_value", -math.inf) == -math.inf and getattr(warper, "min_tokens_to_keep", 1) == 1
 
@@ -102,7 +106,10 @@ class Settings:
 
     def __init__(self, model: Any, given: GenerationConfig | None, changes: Mapping[str, Any], device: torch.device):
         self._model, self._given, self._changes, self._device = model, given, dict(changes), device
-        self.own: dict[str, Any] = _OWN_DEFAULTS | {k: v for k, v in changes.items() if k in _OWN_DEFAULTS}
+        self._vocabulary = model.config.get_text_config().vocab_size
+        self.own: dict[str, Any] = {
+            name: changes.get(name, getattr(given, name, default)) for name, default in _OWN_DEFAULTS.items()
+        }
         fields = {name: value for name, value in changes.items() if name not in _OWN_DEFAULTS}
         config, unread = model._prepare_generation_config(given, **fields)
         self.config = config
@@ -120,9 +127,14 @@ class Settings:
         if not all(isinstance(string, str) and string for string in strings):
             raise ValueError(f"stop_strings must be text, and none of them empty, not {config.stop_strings!r}.")
         self.stop_strings = tuple(strings)
-        ends = torch.as_tensor(() if config.eos_token_id is None else config.eos_token_id).flatten().tolist()
+        ends = _token_list(config.eos_token_id)
         self._stop_tokens = frozenset(ends)
         config._eos_token_tensor = upload(ends, device) if ends else None
+
+        indexing = ["forced_bos_token_id", "forced_eos_token_id"]  # out of range, they would be fatal to a CUDA device
+        for name in [*indexing, "eos_token_id"] if config.exponential_decay_length_penalty else indexing:
+            if not all(0 <= token < self._vocabulary for token in _token_list(getattr(config, name))):
+                raise ValueError(f"{name}={getattr(config, name)} is outside the vocabulary of {self._vocabulary}.")
 
         custom = self.own["logits_processor"] or ()
         if not isinstance(custom, Sequence) or not all(map(callable, custom)):
@@ -138,8 +150,8 @@ class Settings:
         for name, least in (("max_new_tokens", 1), ("prefill_chunk_size", 1), ("seed", 0), ("logprobs", 0)):
             if values.get(name) is not None:
                 whole(name, values[name], least)
-        if (values.get("logprobs") or 0) > (vocabulary := self._model.config.get_text_config().vocab_size):
-            raise ValueError(f"logprobs={values['logprobs']} is more than this model's {vocabulary} tokens.")
+        if (values.get("logprobs") or 0) > self._vocabulary:
+            raise ValueError(f"logprobs={values['logprobs']} is more than this model's {self._vocabulary} tokens.")
 
     def _processors(self, prompt: list[int], limit: int) -> list[Any]:
         """Those that `generate` would apply, in its order."""

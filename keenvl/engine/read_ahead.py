@@ -1,11 +1,28 @@
-"""Running an iterator on a thread of its own."""
+"""Running an iterator on a thread of its own, and a function on several."""
 
+import functools
+import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
+
+
+@functools.cache
+def _pool(name: str, process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), f"keenvl-{name}")
+
+
+def side_by_side(name: str, function: Callable[[Any], Item], items: Sequence[Any]) -> Iterator[Item]:
+    """`map`, on the threads that have this `name`."""
+    try:
+        return _pool(name, os.getpid()).map(function, items) if len(items) > 1 else map(function, items)
+    except RuntimeError:  # pools take no work once the main thread has ended, though other threads go on
+        return map(function, items)
 
 
 class ReadAhead(Generic[Item]):

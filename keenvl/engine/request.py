@@ -54,8 +54,8 @@ class Request:
     computed: int = 0  # tokens whose state the layers hold
     sampled: int = 0  # new tokens; the last may not have reached the host
     weights: Hashable = None  # that all its state was computed with; None once they have changed
-    last_step: int = -1
-    features: dict[bytes, Tensor] = field(default_factory=dict)  # of a picture that is partly computed
+    has_run: bool = False
+    features: dict[bytes, tuple[Hashable, Tensor]] = field(default_factory=dict)  # of a picture that is part done
     history: Tensor | None = None  # its ids on the device, for the logits processors that read them
 
     def __post_init__(self) -> None:

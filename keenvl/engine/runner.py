@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.batch import PAGE_SIZE, Batch, Pages, Shape
-from keenvl.engine.graphs import Graphs, eagerly, step_lock
+from keenvl.engine.graphs import Graphs, eagerly, may_capture, step_lock
 from keenvl.engine.model import Model, StateSpec, Version
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
@@ -18,6 +18,7 @@ from keenvl.kernels.operands import pinned, upload
 GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
 _CHEAP_TOKENS = 1024  # a step of so many takes about as long as launching any step eagerly
 _LEAST_SEQUENCES, _MISSES_TO_EARN = 64, 16
+_AHEAD_TOKENS = 128, 256, 512, 1024, 1536, 2048, 3072, GRAPH_TOKENS
 _PACKED_INTEGERS = 2**18  # enough for the page tables of 14 million tokens
 
 
@@ -32,7 +33,8 @@ class Runner:
 
         Where `shapes_vary` from step to step, a larger graph that is at hand does for a while.
         """
-        if self.version.replays_prompts if batch.shape.tiles else self.version.replays_decoding:
+        replays = self.version.replays_prompts if batch.shape.tiles else self.version.replays_decoding
+        if replays and not torch.is_autocast_enabled("cuda"):  # accelerate turns that on inside `forward`
             with step_lock:
                 if (hidden := self._replay(batch, shapes_vary)) is not None:
                     return self._logits(batch, hidden[: len(batch.wanted)], rows, "cuda_graph")
@@ -59,12 +61,7 @@ class Runner:
         if len(packed := batch.pack(shape)) > _PACKED_INTEGERS:
             return None
 
-        on_device, held = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, device), None
-        if shape.levels:
-            size = shape.levels, GRAPH_TOKENS, self.model.hidden_width
-            held = graphs.buffer("features", size, batch.stores[0].dtype, device)
-        key = shape, self.model.adapter
-        graph = graphs.obtain(key, lambda: self.model.run(batch.view(shape, packed, on_device, held)), device)
+        graph, on_device, held = self._graph_for(batch, shape, packed)
         if graph is None:
             return None
         on_device[: len(packed)].copy_(pinned(packed, device), non_blocking=True)
@@ -73,6 +70,44 @@ class Runner:
             held[:, : given.shape[1]].copy_(given)
         return graph.replay()
 
+    def _graph_for(self, batch: Batch, shape: Shape, packed: np.ndarray) -> tuple[Any, Tensor, Tensor | None]:
+        """The graph if there can be one, and its buffers for the packed batch and for the features."""
+        graphs, model = self.graphs, self.model
+        on_device, held = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, model.device), None
+        if shape.levels:
+            size = shape.levels, GRAPH_TOKENS, model.hidden_width
+            held = graphs.buffer("features", size, batch.stores[0].dtype, model.device)
+
+        def work() -> Tensor:
+            return model.run(batch.view(shape, packed, on_device, held))
+
+        return graphs.obtain((shape, model.adapter), work, model.device), on_device, held
+
+    def capture_ahead(self, groups: list[tuple[int, ...]], rows: int, tokens: int) -> None:
+        """Graphs that between them hold any step of up to so many, for a thread that may not capture its own."""
+        graphs, model, layout = self.graphs, self.model, self.version.layout
+        name = layout, model.adapter, rows, tokens
+        if not self.version.replays_decoding or name in graphs.prepared:
+            return
+        blank, _ = model.blank_visuals()
+        self.warm_up([blank])
+        decoding, mixed = self.blank_batch([1]), self.blank_batch([1, 2], is_visual=True)
+        for batch in (decoding, mixed):
+            batch.pages = [batch.pages[0]._replace(layers=layers) for layers in groups]
+        shapes = {decoding.shape._replace(rows=count).rounded_up(count): decoding for count in range(rows, 0, -1)}
+        if self.version.replays_prompts:
+            with eagerly():
+                levels = graphs.recall(layout, "levels", lambda: len(model.encode([blank])))
+            sizes = sorted({min(size, tokens) for size in _AHEAD_TOKENS}, reverse=True)
+            exact = [mixed.shape._replace(tokens=size, levels=levels) for size in sizes]
+            shapes = {shape.rounded_up(max(rows, 2)): mixed for shape in exact} | shapes
+        for shape, batch in shapes.items():  # the largest first, so that the others fit into its memory
+            with step_lock:
+                graphs.follow(layout, model.device)
+                if self._graph_for(batch, shape, batch.pack(shape))[0] is None:
+                    return
+        graphs.prepared.add(name)
+
     def _shape_at_hand(self, batch: Batch) -> Shape:
         """A capture takes longer than an eager step, and padding far less. So a shape must earn its own graph."""
         graphs, adapter, exact = self.graphs, self.model.adapter, batch.shape
@@ -80,7 +115,7 @@ class Runner:
         if ((own := roomy.rounded_up(sequences)), adapter) in graphs.graphs:
             return own
         graphs.misses[own] += 1
-        if graphs.misses[own] > _MISSES_TO_EARN:
+        if graphs.misses[own] > _MISSES_TO_EARN and may_capture():
             return own
         most = max(2 * exact.tokens, _CHEAP_TOKENS)
         fitting = [it for it, name in graphs.graphs if name == adapter and it.tokens <= most and it.holds(exact)]

@@ -25,11 +25,16 @@ class Chunk(NamedTuple):
     tokens: int
 
 
+def _next_chunk(request: Request) -> int:
+    return min(request.pending, request.params.chunk or request.pending)
+
+
 class Scheduler:
     def __init__(self, states: Sequence[LayerState], budget: Budget) -> None:
         self._states, self._budget = states, budget
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, None] = {}  # the oldest first
+        self._last_turns: dict[str | None, int] = {}  # by adapter
         self.steps = self.preemptions = 0
 
     def plan(self, weights: Hashable, tokens: int, rows: int, only: Collection[Request] | None = None) -> list[Chunk]:
@@ -42,7 +47,8 @@ class Scheduler:
         ready = [request for request in self.running if request.pending and (only is None or request in only)]
         if not ready:
             return []
-        adapter = min(ready, key=lambda request: request.last_step).params.adapter
+        adapter = min((request.params.adapter for request in ready), key=lambda name: self._last_turns.get(name, -1))
+        self._last_turns[adapter] = self.steps
         ready = [request for request in ready if request.params.adapter == adapter][:rows]
 
         left = max(tokens - sum(request.pending == 1 for request in ready), -(-tokens // 2))
@@ -51,7 +57,7 @@ class Scheduler:
             if request not in self.running:  # an older one needed its pages
                 break
             if (count := request.pending) > 1:
-                count = min(count, left, request.params.chunk or left)
+                count = min(_next_chunk(request), left)
                 left -= count
             if count and self._reserve(request, request.computed + count):
                 chunks.append(Chunk(request, count))
@@ -62,7 +68,7 @@ class Scheduler:
         if not self.waiting:
             return
         prefilling = [request for request in self.running if request.pending > 1]
-        queued, passed_over = sum(request.pending for request in prefilling), []
+        queued, passed_over = sum(map(_next_chunk, prefilling)), []
         while self.waiting and queued < tokens and len(self.running) < self._budget.rows:
             request = self.waiting.popleft()
             request.weights = weights
@@ -79,7 +85,7 @@ class Scheduler:
                 passed_over.append(request)
                 break
             prefilling.append(request)
-            queued += request.pending
+            queued += _next_chunk(request)
         self.waiting.extendleft(reversed(passed_over))
 
     @staticmethod
@@ -97,7 +103,7 @@ class Scheduler:
         request.computed, self.running[request] = cached, None
         for state in self._states:
             state.fork(request)
-        if request.last_step < 0:
+        if not request.has_run:
             result = request.result
             result.cached_tokens, result.lifespan = cached, (time.perf_counter(), -1)
 
@@ -110,7 +116,7 @@ class Scheduler:
 
     def commit(self, chunks: Sequence[Chunk]) -> None:
         for request, count in chunks:
-            request.computed, request.last_step = request.computed + count, self.steps
+            request.computed, request.has_run = request.computed + count, True
             if request.computed == request.length:
                 request.note_sampled()
             elif not request.sampled:

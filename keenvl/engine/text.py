@@ -6,22 +6,38 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 
+class _Pieces:
+    """The text that each token adds."""
+
+    def __init__(self, tokenizer: Any, skips: bool) -> None:
+        self._tokenizer, self._skips = tokenizer.backend_tokenizer, skips
+        self._stream = DecodeStream(skip_special_tokens=skips)
+        self._undecoded: list[int] = []  # the tokens of a character that is not yet whole
+
+    def add(self, token: int, is_last: bool) -> str:
+        self._undecoded.append(token)
+        try:
+            piece = self._stream.step(self._tokenizer, token)
+        except Exception:  # with byte fallback, an invalid byte spoils the valid ones before it, which are out already
+            piece, is_last, self._stream = None, True, DecodeStream([token], self._skips)
+        if piece is None and is_last:
+            piece = self._tokenizer.decode(self._undecoded, skip_special_tokens=self._skips)
+        if piece is not None:
+            self._undecoded = []
+        return piece or ""
+
+
 class Detokenizer:
     def __init__(self, tokenizer: Any, stop_strings: Sequence[str], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._stops, self._skips = tokenizer.backend_tokenizer, stop_strings, skip_special_tokens
-        self._stream = DecodeStream(skip_special_tokens=skip_special_tokens)
-        self._undecoded: list[int] = []  # the tokens of a character that is not yet whole
+        self._stops, self._skips = stop_strings, skip_special_tokens
+        self._pieces = _Pieces(tokenizer, skip_special_tokens)
         self._held = ""  # text that may turn out to begin a stop string
         # As in `generate`, a stop string is also found in the special tokens that the text leaves out.
-        self._whole_stream, self._whole_tail = DecodeStream(skip_special_tokens=False), ""
+        self._whole, self._whole_tail = _Pieces(tokenizer, skips=False), ""
 
     def add(self, token: int, is_last: bool) -> tuple[str, bool]:
         """The text that is now certain, and whether a stop string has ended it. That string is left out."""
-        piece = self._stream.step(self._tokenizer, token)
-        self._undecoded = [*self._undecoded, token] if piece is None else []
-        if piece is None and is_last:
-            piece = self._tokenizer.decode(self._undecoded, skip_special_tokens=self._skips)
-        text = self._held + (piece or "")
+        text = self._held + self._pieces.add(token, is_last)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             return text[: min(found)], True
         has_stopped = bool(self._stops and self._skips) and self._stops_in_special_tokens(token)
@@ -30,7 +46,7 @@ class Detokenizer:
         return text[: len(text) - held], has_stopped
 
     def _stops_in_special_tokens(self, token: int) -> bool:
-        text = self._whole_tail + (self._whole_stream.step(self._tokenizer, token) or "")
+        text = self._whole_tail + self._whole.add(token, is_last=False)
         self._whole_tail = text[len(text) - self._longest_beginning(text) :]
         return any(stop in text for stop in self._stops)
 

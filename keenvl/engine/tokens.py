@@ -1,14 +1,13 @@
 """A token as the decoder takes it. Two runs of equal records have equal keys and values."""
 
-import functools
 import hashlib
-import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from keenvl.engine.read_ahead import side_by_side
 
 TOKEN = np.dtype(
     [
@@ -31,17 +30,11 @@ def text_tokens(ids: ArrayLike, positions: ArrayLike) -> np.ndarray:
     return tokens
 
 
-@functools.cache
-def _hashers(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since a fork has none of its parent's threads."""
-    return ThreadPoolExecutor(min(16, os.cpu_count() or 1), "keenvl-digest")
-
-
 def digest_of(pixels: Tensor, *facts: object) -> bytes:
     """SHA-256 of a tensor, taken by slices on several cores: on one, a page takes as long as its prefill."""
     data = pixels.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
     slices = [data[start : start + _SLICE_BYTES] for start in range(0, len(data), _SLICE_BYTES)]
-    hashes = (map if len(slices) < 2 else _hashers(os.getpid()).map)(hashlib.sha256, slices)
+    hashes = side_by_side("digest", hashlib.sha256, slices)
     header = repr((tuple(pixels.shape), pixels.dtype, *facts)).encode()
     return hashlib.sha256(b"".join([header, *(part.digest() for part in hashes)])).digest()
 

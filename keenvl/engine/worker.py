@@ -6,6 +6,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from keenvl.engine.answer import Answer
+from keenvl.engine.graphs import forbid_captures
 from keenvl.engine.loop import Loop
 from keenvl.engine.request import Request
 
@@ -19,7 +20,7 @@ class Worker:
         self._answers: dict[Request, Answer] = {}
         self._lock = threading.RLock()  # so that no request is accepted after the last has been ended
         self._refusal: str | None = None
-        self._thread = threading.Thread(target=self._work, name="keenvl-engine", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def submit(self, request: Request, answer: Answer) -> None:
         with self._lock:
@@ -27,7 +28,8 @@ class Worker:
                 raise RuntimeError(self._refusal)
             self._answers[request] = answer
             self._orders.put(partial(self._loop.add, request))
-            if self._thread.ident is None:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name="keenvl-engine", daemon=True)
                 self._thread.start()
 
     def cancel(self, request: Request) -> None:
@@ -38,13 +40,13 @@ class Worker:
         with self._lock:
             self._refusal = self._refusal or "This engine is closed."
             self._orders.put(None)
-        if self._thread.ident is not None and self._thread is not threading.current_thread():
+        if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
 
     def _work(self) -> None:
         error = None
         try:
-            self._loop.warm_up()
+            forbid_captures()
             while self._follow_orders():
                 self._step()
         except BaseException as caught:

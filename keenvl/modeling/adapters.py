@@ -50,28 +50,29 @@ def check_adapter_name(model: nn.Module, name: object) -> None:
     names = list(getattr(model, "peft_config", ()))
     if name != NO_ADAPTER and name not in names:
         raise ValueError(f"The model has no adapter {name!r}. It has {names}, and {NO_ADAPTER!r} means none.")
-    if any(getattr(layer, "merged", False) for layer in filter(is_adapter_layer, model.modules())):
-        raise ValueError("A request cannot choose its adapter while one is merged into the weights. Unmerge it first.")
 
 
 def under_adapter(module: Module, name: str | None) -> Module:
-    """A view of `module` in which adapter `name` alone is active. It shares every weight, and `module` is unchanged.
+    """A view of `module` in which adapter `name` alone is active, or with None, whatever is active now.
 
-    PEFT keeps the active adapter in its layers, where another thread's `generate` would find a request's choice.
+    It shares every weight. PEFT keeps the choice in its layers, where one thread's would reach another's request.
     """
-    if name is None:
-        return module
     children = {key: child if child is None else under_adapter(child, name) for key, child in module._modules.items()}
     if not is_adapter_layer(module) and children == module._modules:
         return module
     view = object.__new__(type(module))
     state = vars(view)
     state |= vars(module) | {"_modules": children}
-    if is_adapter_layer(module):
-        state |= {"_active_adapter": [] if name == NO_ADAPTER else [name], "_disable_adapters": False}
-    if "forward" in state:  # it is bound to the original
-        if "_hf_hook" not in state:
-            raise ValueError(f"A request cannot choose its adapter while {type(module).__name__}.forward is replaced.")
+    if is_adapter_layer(module) and "scaling" in state:
+        state["scaling"] = dict(state["scaling"])
+    if is_adapter_layer(module) and name is not None:
+        if state.get("merged_adapters"):
+            raise ValueError("A request cannot choose its adapter while one is merged into the weights. Unmerge it.")
+        has_it = name != NO_ADAPTER and name in state.get("_adapters", (name,))  # as for `modules_to_save`
+        state |= {"_active_adapter": [name] if has_it else [], "_disable_adapters": False}
+    if "_hf_hook" in state:  # accelerate's `forward` is bound to the original
         state["_old_forward"] = type(module).forward.__get__(view)
         state["forward"] = functools.partial(state["forward"].func, view)
+    elif "forward" in state and name is not None:
+        raise ValueError(f"A request cannot choose its adapter while {type(module).__name__}.forward is replaced.")
     return view

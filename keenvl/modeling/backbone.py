@@ -52,6 +52,16 @@ MEDIA_ARGUMENTS = (
 )  # fmt: skip
 
 
+def _with_features(hidden: Tensor, features: Tensor | None, feature: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Embeddings [B, T, H] with pictures in their places, and what each of the first layers adds there."""
+    if features is None:
+        return hidden, []
+    feature = feature.view(hidden.shape[:2])
+    embedded, *levels = features.to(hidden.device)[:, feature.clamp(min=0)].to(hidden.dtype)
+    has_feature = feature[..., None] >= 0
+    return torch.where(has_feature, embedded, hidden), [torch.where(has_feature, level, 0) for level in levels]
+
+
 class Backbone(nn.Module):
     decoder_name: ClassVar[str] = "language_model"
     pixel_arguments: ClassVar[tuple[str, ...]]  # those of `find_visuals`
@@ -233,22 +243,14 @@ class Backbone(nn.Module):
     def _decode(
         self,
         hidden: Tensor,
+        deepstack: list[Tensor],
         positions: Tensor,
         is_visual: Tensor | None,
-        features: Tensor | None,
-        feature: Tensor,
         attention: AttentionPlan | dict[int, PageTable],
         cache: list[KVLayer] | None = None,
         **outputs: bool,
     ) -> DecoderOutput:
-        """The decoder on embeddings [B, T, H]. The other tensors describe those tokens, flattened."""
-        deepstack: list[Tensor] = []
-        if features is not None:
-            feature = feature.view(hidden.shape[:2])
-            embedded, *levels = features.to(hidden.device)[:, feature.clamp(min=0)].to(hidden.dtype)
-            has_feature = feature[..., None] >= 0
-            hidden = torch.where(has_feature, embedded, hidden)
-            deepstack = [torch.where(has_feature, level, 0) for level in levels]
+        """The decoder on what `_with_features` gives. The other tensors describe those tokens, flattened."""
         gradients = torch.is_grad_enabled()
         context = Context(
             backends=self.backends,
@@ -280,8 +282,8 @@ class Backbone(nn.Module):
         `batch` comes from the runner, in place of all other arguments. Its tokens make one row.
         """
         if batch is not None:
-            hidden = self.embed(batch.ids[None])
-            return self._decode(hidden, batch.positions, batch.is_visual, batch.features, batch.feature, batch.tables)
+            embedded = _with_features(self.embed(batch.ids[None]), batch.features, batch.feature)
+            return self._decode(*embedded, batch.positions, batch.is_visual, batch.tables)
         media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
         refuse_unread(kwargs)
@@ -317,12 +319,12 @@ class Backbone(nn.Module):
         if output_router_logits is None:
             configs = self.config, self.config.text_config
             output_router_logits = any(getattr(it, "output_router_logits", False) for it in configs)
+        hidden, deepstack = _with_features(hidden, prompt.features if has_features else None, feature_index[:, 0])
         out = self._decode(
             hidden,
+            deepstack,
             positions,
             is_visual[:, 0] if has_visual else None,
-            prompt.features if has_features else None,
-            feature_index[:, 0],
             plan,
             layers,
             output_hidden_states=bool(output_hidden_states),

@@ -21,7 +21,7 @@ from keenvl.engine.runner import Runner
 from keenvl.kernels.operands import upload
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
-from keenvl.modeling.head_start import head_start
+from keenvl.modeling.head_start import head_start, is_wrapped
 from keenvl.modeling.inputs.masks import real_columns
 from keenvl.modeling.inputs.prompt import TEXT
 from keenvl.modeling.runnable import Runnable
@@ -126,7 +126,9 @@ class Generating(Batched):
         only_left_padded = (starts + real.sum(axis=1) == length).all()
         needs_forward = settings.output_hidden_states or settings.output_attentions or settings.token_healing
         if only_left_padded and not needs_forward and self.model.peers is None:
-            prompt.session = Session.start(Runner(Runnable(self), self._graphs, version), prompt, starts)
+            prompt.session = Session.start(
+                Runner(Runnable(self), self._graphs, version), prompt, starts, not is_wrapped(self)
+            )
         prompt.encode_from = cached  # not now: `generate` is about to wait for the GPU as it sets up its processors
         return model_kwargs | {"prompt": prompt}
 

@@ -13,6 +13,7 @@ from keenvl.engine.params import CONFIG_FIELDS, room_in_context
 from keenvl.engine.runner import Runner
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.inputs.prompt import Layout
+from keenvl.modeling.layers.context import is_observed
 from keenvl.modeling.runnable import Runnable
 from keenvl.modeling.session import Session
 
@@ -27,9 +28,16 @@ _CHANGE_THE_PREFILL = (
 )  # fmt: skip
 
 
+def is_wrapped(model: Any) -> bool:
+    """Whether something stands between `generate`'s arguments and `forward`'s: a hook, FSDP, or prompt tuning."""
+    return is_observed(model) or "prepare_inputs_for_generation" in vars(model)
+
+
 def head_start(model: Any, ids: object, arguments: Mapping[str, Any]) -> Layout | None:
     """The prompt, with its prefill under way, for rows without padding or a cache. For any other call, None."""
     if not isinstance(ids, Tensor) or ids.ndim != 2 or arguments.keys() - _PLAIN_ARGUMENTS:
+        return None
+    if is_wrapped(model) or torch.is_autocast_enabled(model.model.probe().device.type):
         return None
     configs = [it for it in (arguments.get("generation_config"), model.generation_config) if it is not None]
     if model.model.peers is not None or not all(isinstance(config, GenerationConfig) for config in configs):

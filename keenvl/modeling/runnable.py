@@ -47,13 +47,13 @@ def _one_row(inputs: Mapping[str, Any]) -> dict[str, Any]:
 class Runnable:
     """`keenvl.engine.model.Model`, for one of our models under one adapter."""
 
-    def __init__(self, model: Any, adapter: str | None = None) -> None:
+    def __init__(self, model: Any, adapter: str | None = None, view: Backbone | None = None) -> None:
         self._model, self.adapter = model, adapter
-        self._backbone: Backbone = under_adapter(model.model, adapter)
+        self._backbone: Backbone = view or model.model
         probe = self._backbone.probe()
         self.device, self.ops = probe.device, self._backbone.backends.ops_for(probe, False)
         self.context, self.hidden_width = self._backbone.decoder.spec.context, self._backbone.decoder.spec.hidden
-        self._adapted: dict[str, tuple[object, Runnable]] = {}
+        self._adapted: dict[str | None, tuple[object, Runnable]] = {}
         self._kept: weakref.WeakValueDictionary[bytes, Visual] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -67,13 +67,15 @@ class Runnable:
         return self._backbone.version(max_age)
 
     def with_adapter(self, name: str | None, version: Version) -> "Runnable":
-        if name is None:
-            return self
-        if not isinstance(name, str) or self._adapted.get(name, (None,))[0] != version.weights:
+        if name is not None:
             check_adapter_name(self._model, name)
+        weights, adapted = self._adapted.get(name, (None, None))
+        if adapted is None or weights != version.weights:
+            adapted = Runnable(self._model, name, under_adapter(self._backbone, name))
+            self.version()  # if another thread changed the model meanwhile, no later request gets this `version`
             current = {key: value for key, value in self._adapted.items() if value[0] == version.weights}
-            self._adapted = current | {name: (version.weights, Runnable(self._model, name))}
-        return self._adapted[name][1]
+            self._adapted = current | {name: (version.weights, adapted)}
+        return adapted
 
     def describe_state(self) -> list[StateSpec | None]:
         probe, decoder, specs = self._backbone.probe(), self._backbone.decoder, list[StateSpec | None]()
@@ -118,7 +120,9 @@ class Runnable:
         return hidden if batch.wanted is None else hidden[batch.wanted.to(hidden.device)]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head, is_one = under_adapter(self._model.lm_head, self.adapter), hidden.shape[0] * hidden.shape[1] == 1
+        head, is_one = self._model.lm_head, hidden.shape[0] * hidden.shape[1] == 1
+        if self.adapter is not None:
+            head = under_adapter(head, self.adapter)
         if is_one and self.ops.fuses and is_bare(head, nn.Linear) and hidden.device == head.weight.device:
             return triton_ops().project(hidden[0].contiguous(), [head.weight])[None]
         return head(hidden)

@@ -17,26 +17,31 @@ from keenvl.modeling.inputs.prompt import Layout
 class Session:
     """A row of the cache is a run of slots, so its page table is arithmetic, and no pool is needed."""
 
-    def __init__(self, runner: Runner, layout: Layout, starts: np.ndarray) -> None:
-        """`starts` is each row's first column that is not padding."""
-        self._runner, self._starts = runner, starts
+    def __init__(self, runner: Runner, layout: Layout, starts: np.ndarray, prefills: bool) -> None:
+        """`starts` is each row's first column that is not padding. If it `prefills`, it does so from `layout`."""
+        self._runner, self._starts, self._first_column = runner, starts, 0 if prefills else layout.end_column
         self._offsets = layout.tokens["next_position"][:, -1] - layout.end_column  # a new token's position less column
         self._specs = runner.state_specs()
+        self._dtype = next(spec.dtype for spec in self._specs if spec is not None)
         self._stores: list[Tensor] = []
         self._pages: list[Pages] = []
         self.queued: tuple[Cache, Tensor, np.ndarray] | None = None  # a prefill's cache, logits and tokens
 
     @classmethod
-    def start(cls, runner: Runner, layout: Layout, starts: np.ndarray) -> "Session | None":
-        """None if the passes must go through `forward`: hooks expect its padded rows, and autocast its dtypes."""
-        if runner.version.is_observed or torch.is_autocast_enabled(runner.model.device.type):
+    def start(cls, runner: Runner, layout: Layout, starts: np.ndarray, prefills: bool = True) -> "Session | None":
+        """None if the passes must go through `forward`: hooks expect its padded rows."""
+        if runner.version.is_observed:
             return None
         runner.warm_up([item.visual for item in layout.placed])
-        return cls(runner, layout, starts)
+        return cls(runner, layout, starts, prefills)
 
     def can_run(self, ids: Tensor, cache: Cache, logits_to_keep: object) -> bool:
         """Only real tokens run, so each row needs as many of them as logits are wanted."""
-        end = cache.get_seq_length() + ids.shape[1]
+        kind, past = self._runner.model.device.type, cache.get_seq_length()
+        is_cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != self._dtype
+        if is_cast or past < self._first_column:
+            return False
+        end = past + ids.shape[1]
         return isinstance(logits_to_keep, int) and 0 < logits_to_keep <= min(ids.shape[1], end - self._starts.max())
 
     def queue(self, layout: Layout, ids: Tensor, cache: Cache) -> None:

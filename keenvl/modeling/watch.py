@@ -1,5 +1,6 @@
 """Noticing that a model has changed, cheaply enough to look before every step."""
 
+import functools
 import math
 import threading
 import time
@@ -11,12 +12,21 @@ from operator import attrgetter, contains
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from keenvl.modeling.layers.context import is_observed
 from keenvl.modeling.layers.weights import is_plain_lora
 
 _CAPTURABLE = {nn.Linear, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity}
 _OWN_PACKAGE = __name__.removesuffix("watch")
+
+
+@functools.cache
+def _optimizer_steps() -> list[int]:
+    """How many any optimiser has taken. A fused one, such as `Trainer`'s default, leaves no mark on the weights."""
+    steps = [0]
+    register_optimizer_step_post_hook(lambda *unused: steps.__setitem__(0, steps[0] + 1))
+    return steps
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -80,7 +90,7 @@ class Watch:
                 writes = list(map(attrgetter("_version"), weights))
             except RuntimeError:  # a weight made in inference mode counts none
                 writes = [0 if weight.is_inference() else weight._version for weight in weights]
-            if writes != self._writes:
+            if (writes := writes + _optimizer_steps()) != self._writes:
                 self._writes, self.weights = writes, uuid.uuid4().int
             self._looked_at = now
 

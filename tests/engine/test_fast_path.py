@@ -11,9 +11,11 @@ import torch
 from transformers import DynamicCache
 from transformers.generation.utils import DeferredStopCheck
 
+import keenvl
 from keenvl.modeling.layers.norm import RMSNorm
+from keenvl.modeling.runnable import Runnable
 from keenvl.modeling.vision.blocks import TowerLinear
-from tests.support.engine import DEVICE, ON_GPU, load_fast
+from tests.support.engine import DEVICE, ON_GPU, alone, load_fast, requests_for
 from tests.support.tiny import picture, prompts, turn
 
 pytest.importorskip("triton")
@@ -208,6 +210,36 @@ class TestGraphs:
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
         assert fast.backends_used()["decoding"] == ["cuda_graph"]
+
+    def test_a_capture_that_fails_leaves_the_process_whole(self, ernie, fast, monkeypatch):
+        inputs, run = ernie.inputs(*prompts("ernie")["text"]), Runnable.run
+        with monkeypatch.context() as patch:
+            patch.setattr(Runnable, "run", lambda *arguments: torch.cuda.synchronize() or run(*arguments))
+            assert_same_answer(fast, ernie.model, inputs, max_new_tokens=3)
+        assert fast.backends_used()["decoding"] == ["eager"]
+        assert torch.rand(2**26, device="cuda").mean() > 0.4
+        before = torch.cuda.memory_reserved()
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() <= before - 2**28
+        assert_same_answer(fast, ernie.model, inputs, max_new_tokens=3)
+        assert "cuda_graph" in fast.backends_used()["decoding"]
+
+    def test_the_callers_own_work_on_the_gpu_goes_on_beside_an_engine(self, ernie, fast):
+        requests = requests_for(ernie)
+        with keenvl.Engine(fast) as engine:
+            captured, answers = len(fast._graphs.graphs), [engine.submit(request) for request in requests]
+            while any(engine.stats()[:2]):
+                torch.rand(1, device="cuda")
+                torch.cuda.synchronize()
+            assert [it.result().generated_tokens for it in answers] == [alone(ernie.model, it) for it in requests]
+        assert len(fast._graphs.graphs) == captured
+        assert fast.backends_used()["decoding"] == ["cuda_graph"]
+
+    def test_the_loop_runs_under_the_models_device(self, ernie, fast, monkeypatch):
+        entered, device = [], torch.cuda.device
+        monkeypatch.setattr("keenvl.modeling.generating.current_device", lambda it: entered.append(it) or device(it))
+        fast.generate(torch.tensor([[5]]), max_new_tokens=2)
+        assert entered == [fast.device]
 
     def test_threads_share_graphs_and_may_sample(self, ernie, fast):
         batches = [ernie.inputs(*batch) for batch in prompts("ernie").values()] * 2

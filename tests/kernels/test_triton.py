@@ -174,7 +174,7 @@ def test_two_groups_of_experts_in_one_pass(draw, tokens, format):
         return residual + shared
 
     routing = triton_ops().route_groups(scores, 2, 0.0, in_second)
-    check(triton_ops().run_groups(x, routing, groups, shared, residual), reference, x, shared, residual, groups)
+    check(triton_ops().run_groups(x, routing, groups, lambda: shared, residual), reference, x, shared, residual, groups)
 
 
 @pytest.mark.parametrize("format", FORMATS[1:], ids=str)

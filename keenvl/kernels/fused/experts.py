@@ -1,6 +1,6 @@
 """Experts for many tokens, forward and backward, with LoRA as two thin grouped products on the routed tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -143,10 +143,13 @@ def run_groups(
     x: Tensor,
     routing: Routing,
     groups: Sequence[ExpertWeights],
-    shared: Tensor | None = None,
+    shared: Callable[[], Tensor] | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + shared + experts(x)` for one or two groups without LoRA, routed as `route_groups` does."""
+    """`residual + shared() + experts(x)` for one or two groups without LoRA, routed as `route_groups` does.
+
+    `shared` is called last, when the memory that a prompt takes is past its peak.
+    """
     count = groups[0].down.shape[0]
     picks, results = sort_picks(routing.ids, count * len(groups)), None
 
@@ -157,5 +160,6 @@ def run_groups(
     for group, weights in enumerate(groups):
         inner = grouped_product(x, floats(weights.gate_up, group), picks, gated=True, group=group)
         results = grouped_product(inner, floats(weights.down, group), picks, out=results, group=group)
+        del inner
     assert results is not None
-    return sum_picks(results, *routing, count * len(groups), shared, residual)
+    return sum_picks(results, *routing, count * len(groups), None if shared is None else shared(), residual)

@@ -54,25 +54,30 @@ def is_warming_up() -> bool:
     return _warmed.get() is not None
 
 
+class _Compilers(ThreadPoolExecutor):
+    """Each also builds its kernel's launcher, which takes as long as compiling did, and needs no lock of Python's."""
+
+    def submit(self, compile_kernel: Any, /) -> Any:  # type: ignore[override]
+        def compile_and_build() -> Any:
+            kernel = compile_kernel()
+            # Only to fill Triton's cache on disk. The result may be another's.
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            return kernel
+
+        return super().submit(compile_and_build)
+
+
 @contextlib.contextmanager
 def warm_up(device: torch.device) -> Iterator[None]:
     """Within this, kernels are compiled on all cores and not run, so their outputs hold rubbish."""
-
-    def build_launcher(kernel: Any) -> None:
-        """Only to fill Triton's cache on disk, which takes as long as compiling did. The result may be another's."""
-        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
-
     kernels: list[Any] = []
     token = _warmed.set(kernels)
     try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            with triton.AsyncCompileMode(pool):
+        with _loading, torch.cuda.device(device):
+            with _Compilers(2 * (os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
                 yield
-            compiled = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels}
-            with _loading, torch.cuda.device(device):
-                list(pool.map(build_launcher, compiled))
-                for kernel in compiled:
-                    kernel[1, 1, 1]  # indexing loads it
+            for kernel in {kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels}:
+                kernel[1, 1, 1]  # indexing loads it
     finally:
         _warmed.reset(token)
 

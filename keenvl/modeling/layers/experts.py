@@ -159,5 +159,5 @@ class SparseMLP(ExpertGroup):
         scores = [(router.score(x, context), router.offsets()) for router, _ in parts]
         routing = ops.route_groups(scores, spec.top_k, spec.weight_floor, context.is_visual)
         context.backends.record("experts", "triton")
-        shared = None if mlp is None else mlp(normed, context).expand_as(hidden).contiguous()
+        shared = None if mlp is None else lambda: mlp(normed, context).expand_as(hidden).contiguous()
         return ops.run_groups(x, routing, groups, shared, hidden)
