@@ -17,7 +17,7 @@ from transformers import AutoModelForImageTextToText, Idefics3ForConditionalGene
 from transformers.generation import BaseStreamer
 
 import keenvl
-from keenvl.cli.loading import SMALL_MODEL
+from keenvl.cli.options import SMALL_MODEL
 
 ROUNDS, NEW_TOKENS = 15, 33
 INVOICE = Path(__file__).parents[1] / "examples" / "invoice.png"

@@ -21,7 +21,7 @@ from transformers import AutoModelForImageTextToText
 import keenvl
 from benchmarks.generate import ON_GPU, build_for, peak_gib, seconds
 from benchmarks.workloads import SHAPES, make_inputs, spread_routing
-from keenvl.cli.loading import SMALL_MODEL
+from keenvl.cli.options import SMALL_MODEL
 
 Figures = Iterator[dict[str, Any]]
 QUESTIONS = [

@@ -27,7 +27,7 @@ from PIL import Image, ImageDraw, ImageFont
 from transformers import GenerationConfig
 
 from benchmarks.workloads import build
-from keenvl.cli.loading import SMALL_MODEL
+from keenvl.cli.options import SMALL_MODEL
 from keenvl.engine.request import Request, Token
 from keenvl.ocr.journal import FOLDER, open_journals
 from keenvl.ocr.reading import LONGEST_EDGE, Reader

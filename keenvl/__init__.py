@@ -3,8 +3,6 @@
 Importing the package makes transformers' Auto classes and pipeline give keenvl's classes.
 """
 
-from importlib.metadata import PackageNotFoundError, version
-
 from keenvl.engine.api import Engine
 from keenvl.export import export_gguf
 from keenvl.integrations.auto import register, unregister
@@ -19,6 +17,7 @@ from keenvl.processing import (
     load_pages,
     load_video,
 )
+from keenvl.version import __version__ as __version__
 
 __all__ = [
     "AutoProcessor",
@@ -35,10 +34,5 @@ __all__ = [
     "register",
     "unregister",
 ]
-
-try:
-    __version__ = version("keenvl")
-except PackageNotFoundError:  # a checkout on the path
-    __version__ = "0+unknown"
 
 register()

@@ -1,39 +1,27 @@
 """Choosing and loading the model that a command runs."""
 
-import math
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
+import transformers
 import typer
 from huggingface_hub.errors import StrictDataclassError
+from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 
+from keenvl.cli.options import LARGE_MODEL, LARGE_MODEL_GIB, SMALL_MODEL
+from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.families import family_names, model_classes
+from keenvl.modeling.checkpoint.options import settle_dtype
+from keenvl.modeling.checkpoint.placement import GIB
+from keenvl.processing.checkpoint import Checkpoint
 
-SMALL_MODEL, LARGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct", "baidu/ERNIE-4.5-VL-28B-A3B-PT"
-LARGE_MODEL_BYTES = 64 * 2**30
-
-
-def _finite(gib: float | None) -> float | None:
-    if gib is not None and not math.isfinite(gib * 2**30):
-        raise typer.BadParameter(f"{gib} is not an amount of memory.")
-    return gib
-
-
-ModelOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="ID_OR_FOLDER",
-        help=f"By default {SMALL_MODEL}, or {LARGE_MODEL} on a GPU with 64 GiB free.",
-        show_default=False,
-    ),
-]
-Quantize = Annotated[Literal["int8", "nf4", "fp4"] | None, typer.Option(help="Quantise the decoder while loading.")]
-GpuMemory = Annotated[
-    float | None, typer.Option(min=0, callback=_finite, metavar="GIB", help="The most memory to use on each GPU.")
-]
+ADAPTER_CONFIG = "adapter_config.json"
 QUANTIZATIONS = {
     "int8": BitsAndBytesConfig(load_in_8bit=True),
     **{
@@ -44,43 +32,142 @@ QUANTIZATIONS = {
 
 
 def default_model() -> str:
-    roomy = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] >= LARGE_MODEL_BYTES
+    roomy = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] >= LARGE_MODEL_GIB * GIB
     name = LARGE_MODEL if roomy else SMALL_MODEL
     typer.echo(f"Using {name}", err=True)
     return name
 
 
-def load_config(name: str) -> Any:
+def _is_adapter(name: str) -> bool:
+    try:
+        files = Checkpoint(name, {})
+        return files.find("config.json") is None and files.find(ADAPTER_CONFIG) is not None
+    except (OSError, ValueError):  # which reading its config explains
+        return False
+
+
+def _read_config(name: str) -> Any:
     path = Path(name)
     is_local = path.is_absolute() or name.startswith(".") or path.exists()
     if is_local and not (path / "config.json").is_file():
-        if (path / "adapter_config.json").is_file():
-            raise ValueError(f"{name} is an adapter. Merge it into its model first, with PEFT's merge_and_unload().")
+        if (path / ADAPTER_CONFIG).is_file():
+            raise ValueError(f"{name} is an adapter, and a whole model is needed here.")
         raise FileNotFoundError(f"{name} is not a folder with a config.json.")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (StrictDataclassError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
         raise ValueError(f"The config.json of {name} has a wrong or missing value: {error}") from error
     except OSError as error:
         if is_local:
             raise
         raise OSError(f"There is no folder {name}, and loading it from the Hub failed: {error}") from error
+
+
+def load_config(name: str) -> Any:
+    """For a command that needs one of keenvl's own families."""
+    config = _read_config(name)
     if type(config) not in model_classes():
         raise ValueError(f"{name} is a {config.model_type} model. keenvl has {family_names()}.")
     return config
 
 
-def load_model(name: str, config: Any, quantize: str | None = None, gpu_memory: float | None = None) -> Any:
-    options: dict[str, Any] = {}
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def _placement(gpu_memory: float | None) -> dict[str, Any]:
+    if torch.cuda.is_available():
+        gpus: list[int | str] = list(range(torch.cuda.device_count()))
+    elif torch.backends.mps.is_available():
+        gpus = ["mps"]
+    elif gpu_memory is None:
+        return {}
+    else:
+        raise ValueError("--gpu-memory was given, and there is no GPU.")
+    limits = None if gpu_memory is None else dict.fromkeys(gpus, int(gpu_memory * GIB))
+    if torch.cuda.is_available() and torch.distributed.is_torchelastic_launched():
+        # Each rank has a whole model on a GPU of its own.
+        torch.cuda.set_device(gpu := int(os.environ["LOCAL_RANK"]) % len(gpus))
+        limits = {gpu: limits[gpu] if limits else torch.cuda.mem_get_info(gpu)[0]}
+    return {"device_map": "auto", "max_memory": limits}
+
+
+def _with_adapter(model: Any, name: str, adapter: str) -> Any:
+    try:
+        if PeftConfig.from_pretrained(adapter).is_prompt_learning:  # which lives in PEFT's wrapper, and in no layer
+            return PeftModel.from_pretrained(model, adapter)
+        report = model.load_adapter(adapter)
+    except (ValueError, RuntimeError, SafetensorError) as error:
+        raise ValueError(f"Cannot put the adapter {adapter} on {name}: {error}") from error
+    # transformers only logs these, and the model would answer with part of the adapter.
+    if unmatched := sorted({*report.missing_keys, *report.unexpected_keys}):
+        raise ValueError(f"The adapter {adapter} does not fit {name}: only one of them has {unmatched[0]}.")
+    return model
+
+
+def load_model(
+    name: str, config: Any, quantize: str | None = None, gpu_memory: float | None = None, adapter: str | None = None
+) -> Any:
+    options = _placement(gpu_memory)
     if quantize is not None:
         options["quantization_config"] = QUANTIZATIONS[quantize]
-    if torch.cuda.is_available():
-        options["device_map"] = "auto"
-        if gpu_memory is not None:
-            options["max_memory"] = dict.fromkeys(range(torch.cuda.device_count()), int(gpu_memory * 2**30))
-        if torch.distributed.is_torchelastic_launched():  # each rank has a whole model on a GPU of its own
-            torch.cuda.set_device(gpu := int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-            options["max_memory"] = {gpu: options.get("max_memory", {}).get(gpu, torch.cuda.mem_get_info(gpu)[0])}
-    elif gpu_memory is not None:
-        raise ValueError("--gpu-memory was given, and there is no GPU.")
-    return AutoModelForImageTextToText.from_pretrained(name, config=config, **options)
+    settle_dtype(options)  # which transformers' own classes would not do
+    model = AutoModelForImageTextToText.from_pretrained(name, config=config, **options)
+    return model if adapter is None else _with_adapter(model, name, adapter)
+
+
+def _base_of(adapter: str, model: str | None) -> str:
+    settings = Checkpoint(adapter, {}).read_json(ADAPTER_CONFIG)
+    if "peft_type" not in settings:
+        raise ValueError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG} that gives a peft_type.")
+    if not (base := model or settings.get("base_model_name_or_path")):
+        raise ValueError(f"{adapter} does not name its base model. Give that as --model, and this as --adapter.")
+    return base
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What `--model` and `--adapter` name: any image-text model. No weights have been read."""
+
+    name: str
+    adapter: str | None
+    config: Any
+
+    @classmethod
+    def of(cls, model: str | None, adapter: str | None, default: Callable[[], str] = default_model) -> "Choice":
+        if model is not None and _is_adapter(model):
+            if adapter is not None:
+                raise ValueError(f"{model} is an adapter too. With --adapter, --model is the base model.")
+            model, adapter = None, model
+        name = (model or default()) if adapter is None else _base_of(adapter, model)
+        try:
+            config = _read_config(name)
+        except OSError as error:
+            if model is not None or adapter is None:
+                raise
+            raise OSError(
+                f"{error} It is the base model of {adapter}; give another with --model and --adapter."
+            ) from error
+        if type(config) not in model_classes():
+            if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+                raise ValueError(f"{name} is a {config.model_type} model, which does not answer about pictures.")
+            notice = f"{name} runs on transformers' class: keenvl has none for the model type {config.model_type!r}."
+            typer.echo(notice, err=True)
+        return cls(name, adapter, config)
+
+    def load_processor(self) -> Any:
+        """The adapter's if one was saved with it, since training may have changed the template or the picture size."""
+        source = self.name
+        if self.adapter is not None:
+            files = Checkpoint(self.adapter, {})
+            source = self.adapter if files.processor_config or files.find("preprocessor_config.json") else source
+        if type(self.config) in model_classes():
+            options = {} if source == self.name else {"context_length": context_length(self.config)}
+            return AutoProcessor.from_pretrained(source, **options)
+        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        if not isinstance(processor, transformers.ProcessorMixin):  # it falls back on a bare tokenizer
+            raise OSError(f"{source} has no processor that transformers can load.")
+        return processor
+
+    def load_model(self, quantize: str | None, gpu_memory: float | None) -> Any:
+        return load_model(self.name, self.config, quantize, gpu_memory, self.adapter)

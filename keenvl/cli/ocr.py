@@ -7,34 +7,30 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
-import torch.distributed
 import typer
 
-from keenvl.cli.loading import GpuMemory, Quantize, load_config, load_model
-from keenvl.integrations.auto_processor import AutoProcessor
-from keenvl.ocr.inputs import Inputs
-from keenvl.ocr.journal import open_journals
+from keenvl.cli.options import Adapter, GpuMemory, Quantize
 from keenvl.ocr.output import Format
-from keenvl.ocr.reading import Reader
-from keenvl.ocr.report import Report
-from keenvl.processing.lightonocr import LightOnOCRProcessor
 
 DEFAULT_MODEL = "lightonai/LightOnOCR-2-1B"
 GENERAL_PROMPT = "Transcribe all the text on this page as Markdown."
 _MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*config.json", "chat_template.*", "tokenizer.*")
+_ADAPTER_FILES = (*_MODEL_FILES, "adapter_model.bin")
 
 
-def _identity(model: str) -> dict[str, str]:
+def _identity(role: str, name: str, patterns: tuple[str, ...]) -> dict[str, str]:
     """A folder is known by its files too, since training saves new weights under the old path."""
-    if not (folder := Path(model)).is_dir():
-        return {"model": model}
-    files = {file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
+    if not (folder := Path(name)).is_dir():
+        return {role: name}
+    files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     facts = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.name[0] != ".")
-    return {"model": str(folder.resolve()), "model_files": hashlib.sha256(json.dumps(facts).encode()).hexdigest()}
+    return {role: str(folder.resolve()), f"{role}_files": hashlib.sha256(json.dumps(facts).encode()).hexdigest()}
 
 
 def _wait_for_other_ranks() -> None:
     """torchrun kills every rank as soon as one exits with an error."""
+    import torch.distributed
+
     torch.distributed.init_process_group("gloo", timeout=timedelta(days=20))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
@@ -43,7 +39,9 @@ def _wait_for_other_ranks() -> None:
 def ocr(
     paths: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="PDFs, pictures and folders of them.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets one file for each document, and the progress.")],
-    model: Annotated[str, typer.Option(metavar="ID_OR_FOLDER", help="A model of any family.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str | None, typer.Option(metavar="ID_OR_FOLDER", help=f"An image-text model. By default {DEFAULT_MODEL}.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest text of a page, in tokens.")] = 4096,
     format: Annotated[Format, typer.Option(help="jsonl has one line for each page.")] = "markdown",
     prompt: Annotated[
@@ -51,8 +49,18 @@ def ocr(
     ] = None,
     quantize: Quantize = None,
     gpu_memory: GpuMemory = None,
+    adapter: Adapter = None,
 ) -> None:
     """Turn documents into Markdown. Run the same command again to resume."""
+    import torch.distributed
+
+    from keenvl.cli.loading import Choice
+    from keenvl.ocr.inputs import Inputs
+    from keenvl.ocr.journal import open_journals
+    from keenvl.ocr.reading import Reader
+    from keenvl.ocr.report import Report
+    from keenvl.processing.lightonocr import LightOnOCRProcessor
+
     rank, ranks = 0, 1
     if torch.distributed.is_torchelastic_launched():
         rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -62,10 +70,13 @@ def ocr(
     if not inputs.documents:
         raise ValueError(" ".join(inputs.problems) or f"There is no PDF or picture in {', '.join(map(str, paths))}.")
 
-    config, processor = load_config(model), AutoProcessor.from_pretrained(model)
+    choice = Choice.of(model, adapter, default=lambda: DEFAULT_MODEL)
+    processor = choice.load_processor()
     if prompt is None:
         prompt = "" if isinstance(processor, LightOnOCRProcessor) else GENERAL_PROMPT
-    settings = {**_identity(model), "prompt": prompt, "max_new_tokens": max_new_tokens}
+    settings = {**_identity("model", choice.name, _MODEL_FILES), "prompt": prompt, "max_new_tokens": max_new_tokens}
+    if choice.adapter is not None:
+        settings |= _identity("adapter", choice.adapter, _ADAPTER_FILES)
     if quantize is not None:
         settings["quantize"] = quantize
     # Shared out before the finished ones are dropped: ranks start at different times, and see different progress.
@@ -81,7 +92,7 @@ def ocr(
     if len(unfinished) < len(journals):
         report.say(f"Documents finished earlier: {len(journals) - len(unfinished)}")
     if unfinished:
-        loaded = load_model(model, config, quantize, gpu_memory)
+        loaded = choice.load_model(quantize, gpu_memory)
         reader = Reader(loaded, processor, prompt, max_new_tokens, report, gpu_memory)
         with report.showing_progress(len(unfinished)):
             reader.read(unfinished)

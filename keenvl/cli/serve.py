@@ -5,11 +5,8 @@ import socket
 from typing import Annotated
 
 import typer
-from transformers.utils.import_utils import is_serve_available
 
-from keenvl.cli.loading import GpuMemory, ModelOption, Quantize, default_model, load_config, load_model
-from keenvl.integrations.auto_processor import AutoProcessor
-from keenvl.processing.media.limits import MediaLimits
+from keenvl.cli.options import GpuMemory, ModelOption, Quantize
 
 
 def _check_address(host: str, port: int) -> None:
@@ -31,8 +28,13 @@ def serve(
     gpu_memory: GpuMemory = None,
 ) -> None:
     """Serve a model over the OpenAI API, with transformers' server."""
+    from transformers.utils.import_utils import is_serve_available
+
     if not is_serve_available():
         raise ImportError('Serving needs `pip install "keenvl[serve]"`.')
+    from keenvl.cli.loading import default_model, load_config, load_model
+    from keenvl.integrations.auto_processor import AutoProcessor
+    from keenvl.processing.media.limits import MediaLimits
     from keenvl.server.app import Loader, run_server
 
     _check_address(host, port)

@@ -1,21 +1,24 @@
 """From documents to text. One thread renders pages, a second processes them, and the caller's runs the model."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from transformers import ContinuousBatchingConfig
+from transformers import BatchFeature, ContinuousBatchingConfig
+from transformers.generation.continuous_batching.requests import GenerationOutput
 
 from keenvl.engine.budget import MEMORY_SHARE, free_bytes
 from keenvl.engine.read_ahead import ReadAhead
 from keenvl.modeling.checkpoint.placement import GIB
+from keenvl.modeling.model import VisionLanguageModel
 from keenvl.ocr.journal import Journal
 from keenvl.ocr.output import FAILED, LOOP, TOKEN_LIMIT, Page, has_loop
 from keenvl.ocr.report import Report
+from keenvl.processing.any_model import chat_inputs
 from keenvl.processing.media.document import load_pages
 from keenvl.processing.media.limits import MediaError
 
@@ -44,10 +47,12 @@ class Reader:
     def _batching(self) -> ContinuousBatchingConfig | None:
         if self.gpu_memory is None:
             return None
-        left = self.gpu_memory * GIB - torch.cuda.memory_allocated(self.model.device)
+        device = self.model.device
+        taken = torch.mps.current_allocated_memory() if device.type == "mps" else torch.cuda.memory_allocated(device)
+        left = self.gpu_memory * GIB - taken
         if left <= 0:
             raise ValueError(f"The model leaves none of --gpu-memory {self.gpu_memory} for its cache.")
-        return ContinuousBatchingConfig(max_memory_percent=MEMORY_SHARE * min(1, left / free_bytes(self.model.device)))
+        return ContinuousBatchingConfig(max_memory_percent=MEMORY_SHARE * min(1, left / free_bytes(device)))
 
     def read(self, journals: Iterable[Journal]) -> None:
         """Only this thread touches a journal whose pages are under way."""
@@ -72,15 +77,34 @@ class Reader:
             while unreadable:
                 self._fail(*unreadable.pop(0))
 
-        options = {"max_new_tokens": self.max_new_tokens, "continuous_batching_config": self._batching()}
+        run = self._batched if isinstance(self.model, VisionLanguageModel) else self._one_by_one
         with (
             closing(ReadAhead(itertools.chain.from_iterable(map(self._render, journals)), RENDER_AHEAD)) as rendered,
-            closing(self.model.stream_batch(requests(rendered), **options)) as outputs,
+            closing(run(requests(rendered))) as outputs,
         ):
             for output in outputs:
                 record_unreadable()
                 self._receive(tasks.pop(output.request_id), output)
         record_unreadable()
+
+    def _batched(self, requests: Iterable[dict[str, Any]]) -> Generator[GenerationOutput, None, None]:
+        return self.model.stream_batch(
+            requests, max_new_tokens=self.max_new_tokens, continuous_batching_config=self._batching()
+        )
+
+    def _one_by_one(self, requests: Iterable[dict[str, Any]]) -> Generator[GenerationOutput, None, None]:
+        """For transformers' classes, whose continuous batching takes no pictures."""
+        model = self.model
+        for index, request in enumerate(requests):
+            torch.manual_seed(request.pop("seed"))
+            inputs, output = BatchFeature(request).to(model.device, model.dtype), GenerationOutput(f"req_{index}")
+            start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+            try:
+                tokens = model.generate(**inputs, max_new_tokens=self.max_new_tokens)
+                output.generated_tokens = tokens[0, start:].tolist()
+            except (ValueError, torch.OutOfMemoryError) as error:
+                output.error = str(error)
+            yield output
 
     def _render(self, journal: Journal) -> Iterator[tuple[_Task, Image.Image | MediaError]]:
         try:
@@ -104,11 +128,7 @@ class Reader:
 
     def _inputs(self, image: Image.Image) -> Any:
         content = [{"type": "image", "image": image}, *([{"type": "text", "text": self.prompt}] if self.prompt else [])]
-        options = {"enable_thinking": False} if self.processor.has_thinking_switch else {}
-        return self.processor.apply_chat_template(
-            [{"role": "user", "content": content}],
-            add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options,
-        )  # fmt: skip
+        return chat_inputs(self.processor, [{"role": "user", "content": content}], may_think=False)
 
     def _receive(self, task: _Task, output: Any) -> None:
         if output.error is not None:

@@ -10,6 +10,7 @@ from keenvl.cli import main
 @pytest.fixture
 def keenvl_command(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
 
     def run(*arguments, typed=""):
         capsys.readouterr()

@@ -1,11 +1,11 @@
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
 
+from keenvl.cli import copying
 from keenvl.cli.loading import load_config
 
 TEMPLATE = "additional_chat_templates/terse.jinja"
@@ -47,10 +47,9 @@ def test_the_current_folder_gets_all_that_is_read(keenvl_command, source, tmp_pa
             shutil.copyfile(source / file, tmp_path / "snapshot" / file)
         return str(tmp_path / "snapshot")
 
-    module = sys.modules["keenvl.cli.bundle"]
-    monkeypatch.setattr(module, "snapshot_download", download)
-    monkeypatch.setattr(module, "list_repo_templates", lambda name, **options: ["terse"])
-    monkeypatch.setattr(module, "load_config", lambda name: load_config(str(source)))
+    monkeypatch.setattr(copying, "snapshot_download", download)
+    monkeypatch.setattr(copying, "list_repo_templates", lambda name, **options: ["terse"])
+    monkeypatch.setattr(copying, "load_config", lambda name: load_config(str(source)))
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     assert keenvl_command("bundle", "owner/model" if is_on_hub else source, ".")[0] == 0

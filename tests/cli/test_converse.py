@@ -1,8 +1,9 @@
 import base64
 
 import pytest
+import torch
 
-from keenvl.cli import converse
+from keenvl.cli import conversation, loading
 from keenvl.cli.attachments import attachment
 from keenvl.processing.media.pdf import Pdf
 from tests.processing.helpers import blank_pdf
@@ -30,14 +31,15 @@ def said(monkeypatch, tmp_path):
         def say(self, attachments, text):
             turns.append([*(item[item["type"]] for item in attachments), text])
 
-    monkeypatch.setattr(converse, "Conversation", Listener)
+    monkeypatch.setattr(conversation, "Conversation", Listener)
+    monkeypatch.setattr(loading.Choice, "of", lambda model, adapter: None)
     monkeypatch.chdir(tmp_path)
     return turns
 
 
 def expected_answer(tiny, messages):
     tokens = tiny.stock.generate(**tiny.inputs(messages), max_new_tokens=4)[0, -4:]
-    return tiny.processor.decode(tokens, skip_special_tokens=True)
+    return tiny.processor.decode(tokens)
 
 
 def test_ask(keenvl_command, tiny, photo):
@@ -56,6 +58,35 @@ def test_chat_remembers_and_survives_a_bad_file(keenvl_command, tiny, photo):
     answers += [expected_answer(tiny, messages), expected_answer(tiny, [turn("Hello")])]
     assert (code, out) == (0, "".join(answer.lstrip() + "\n" for answer in answers))
     assert "nowhere.png" in err
+
+
+def test_an_answer_keeps_its_special_tokens_but_not_its_end(keenvl_command, tiny_of, monkeypatch):
+    """granite-docling writes its markup in them."""
+    tiny, markup = tiny_of("smolvlm"), "<row_1_col_2>total<row_3_col_4>"
+    model, tokenizer, prompts = tiny.load(), tiny.processor.tokenizer, []
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|endoftext|>"])
+    scripted = tokenizer.encode(f"{markup}<|endoftext|>", add_special_tokens=False)
+
+    def generate(input_ids, **options):
+        prompts.append(input_ids[0].tolist())
+        options["prefix_allowed_tokens_fn"] = lambda row, ids: [scripted[len(ids) - input_ids.shape[1]]]
+        return type(model).generate(model, input_ids, **options)
+
+    model.generate = generate
+    monkeypatch.setattr(loading, "load_model", lambda *_: model)
+    assert keenvl_command("chat", "--model", tiny.folder, typed="read\nagain\n") == (0, f"{markup}\n" * 2, "")
+    assert scripted[0] in prompts[1]
+
+
+@pytest.mark.parametrize(("options", "limits"), [((), None), (("--gpu-memory", 2), {"mps": 2 * 2**30})])
+def test_mps_is_used_where_there_is_one(keenvl_command, ernie, monkeypatch, options, limits):
+    given, model = {}, ernie.model
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(
+        loading.AutoModelForImageTextToText, "from_pretrained", lambda name, **kwargs: given.update(kwargs) or model
+    )
+    assert keenvl_command("chat", "--model", ernie.folder, *options)[0] == 0
+    assert (given["device_map"], given["max_memory"]) == ("auto", limits)
 
 
 def test_a_mistake_gets_one_line(keenvl_command, ernie, photo, tmp_path):
@@ -82,7 +113,7 @@ def test_a_document_too_long_for_the_context_is_not_drawn(keenvl_command, tiny, 
     assert (code, out) == (0, expected_answer(tiny, [turn("Hello")]).lstrip() + "\n")
     assert "150 pictures and pages, and the model's context holds 2048" in err
 
-    monkeypatch.setattr(converse, "load_model", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(loading, "load_model", lambda *_: pytest.fail("the model was loaded"))
     code, out, err = keenvl_command("ask", report, "Summarise", *options)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert "150 pictures and pages, and the model's context holds 2048" in err

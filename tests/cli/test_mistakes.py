@@ -42,7 +42,7 @@ def test_a_model_that_is_not_one_is_named(keenvl_command, tmp_path, monkeypatch)
     (tmp_path / "lora").mkdir()
     (tmp_path / "lora" / "adapter_config.json").write_text("{}")
     for name, cause in [
-        ("lora", "lora is an adapter. Merge"),
+        ("lora", "lora is not an adapter"),
         *((typo, f"no folder {typo},") for typo in ("a/b", "a/b/c")),
     ]:
         code, _, err = keenvl_command("ask", "Hello", "--model", name)

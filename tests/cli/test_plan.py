@@ -24,7 +24,7 @@ def test_quantize_reaches_the_model(keenvl_command, ernie):
     tokens, plain = (model.generate(**inputs, max_new_tokens=12)[0, -12:] for model in (packed, ernie.model))
     assert not torch.equal(tokens, plain)
     code, out, _ = keenvl_command("ask", "Hello", "--model", ernie.folder, "--max-new-tokens", 12, "--quantize", "fp4")
-    assert (code, out.strip()) == (0, ernie.processor.decode(tokens, skip_special_tokens=True).strip())
+    assert (code, out.strip()) == (0, ernie.processor.decode(tokens).strip())
 
 
 @pytest.mark.parametrize("command", ["ask", "chat"])

@@ -9,6 +9,7 @@ from transformers import BitsAndBytesConfig
 import keenvl
 from keenvl.integrations.families import model_classes
 from keenvl.modeling.checkpoint import placement
+from keenvl.modeling.checkpoint.options import settle_options
 from keenvl.modeling.checkpoint.placement import GIB, Footprint, hit_rate, offload_experts, plan
 from keenvl.modeling.checkpoint.quantizer import PackingConfig
 from tests.configuration.test_published import ERNIE_28B, config_of
@@ -42,6 +43,21 @@ def test_a_model_that_cannot_fit_says_so_before_reading_weights(ernie, monkeypat
     monkeypatch.setattr(placement, "free_bytes", lambda device: 1000)
     with pytest.raises(ValueError, match=r"The model needs .* on cpu"):
         ernie.load()
+
+
+@pytest.mark.parametrize("is_limited", [False, True])
+def test_memory_that_mps_shares_with_the_host_counts_once(ernie, monkeypatch, is_limited):
+    def settle(free):
+        monkeypatch.setattr("accelerate.utils.get_max_memory", lambda given: given or {"mps": free})
+        monkeypatch.setattr("keenvl.modeling.checkpoint.options.free_bytes", lambda device: free)
+        options = {"device_map": "auto", "max_memory": {"mps": free // 2} if is_limited else None}
+        settle_options(type(ernie.model), ernie.folder, options)
+        return sum(options["max_memory"].values())
+
+    size = Footprint.of(ernie.model).total
+    assert settle(size) == size
+    with pytest.raises(ValueError, match="between them"):
+        settle(size - 1)
 
 
 def test_an_automatic_map_counts_quantised_sizes(ernie, tmp_path):

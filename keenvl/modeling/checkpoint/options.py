@@ -22,7 +22,7 @@ def _runs_on_a_cpu_without_bf16(device_map: Any) -> bool:
     return on_cpu and not any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def _settle_dtype(options: dict[str, Any]) -> None:
+def settle_dtype(options: dict[str, Any]) -> None:
     if all(options.get(name) in (None, "auto") for name in ("dtype", "torch_dtype")):
         # float32 is BitsAndBytesConfig's default, so only another compute dtype is a choice.
         compute_dtype = getattr(options.get("quantization_config"), "bnb_4bit_compute_dtype", torch.float32)
@@ -46,8 +46,10 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
     dtype = dtype.get("", torch.float32) if isinstance(dtype, dict) else dtype
     footprint = model_class.footprint(config, dtype, packing)
 
-    memory = get_max_memory(dict(options["max_memory"]) if options.get("max_memory") else None)
-    memory.setdefault("cpu", free_bytes(torch.device("cpu")))
+    given = options.get("max_memory")
+    memory = get_max_memory(dict(given) if given else None)
+    # A GPU may share the host's memory. accelerate then leaves the host out, and what MPS is given is not there twice.
+    memory.setdefault("cpu", max(0, free_bytes(torch.device("cpu")) - memory.get("mps", 0)) if given else 0)
     gpus = [memory.get(index, 0) for index in range(torch.cuda.device_count())]
     placement = plan(footprint, gpus, memory["cpu"])
     if placement.kind == "experts" and triton_runs_on(torch.device("cuda", placement.gpu)):
@@ -67,7 +69,7 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
 
 def settle_options(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
     """Rewrite `options` for transformers' loader. Returns the placement if the experts are to be offloaded."""
-    _settle_dtype(options)
+    settle_dtype(options)
     if options.get("quantization_config") is not None:
         options["quantization_config"] = packing_config(options["quantization_config"])
     if isinstance(options.get("device_map"), str) and options["device_map"] in _AUTOMATIC:

@@ -1,0 +1,77 @@
+"""The conversation behind `ask` and `chat`."""
+
+import functools
+from typing import Any
+
+import typer
+from torch import Tensor
+from transformers import DynamicCache, TextStreamer
+
+from keenvl.cli.loading import Choice, context_length
+from keenvl.engine.params import room_in_context
+from keenvl.modeling.model import VisionLanguageModel
+from keenvl.processing.any_model import chat_inputs
+
+
+class _Printer(TextStreamer):
+    """Prints an answer as it comes, without the space that some models open it with.
+
+    Special tokens are printed too, since DocTags and boxes are made of them. Only those around an answer are not.
+    """
+
+    def __init__(self, tokenizer: Any, stop_ids: int | list[int] | None) -> None:
+        super().__init__(tokenizer, skip_prompt=True)
+        self._hidden = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+        self._hidden.update(stop_ids if isinstance(stop_ids, list | tuple) else [stop_ids])
+        self.text = ""
+
+    def put(self, value: Tensor) -> None:
+        if self.next_tokens_are_prompt:
+            super().put(value)
+        else:
+            super().put(value.new_tensor([token for token in value.flatten().tolist() if token not in self._hidden]))
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        text = text if self.text else text.lstrip()
+        self.text += text
+        super().on_finalized_text(text, stream_end)
+
+
+class Conversation:
+    def __init__(self, choice: Choice, max_new_tokens: int, quantize: str | None, gpu_memory: float | None) -> None:
+        self.choice, self.max_new_tokens = choice, max_new_tokens
+        self.quantize, self.gpu_memory = quantize, gpu_memory
+        self.processor = choice.load_processor()
+        self.messages: list[dict[str, Any]] = []
+        self.cache = DynamicCache()
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """Loaded late, so that a bad file is reported before the wait."""
+        return self.choice.load_model(self.quantize, self.gpu_memory)
+
+    def say(self, attachments: list[dict[str, Any]], text: str) -> None:
+        """Stream the answer. If this fails, the conversation is as it was."""
+        messages = [*self.messages, {"role": "user", "content": [*attachments, {"type": "text", "text": text}]}]
+        inputs, config = chat_inputs(self.processor, messages), self.choice.config
+        start = 1 if config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        context = context_length(config)
+        limit = min(self.max_new_tokens, room_in_context(start, context)) if context else self.max_new_tokens
+
+        model, settings = self.model, self.model.generation_config
+        printer = _Printer(self.processor.tokenizer, settings.eos_token_id)
+        streams = (settings.num_beams or 1) == 1  # the best beam is known only at the end
+        options = {"max_new_tokens": limit, "streamer": printer if streams else None}
+        if isinstance(model, VisionLanguageModel):  # transformers' classes cannot add pictures to a cache
+            tokens = model.generate(**inputs.to(model.device), cache=self.cache, **options)[0]
+        else:
+            tokens = model.generate(**inputs.to(model.device, model.dtype), **options)[0]
+        if not streams:
+            printer.put(tokens[:start])
+            printer.put(tokens[start:])
+            printer.end()
+
+        if len(tokens) - start == limit:
+            cause = "--max-new-tokens" if limit == self.max_new_tokens else "the model's context"
+            typer.echo(f"The answer reached {limit} tokens, the limit that {cause} sets.", err=True)
+        self.messages = [*messages, {"role": "assistant", "content": [{"type": "text", "text": printer.text.strip()}]}]
