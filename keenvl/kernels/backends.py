@@ -1,4 +1,4 @@
-"""The choice between back ends: the kernels hub, then Triton, then PyTorch."""
+"""The choice between back ends: Triton where it can run, and else PyTorch."""
 
 import functools
 import importlib.util
@@ -9,19 +9,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from keenvl.kernels.hub import experts as hub_experts
-from keenvl.kernels.hub import is_available as hub_is_available
-from keenvl.kernels.hub import suits as hub_suits
-from keenvl.kernels.operands import ExpertWeights, Routing
 from keenvl.kernels.ops import Ops
 from keenvl.kernels.reference import REFERENCE
 
 if TYPE_CHECKING:
     from keenvl.kernels.fused.ops import TritonOps
 
-# The names that transformers' `attn_implementation` and `experts_implementation` take, and the back end each means.
+# The names that transformers' `attn_implementation` takes, and the back end each means.
 ATTENTION_NAMES = {"auto": "auto", "triton": "triton", "sdpa": "torch", "eager": "torch"}
-EXPERTS_NAMES = {"auto": "auto", "sonicmoe": "hub", "triton": "triton", "eager": "torch"}
 
 
 @functools.cache
@@ -72,8 +67,8 @@ class Backends:
     """A model's choice of back ends, and a record of those that have run."""
 
     attention: str = "auto"  # also covers norms, RoPE, routing and dense layers
-    experts: str = "auto"
-    use_hub: bool = True
+    experts: str = "auto"  # or "triton", "torch", or the name of a function that is registered with transformers
+    use_hub: bool = False  # lets "auto" take the hub's kernel where that suits
     offloads_experts: bool = False
     used: dict[str, set[str]] = field(default_factory=dict)
 
@@ -90,17 +85,9 @@ class Backends:
         return self.experts in ("auto", "triton")
 
     def may_take_hub(self, device: torch.device) -> bool:
-        return self.experts == "auto" and self.use_hub and hub_is_available(device)
+        return self.experts == "auto" and self.use_hub and device.type == "cuda"
 
-    def takes_hub(self, x: Tensor, weights: ExpertWeights) -> bool:
-        if self.experts != "auto":
-            return self.experts == "hub"
-        return self.use_hub and hub_suits(x, weights) and hub_is_available(x.device)
-
-    def run_experts(self, x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool) -> Tensor:
-        if self.takes_hub(x, weights):
-            self.record("experts", "hub")
-            return hub_experts(x, routing, weights)
+    def ops_for_experts(self, x: Tensor, gradients: bool) -> Ops:
         ops = _choose(self.experts, x, gradients)
         self.record("experts", ops.name)
-        return ops.experts(x, routing, weights)
+        return ops

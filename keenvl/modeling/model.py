@@ -18,13 +18,14 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
 from keenvl.engine.graphs import Graphs
-from keenvl.kernels.backends import ATTENTION_NAMES, EXPERTS_NAMES
+from keenvl.kernels.backends import ATTENTION_NAMES
 from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_out
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.decoder import DecoderOutput
 from keenvl.modeling.inputs.arguments import refuse_unread
 from keenvl.modeling.inputs.prompt import Layout
 from keenvl.modeling.layers.experts import Experts, SparseMLP
+from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, backend_named, hub_may_load
 from keenvl.modeling.layers.router import CorrectionBias, Router
 from keenvl.modeling.losses import next_token_loss, router_losses
 from keenvl.modeling.parallel.model import Splittable
@@ -59,7 +60,7 @@ class VisionLanguageModel(Splittable):
         self._adapter_checked = False
         self.register_load_state_dict_pre_hook(check_adapter_fits)
         self.set_attn_implementation(config._attn_implementation)
-        self.set_experts_implementation(config._experts_implementation)
+        self.set_experts_implementation(config.text_config._experts_implementation)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -82,21 +83,29 @@ class VisionLanguageModel(Splittable):
         return _known("attn_implementation", name, ATTENTION_NAMES)
 
     def _check_and_adjust_experts_implementation(self, name: str | None) -> str:
-        return _known("experts_implementation", name, EXPERTS_NAMES)
+        backend_named(name)
+        return name or "auto"
 
     def set_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> None:
         self.config._attn_implementation = self._check_and_adjust_attn_implementation(attn_implementation)
         self.model.backends.attention = ATTENTION_NAMES[self.config._attn_implementation]
 
-    def set_experts_implementation(self, experts_implementation: str | None) -> None:
-        self.config._experts_implementation = self._check_and_adjust_experts_implementation(experts_implementation)
-        self.model.backends.experts = EXPERTS_NAMES[self.config._experts_implementation]
+    def set_experts_implementation(self, experts_implementation: str | dict[str, str | None] | None) -> None:
+        name, backends = experts_implementation, self.model.backends
+        if isinstance(name, dict):  # by sub-config
+            name = name.get("text_config", name.get("", self.config._experts_implementation))
+        self.config._experts_implementation = self._check_and_adjust_experts_implementation(name)
+        has_experts = bool(self.model.decoder.spec.sparse_layers)
+        backends.experts = backend_named(name) if has_experts else "auto"
+        if has_experts and name in REPLACED_NAMES:
+            warnings.warn(f"keenvl runs its own grouped experts in place of {name!r}.", stacklevel=1)
 
     def set_use_kernels(self, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
         """Whether experts may run on a hub kernel. The hub is not asked until one is needed, so loading never waits."""
         if kernel_config is not None:
             raise ValueError("kernel_config is not supported: choose with experts_implementation.")
-        self.model.backends.use_hub &= use_kernels
+        could_gain = bool(self.model.decoder.spec.sparse_layers) and not self.model.backends.offloads_experts
+        self.model.backends.use_hub = bool(use_kernels) and could_gain and hub_may_load()
 
     def backends_used(self) -> dict[str, list[str]]:
         """The back ends that have run so far, for "attention", "experts" and "decoding"."""

@@ -134,8 +134,6 @@ def test_what_is_not_supported_is_refused(ernie, tmp_path):
         ernie.load(quantization_config=GPTQConfig.__new__(GPTQConfig))
     with pytest.raises(ValueError, match="llm_int8_has_fp16_weight"):
         ernie.load(quantization_config=BitsAndBytesConfig(load_in_8bit=True, llm_int8_has_fp16_weight=True))
-    with pytest.raises(ValueError, match="neither quantised experts"):
-        quantised(ernie, experts_implementation="sonicmoe")(torch.tensor([[5]]))
 
     theirs = json.loads(BitsAndBytesConfig(load_in_4bit=True).to_json_string(use_diff=False))
     with pytest.raises(ValueError, match="Load the 16-bit one"):

@@ -1,4 +1,4 @@
-"""Settling `from_pretrained`'s dtype, quantisation and placement, from the config alone."""
+"""Settling `from_pretrained`'s dtype, kernels, quantisation and placement, from the config alone."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from keenvl.kernels.backends import triton_runs_on
 from keenvl.modeling.checkpoint.placement import Placement, free_bytes, gib, plan
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, packing_config
+from keenvl.modeling.layers.experts_backends import backend_named
 
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -52,9 +53,10 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
     memory.setdefault("cpu", max(0, free_bytes(torch.device("cpu")) - memory.get("mps", 0)) if given else 0)
     gpus = [memory.get(index, 0) for index in range(torch.cuda.device_count())]
     placement = plan(footprint, gpus, memory["cpu"])
-    if placement.kind == "experts" and triton_runs_on(torch.device("cuda", placement.gpu)):
-        if (named := options.get("experts_implementation") or config._experts_implementation) in ("eager", "sonicmoe"):
-            raise ValueError(f"Offloaded experts run on Triton, not {named!r}: leave out experts_implementation.")
+    named = options.get("experts_implementation") or config.text_config._experts_implementation
+    # Offloaded experts run on Triton, so with another back end it is whole layers that are offloaded.
+    allows_triton = backend_named(named.get("text_config") if isinstance(named, dict) else named) in ("auto", "triton")
+    if placement.kind == "experts" and allows_triton and triton_runs_on(torch.device("cuda", placement.gpu)):
         options["device_map"] = {"": placement.gpu}
         return placement
 
@@ -70,6 +72,8 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
 def settle_options(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
     """Rewrite `options` for transformers' loader. Returns the placement if the experts are to be offloaded."""
     settle_dtype(options)
+    if options.get("use_kernels") is None and options.get("kernel_config") is None:  # which transformers takes for True
+        options["use_kernels"] = False
     if options.get("quantization_config") is not None:
         options["quantization_config"] = packing_config(options["quantization_config"])
     if isinstance(options.get("device_map"), str) and options["device_map"] in _AUTOMATIC:

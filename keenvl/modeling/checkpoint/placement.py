@@ -118,7 +118,7 @@ def offload_experts(model: Any, slots: int, device: torch.device) -> None:
                 for weight in experts.operand[:2]:
                     pin_in_place(stored(weight))
             experts.cache = ExpertCache(experts.operand, count, device)
-    model.model.backends.use_hub, model.model.backends.offloads_experts = False, True
+    model.model.backends.offloads_experts = True
 
 
 def hit_rate(model: Any) -> float:

@@ -9,6 +9,7 @@ from keenvl.configuration.description import SparseSpec
 from keenvl.engine.graphs import step_lock
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.modeling.layers.context import Context, is_bare
+from keenvl.modeling.layers.experts_backends import run_experts, takes_hub
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.offloading import ExpertCache
@@ -61,7 +62,7 @@ class Experts(nn.Module):
             # Merging unpacks to the dtype of loading, and `prepare_model_for_kbit_training` widens all else.
             was_merged = "packings" in vars(self) and isinstance(weights.down, Tensor)
             narrowed = x.to(weights.down.dtype) if was_merged else x
-            out = context.backends.run_experts(narrowed, routing, weights, context.gradients)
+            out = run_experts(context.backends, narrowed, routing, weights, context.gradients)
             return out.to(x.dtype) if was_merged else out
 
 
@@ -151,7 +152,7 @@ class SparseMLP(ExpertGroup):
         groups, flat = [experts.operand for _, experts in parts], hidden.flatten(0, 1)
         for (_, experts), weights in zip(parts, groups, strict=True):
             same_dtype = weights.down.dtype == norm_operand.weight.dtype == hidden.dtype
-            if not same_dtype or experts.cache is not None or context.backends.takes_hub(flat, weights):
+            if not same_dtype or experts.cache is not None or takes_hub(context.backends, flat, weights):
                 return None
 
         normed = ops.rms_norm(hidden, norm_operand)

@@ -12,6 +12,7 @@ from keenvl.modeling.decoder import Decoder
 from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.experts import Experts
+from keenvl.modeling.layers.experts_backends import run_experts
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.parallel.peers import Peers
 from keenvl.modeling.parallel.shards import shard_of
@@ -76,4 +77,4 @@ class SplitExperts:
             ids = ids - self.peers.rank * count
             is_mine = (ids >= 0) & (ids < count)
             ids, shares = ids.where(is_mine, count), shares * is_mine
-        return self.peers.add_up(context.backends.run_experts(x, Routing(ids, shares), weights, context.gradients))
+        return self.peers.add_up(run_experts(context.backends, x, Routing(ids, shares), weights, context.gradients))
