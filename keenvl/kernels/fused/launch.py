@@ -15,6 +15,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+# The releases whose source shows that a compiled kernel is built and called as `_Compilers` and `launch` do it.
+CHECKED_RELEASES = ("3.6.", "3.7.", "3.8.")
+_uses_internals = triton.__version__.startswith(CHECKED_RELEASES)
+
 
 class Limits(NamedTuple):
     processors: int
@@ -74,7 +78,10 @@ def warm_up(device: torch.device) -> Iterator[None]:
     token = _warmed.set(kernels)
     try:
         with _loading, torch.cuda.device(device):
-            with _Compilers(2 * (os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
+            if _uses_internals:
+                with _Compilers(2 * (os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
+                    yield
+            else:  # one by one
                 yield
             for kernel in {kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels}:
                 kernel[1, 1, 1]  # indexing loads it
@@ -109,10 +116,11 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: An
         if options["OVERLAP"]:
             options["launch_pdl"] = True
     with _loading:
-        compiled = kernel.run(*arguments, grid=grid, warmup=warmed is not None, **options)
+        run = kernel[grid] if warmed is None else functools.partial(kernel.warmup, grid=grid)
+        compiled = run(*arguments, **options)
     if warmed is not None:
         warmed.append(compiled)
-    elif index >= 0:
+    elif index >= 0 and _uses_internals:
         if len(_compiled) >= _MOST_REMEMBERED:
             _compiled.clear()
         _compiled[key] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
