@@ -14,6 +14,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,17 +52,30 @@ class Replacement:
         hub.upload_folder(repo_id=repo.repo_id, folder_path=self.target, allow_patterns=self.written, **commit)
 
 
+_current: ContextVar[Replacement | None] = ContextVar("replacement", default=None)
+
+
 @contextlib.contextmanager
 def replacing(folder: str | os.PathLike) -> Iterator[Replacement]:
-    """What the block writes takes effect when it ends. The folder itself stays, and so do its other files."""
+    """What the block writes takes effect when it ends. The folder itself stays, and so do its other files.
+
+    A save into the `staging` of an enclosing block becomes part of that replacement.
+    """
     target = Path(folder).absolute()
+    if (outer := _current.get()) is not None and outer.staging == target:
+        yield outer
+        return
     target.mkdir(parents=True, exist_ok=True)
     with _locked(target):
         try:
             _settle(target)  # what a killed process left
             change = Replacement(target, target / WORK / "new")
             change.staging.mkdir(parents=True)
-            yield change
+            token = _current.set(change)
+            try:
+                yield change
+            finally:
+                _current.reset(token)
             _commit(change)
             _settle(target)
         except BaseException:

@@ -15,6 +15,7 @@ from transformers.pipelines.pt_utils import PipelineIterator
 
 from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.batching import merge_inputs
+from keenvl.saving import replacing
 
 TASK = "image-text-to-text"
 
@@ -75,10 +76,13 @@ class KeenvlPipeline(ImageTextToTextPipeline):
     def __init__(self, model: Any, *args: Any, processor: Any, **kwargs: Any) -> None:
         super().__init__(model, *args, processor=_our_processor(processor, model.config), **kwargs)
 
-    def save_pretrained(self, save_directory: Any, **kwargs: Any) -> None:
-        """The base class saves only the processor's parts."""
-        super().save_pretrained(save_directory, **kwargs)
-        self.processor.save_pretrained(save_directory)
+    def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
+        """After a failure, the folder holds the model and processor that it held before, or these two."""
+        with replacing(save_directory) as change:
+            super().save_pretrained(change.staging, **kwargs)
+            self.processor.save_pretrained(change.staging)  # the base class saves only its parts
+        if push_to_hub:
+            change.push_to_hub(kwargs)
 
     def preprocess(self, inputs: Any = None, timeout: float | None = None, **kwargs: Any) -> Any:
         limits = self.processor.limits

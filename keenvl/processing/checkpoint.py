@@ -95,9 +95,8 @@ class Checkpoint:
         default = self.read_text("chat_template.jinja") or self.read_json("chat_template.json").get("chat_template")
         default = default or self.processor_config.get("chat_template")
         if self._is_local:
-            names = [
-                path.name for path in Path(self.name, self._hub.get("subfolder", ""), CHAT_TEMPLATE_DIR).glob("*.jinja")
-            ]
+            folder = Path(self.name, self._hub.get("subfolder", ""), CHAT_TEMPLATE_DIR)
+            names = [path.name for path in folder.glob("*.jinja") if path.is_file()]  # not a killed save's dead link
         else:
             names = list_repo_templates(self.name, revision=self._hub["revision"], **self._access)
         stems = [name.removesuffix(".jinja") for name in names]

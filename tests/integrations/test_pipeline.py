@@ -69,6 +69,23 @@ def test_other_models_get_transformers_own_pipeline(tiny_of, tmp_path):
     assert type(pipe.processor) is transformers.PixtralProcessor
 
 
+def test_a_pipeline_is_saved_whole_or_not_at_all(tiny_of, tmp_path, monkeypatch):
+    def files():
+        return {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+
+    old, pipe = tiny_of("qwen3_vl"), pipeline(TASK, tiny_of("smolvlm").folder, device="cpu")
+    old.model.save_pretrained(tmp_path, max_shard_size="900KB", bundle_code=True)
+    before = files()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(type(pipe.processor), "to_dict", lambda self: 1 / 0)  # the last part to be saved
+        pipe.save_pretrained(tmp_path)
+    assert files() == before
+
+    pipe.save_pretrained(tmp_path)
+    assert [name for name in files() if "safetensors" in name] == ["model.safetensors"]
+    assert all(b"BundledProcessor" in files()[name] for name in ("config.json", "processor_config.json"))
+
+
 def test_a_quantised_pipeline_saves_and_loads_again(tiny, tmp_path):
     options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
     pipe, (messages,) = pipeline(TASK, tiny.folder, model_kwargs=options), prompts(tiny.family)["pictures"]

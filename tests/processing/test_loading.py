@@ -222,3 +222,11 @@ print(AutoProcessor.from_pretrained({str(files("ernie"))!r})(images=Image.new("L
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "[[1, 4, 4]]\n", result.stderr
+
+
+def test_only_a_file_is_a_named_template(tmp_path):
+    write_processor_files("smolvlm", tmp_path)
+    template = AutoProcessor.from_pretrained(tmp_path).chat_template
+    (tmp_path / "additional_chat_templates" / "drafts.jinja").mkdir(parents=True)
+    (tmp_path / "additional_chat_templates" / "terse.jinja").symlink_to("gone")
+    assert AutoProcessor.from_pretrained(tmp_path).chat_template == template
