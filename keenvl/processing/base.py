@@ -17,7 +17,16 @@ from keenvl.processing.chat import MediaItem
 from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
 from keenvl.processing.layout import as_list, fill_in, flatten, pair_up
 from keenvl.processing.media.limits import DEFAULT_LIMITS, require_positive
-from keenvl.processing.options import FIXED_OPTIONS, SOURCE_OPTIONS, TOKENIZER_OPTIONS, Options, given, route, take
+from keenvl.processing.options import (
+    FIXED_OPTIONS,
+    SOURCE_OPTIONS,
+    TOKENIZER_OPTIONS,
+    Options,
+    given,
+    route,
+    take,
+    with_length_defaults,
+)
 from keenvl.processing.reading import MediaReader
 from keenvl.processing.rows import ProcessedMedia, Row, text_inputs
 from keenvl.processing.template import RenderedChat, Template
@@ -218,6 +227,7 @@ class Processor(MediaReader, ProcessorMixin):
         options = route(
             kwargs, self._image_options | SOURCE_OPTIONS, self._video_options | SOURCE_OPTIONS, self._fixed_options
         )
+        options.text.update(with_length_defaults(options.text, self.tokenizer.init_kwargs))
         if "return_tensors" not in kwargs:
             options.text.setdefault("return_tensors", self._default_tensor_type)
         options.text.setdefault("return_mm_token_type_ids", self.return_mm_token_type_ids)

@@ -84,7 +84,9 @@ class Collator:
         if fixed := sorted(options.keys() & {*TEXT_OPTIONS, *RENDERER_ARGUMENTS, "text_kwargs"}):
             raise TypeError(f"{', '.join(fixed)}: Collator decides this itself.")
         variables, others = self.processor._template().split_arguments(dict(options))
-        return variables, self.processor._route(others | {"return_tensors": None})
+        return variables, self.processor._route(
+            others | {"return_tensors": None, "padding": False, "truncation": False}
+        )
 
     def _encode(self, row: Mapping[str, Any]) -> _Encoded:
         processor, example = self.processor, read_example(row)

@@ -39,7 +39,7 @@ class Ernie4_5_VLMoeVideoProcessor(transformers.Ernie4_5_VLMoeVideoProcessor):
         return BaseVideoProcessor.to_dict(self) | {"font": Path(self.font).name}
 
 
-class Ernie4_5_VLProcessor(PublisherInterface, GridProcessor):
+class Ernie4_5_VLProcessor(GridProcessor, PublisherInterface):
     """Loads the published files, and those that transformers saves."""
 
     image_token = IMAGE

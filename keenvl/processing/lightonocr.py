@@ -25,6 +25,7 @@ class LightOnOCRProcessor(StillsProcessor):
     _video_options = PIXEL_OPTIONS | FRAME_OPTIONS
     _tokenizer_type = Qwen2Tokenizer
     _default_tensor_type = "pt"
+    _saved_class = "LightOnOcrProcessor"  # transformers' spelling, for one that was not read under a name it knows
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Routes a call's keyword arguments to text, pictures and videos, and refuses those that nothing would read."""
 
 import math
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -23,12 +24,14 @@ TEXT_OPTIONS = frozenset(
         "truncation",
     }
 )
+LENGTH_OPTIONS = ("max_length", "padding", "truncation")
 TOKENIZER_OPTIONS = frozenset(  # For `from_pretrained`.
     {
         *(f"{name}_token" for name in ("bos", "cls", "eos", "mask", "pad", "sep", "unk")),
         *("add_bos_token", "add_eos_token", "add_prefix_space", "additional_special_tokens", "errors", "legacy"),
         *("clean_up_tokenization_spaces", "extra_special_tokens", "fix_mistral_regex", "model_input_names"),
         *("model_max_length", "padding_side", "split_special_tokens", "truncation_side"),
+        *LENGTH_OPTIONS,
     }
 )
 VALUE_OPTIONS = frozenset({"do_normalize", "do_rescale", "image_mean", "image_std", "rescale_factor"})
@@ -63,6 +66,20 @@ def route(
     for name, group in groups.items():
         check_known(group, known[name], f"`{name}`")
     return Options(*({key: plain[key] for key in plain.keys() & known[name]} | groups[name] for name in known))
+
+
+def with_length_defaults(text: Mapping[str, Any], tokenizer_settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's text options over those that its tokenizer was made with, read as a tokenizer reads them."""
+    defaults = given(take(dict(tokenizer_settings), LENGTH_OPTIONS))
+    if defaults.keys() == {"max_length"}:  # Saving a tokenizer leaves this behind from whatever call came last.
+        defaults = {}
+    options = defaults | dict(text)
+    if "max_length" in options and options.get("padding", False) is False:
+        options.setdefault("truncation", True)
+    is_cut = options.get("truncation", False) not in (False, "do_not_truncate")
+    if "max_length" in text and not is_cut and options.get("padding") != "max_length":
+        warnings.warn('`max_length` has no effect without `truncation=True` or `padding="max_length"`.', stacklevel=2)
+    return options
 
 
 def _effective(options: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:

@@ -88,8 +88,6 @@ def text_inputs(
 
 def truncation_length(tokenizer: TokenizersBackend, options: Mapping[str, Any]) -> int | None:
     if options.get("truncation", False) in (False, "do_not_truncate"):
-        if "max_length" in options and options.get("padding") != "max_length":
-            raise ValueError('`max_length` needs `truncation=True` or `padding="max_length"`.')
         return None
     return options.get("max_length", tokenizer.model_max_length)
 

@@ -173,7 +173,6 @@ def test_nothing_given_is_ignored(processor):
         ({"text": [prompt, "Hello"], "images": [[], [SMALL]]}, r"\[1, 0\] image markers"),
         ({"text": "Hello", "audio": [0.0]}, "audio: not an option"),
         ({"text": "Hello", "images_kwargs": {"fps": 1}}, "fps: not an option of `images_kwargs`"),
-        ({"text": "Hello", "max_length": 3}, "needs `truncation=True`"),
         ({"text": "Hello", "video_metadata": [{"fps": 1}]}, "1 entries for 0 videos"),
         ({"text": user("Hello")}, "go to `apply_chat_template`"),
     ]:

@@ -224,6 +224,13 @@ print(AutoProcessor.from_pretrained({str(files("ernie"))!r})(images=Image.new("L
     assert result.stdout == "[[1, 4, 4]]\n", result.stderr
 
 
+def test_lightonocrs_processor_made_from_parts_loads_in_transformers(files, tmp_path):
+    lightonocr = AutoProcessor.from_pretrained(files("lightonocr"))
+    processing.LightOnOCRProcessor(lightonocr.image_processor, lightonocr.tokenizer).save_pretrained(tmp_path)
+    assert type(transformers.AutoProcessor.from_pretrained(tmp_path)) is transformers.LightOnOcrProcessor
+    assert type(AutoProcessor.from_pretrained(tmp_path)) is processing.LightOnOCRProcessor
+
+
 def test_only_a_file_is_a_named_template(tmp_path):
     write_processor_files("smolvlm", tmp_path)
     template = AutoProcessor.from_pretrained(tmp_path).chat_template

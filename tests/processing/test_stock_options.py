@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from keenvl import AutoProcessor, MediaError, MediaLimits
+from keenvl import AutoProcessor, Collator, MediaError, MediaLimits
 from tests.processing.helpers import assert_same, edit_json, image, process, user, video
 from tests.support.media import noise
 
@@ -128,6 +128,28 @@ def test_text_outputs_are_the_tokenizers(files, family, processor, adds, side):
     ids = process(processor, user(processor.image_token), add_special_tokens=True).input_ids[0].tolist()
     plain = process(processor, user(processor.image_token), add_special_tokens=False).input_ids[0].tolist()
     assert ids == [processor.tokenizer.bos_token_id] * adds + plain + [processor.tokenizer.eos_token_id] * adds
+
+
+def test_max_length_means_what_it_does_to_the_tokenizer(processor):
+    rows = ["Hello", "Hello world! What is the total due on this invoice?"]
+    assert (
+        processor(text=rows, max_length=4, return_tensors=None).input_ids
+        == processor.tokenizer(rows, max_length=4).input_ids
+    )
+    with pytest.warns(UserWarning, match="`max_length` has no effect"):
+        padded = processor(text=rows, max_length=4, padding="longest", return_tensors=None)
+    assert padded.input_ids == processor.tokenizer(rows, padding="longest").input_ids
+
+
+def test_a_tokenizers_padding_is_the_default_of_a_call_but_not_of_a_collator(files, family, processor):
+    padding = AutoProcessor.from_pretrained(files(family), padding="max_length", truncation=True, max_length=9)
+    assert [len(padding(text="Hello", **options).input_ids[0]) for options in ({}, {"max_length": 12})] == [9, 12]
+    rows = [{"messages": [*user("What is the total due?"), {"role": "assistant", "content": "The total is 81.50."}]}]
+    assert_same(Collator(padding)(rows), Collator(processor)(rows))
+    stale = AutoProcessor.from_pretrained(files(family), max_length=2)
+    assert_same(
+        stale(text="Hello world! Hello", return_tensors="pt"), processor(text="Hello world! Hello", return_tensors="pt")
+    )
 
 
 def test_a_stale_list_of_added_tokens_is_left_unread(files, family, processor, tmp_path):
