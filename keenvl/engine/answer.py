@@ -3,10 +3,27 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from keenvl.engine.request import Request, Result, Token
+
+Sleeper = tuple[asyncio.AbstractEventLoop, asyncio.Event]
+
+
+def wake(sleepers: Iterable[Sleeper]) -> None:
+    """With one call for each event loop, since each is a system call that gives up Python's lock."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
+    for loop, arrival in sleepers:
+        by_loop.setdefault(loop, []).append(arrival)
+    for loop, arrivals in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # it has closed
+            loop.call_soon_threadsafe(_set_all, arrivals)
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
 
 
 class Answer:
@@ -20,7 +37,7 @@ class Answer:
         self._tokens: list[Token] = []
         self._has_ended = False
         self._changed = threading.Condition()
-        self._sleepers: list[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = []
+        self._sleepers: list[Sleeper] = []
 
     def cancel(self) -> None:
         """End it after the step that is running. Its result keeps the tokens so far."""
@@ -76,13 +93,12 @@ class Answer:
 
         return to_the_end().__await__()
 
-    def _put(self, token: Token | None) -> None:
+    def _put(self, token: Token | None) -> list[Sleeper]:
+        """Returns the tasks to `wake`."""
         with self._changed:
             if token is not None:
                 self._tokens.append(token)
             self._has_ended = token is None or token.finish_reason is not None
             self._changed.notify_all()
             sleepers, self._sleepers = self._sleepers, []
-        for loop, arrival in sleepers:
-            with contextlib.suppress(RuntimeError):  # its loop has closed
-                loop.call_soon_threadsafe(arrival.set)
+        return sleepers

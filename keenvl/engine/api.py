@@ -13,12 +13,14 @@ from transformers import GenerationConfig
 
 from keenvl.engine.answer import Answer
 from keenvl.engine.budget import Budget
+from keenvl.engine.grammar import vocabulary_of
 from keenvl.engine.graphs import current_device
 from keenvl.engine.loop import Loop
-from keenvl.engine.params import SETTING_NAMES, Settings, whole
+from keenvl.engine.params import SETTING_NAMES, SamplingParams, Settings, whole
 from keenvl.engine.read_ahead import ReadAhead, side_by_side
 from keenvl.engine.request import Request, Result
 from keenvl.engine.runner import Runner
+from keenvl.engine.steering import Constraint, Offsets, Steering, thought_after
 from keenvl.engine.text import Detokenizer
 from keenvl.engine.worker import Worker
 
@@ -41,7 +43,7 @@ class Engine:
 
     Args:
         model: One of keenvl's models, or a PEFT model around one.
-        tokenizer: Or a processor. With it, tokens come with their text, and `stop_strings` work.
+        tokenizer: Or a processor. With it, tokens come with their text, and `stop_strings` and `schema` work.
         max_requests_per_batch: Requests that run at once; the others wait.
         max_batch_tokens: Tokens in a step. A longer prompt runs in chunks, and streams pause for one chunk at a time.
         max_memory_percent: The share of the memory that is free now which the KV cache may grow to.
@@ -84,8 +86,8 @@ class Engine:
 
         Args:
             inputs: The processor's output for one conversation, or a list of token ids.
-            **settings: Fields of `GenerationConfig`, as for `generate`; and `seed`, `logprobs`, `adapter`,
-                `logits_processor` and `skip_special_tokens`.
+            **settings: Fields of `GenerationConfig`, as for `generate`; and `seed`, `logprobs`, `adapter`, `schema`,
+                `logit_bias`, `frequency_penalty`, `presence_penalty`, `logits_processor` and `skip_special_tokens`.
         """
         request = self._read(inputs, self._settings(generation_config, settings), next(self._numbers))
         self._warm_up(request.params.adapter)
@@ -99,6 +101,16 @@ class Engine:
         scheduler = self._loop.scheduler
         in_use = max(state.pool.in_use for state in self._loop.states) * self._loop.budget.page_size
         return Stats(len(scheduler.waiting), len(scheduler.running), in_use, scheduler.preemptions)
+
+    @property
+    def max_cache_tokens(self) -> int:
+        """What the KV cache may grow to."""
+        return self._loop.budget.cache_tokens
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether it was closed or has lost its device, and so takes no more requests."""
+        return self._worker.has_stopped
 
     def close(self) -> None:
         """Cancel what has not ended, and free the cache."""
@@ -124,12 +136,13 @@ class Engine:
             settings = Settings(self._model, given, changes, device)
         if self._lasts and changes.get("continuous_batching_config") is not None:
             raise TypeError("continuous_batching_config is not a request's setting: pass its fields to Engine.")
-        self._check(settings.stop_strings, settings.own["adapter"])
+        self._check(settings.stop_strings, settings.own["schema"], settings.own["adapter"])
         return settings
 
-    def _check(self, stop_strings: tuple[str, ...], adapter: str | None) -> None:
-        if stop_strings and self._tokenizer is None:
-            raise ValueError("stop_strings needs a tokenizer: pass the processor, or its tokenizer, as `tokenizer`.")
+    def _check(self, stop_strings: tuple[str, ...], schema: object, adapter: str | None) -> None:
+        if (stop_strings or schema) and self._tokenizer is None:
+            name = "stop_strings" if stop_strings else "schema"
+            raise ValueError(f"{name} needs a tokenizer: pass the processor, or its tokenizer, as `tokenizer`.")
         if adapter is not None:
             self._runner.model.with_adapter(adapter, self._runner.model.version())
 
@@ -140,7 +153,7 @@ class Engine:
             prompt = model.read(inputs)
             ids = prompt.tokens["id"].tolist()
             params = settings.for_request(ids, changes, model.context, fills=self._lasts)
-        self._check(params.stop_strings, changes.get("adapter"))
+        self._check(params.stop_strings, params.form, changes.get("adapter"))
 
         seed = params.seed
         if seed is None:
@@ -148,7 +161,17 @@ class Engine:
         result, detokenizer = Result(f"req_{number}", ids), None
         if self._tokenizer is not None:
             result.text, detokenizer = "", Detokenizer(self._tokenizer, params.stop_strings, params.skip_special_tokens)
-        return Request(prompt, params, result, Random(seed), detokenizer)
+        return Request(prompt, params, result, Random(seed), detokenizer, self._steering(params, ids))
+
+    def _steering(self, params: SamplingParams, prompt: list[int]) -> Steering | None:
+        """A schema is compiled here, on the caller's thread."""
+        constraint = offsets = None
+        if params.form is not None:
+            vocabulary = vocabulary_of(self._tokenizer, self._runner.model.vocabulary)
+            constraint = Constraint(params.form, vocabulary, thought_after(prompt, self._tokenizer), params.stop_tokens)
+        if params.logit_bias or params.frequency_penalty or params.presence_penalty:
+            offsets = Offsets(params.logit_bias, params.frequency_penalty, params.presence_penalty)
+        return Steering(constraint, offsets) if constraint or offsets else None
 
     def _base_seed(self) -> int:
         with self._seeding:

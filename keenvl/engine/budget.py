@@ -125,6 +125,10 @@ class Budget:
             reserved = max(self._free.values())
         self._limit_pages(max(safe, self._pages_in(1, reserved)))
 
+    @property
+    def cache_tokens(self) -> int:
+        return self._most_pages * self.page_size
+
     def pages_allowed(self, wanted: int) -> int:
         if wanted > self._safe_pages:
             self.measure()

@@ -66,6 +66,7 @@ class Loop:
     def _finish(self, request: Request, reason: FinishReason, error: BaseException | None = None) -> None:
         self.scheduler.remove(request)
         request.error, request.history, request.prompt = error, None, replace(request.prompt, pictures=[])
+        request.steering = None
         request.result.end(reason, error)
 
     def step(self) -> list[Event]:
@@ -126,7 +127,7 @@ class Loop:
         batch.features, batch.feature = self._features.gather(chunks, model, version.weights) or (None, None)
         logits = runner.run(batch, shapes_vary=True)[:, 0]
         sampling = [request for request, count in chunks if request.computed + count == request.length]
-        return Sampled(logits.to(model.device), sampling, model.ops) if sampling else None
+        return Sampled(logits.to(model.device), sampling, model.ops, self._in_flight) if sampling else None
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         requests, counts = [request for request, _ in chunks], [count for _, count in chunks]

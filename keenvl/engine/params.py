@@ -2,15 +2,17 @@
 
 import copy
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 import transformers
 from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from keenvl.engine.grammar import Form
 from keenvl.kernels.operands import DrawParams, upload
 
 # Every field of `GenerationConfig` that is in neither set is refused unless it is off, new ones included.
@@ -34,9 +36,15 @@ _OFF: dict[str, tuple[object, ...]] = {
     "cache_implementation": ("dynamic", "static", "paged"),
 }
 CONFIG_FIELDS = frozenset(vars(GenerationConfig()))
-_OWN_DEFAULTS = {"seed": None, "adapter": None, "logprobs": None, "logits_processor": (), "skip_special_tokens": True}
+_PENALTIES = "frequency_penalty", "presence_penalty"
+_OWN_DEFAULTS = {
+    **dict.fromkeys(("seed", "adapter", "logprobs", "schema", "logit_bias", *_PENALTIES)),
+    "logits_processor": (),
+    "skip_special_tokens": True,
+}
 SETTING_NAMES = CONFIG_FIELDS | _OWN_DEFAULTS.keys()
-_LEAVE_PROCESSORS_ALONE = {"max_new_tokens", "seed", "adapter", "logprobs", "skip_special_tokens"}
+_LEAVE_PROCESSORS_ALONE = {"max_new_tokens", *_OWN_DEFAULTS} - {"logits_processor"}
+_LARGEST_OFFSET = 1e30  # sums of these stay within float32
 
 # These never look at earlier tokens, so one call serves all rows that have the same settings.
 _IGNORE_HISTORY = (
@@ -51,6 +59,7 @@ _IGNORE_HISTORY = (
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
+_THEIR_FIELDS = "epsilon_cutoff", "eta_cutoff", "min_p", "suppress_tokens", "typical_p", "temperature", "top_k", "top_p"
 _WARPERS = {TemperatureLogitsWarper: "temperature", TopKLogitsWarper: "top_k", TopPLogitsWarper: "top_p"}
 
 
@@ -73,6 +82,15 @@ def _token_list(tokens: Any) -> list[int]:
     return torch.as_tensor(() if tokens is None else tokens).flatten().tolist()
 
 
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_offset(name: str, value: Any) -> None:
+    if not (isinstance(value, Real) and -_LARGEST_OFFSET <= _plain(value) <= _LARGEST_OFFSET):
+        raise ValueError(f"{name} must be a finite number, not {value!r:.60}.")
+
+
 def _has_defaults(warper: Any) -> bool:
     return getattr(warper, "filter_value", -math.inf) == -math.inf and getattr(warper, "min_tokens_to_keep", 1) == 1
 
@@ -84,6 +102,13 @@ def split_off_draw(processors: Sequence[Any]) -> tuple[list[Any], DrawParams]:
         if rest and type(rest[-1]) is kind and _has_defaults(rest[-1]):
             found[name] = getattr(rest.pop(), name)
     return rest, DrawParams(**found)
+
+
+class _Shared(list[Any]):
+    """Requests that were submitted one by one with equal settings get the same list, and so share its calls."""
+
+
+_shared_in_use: weakref.WeakValueDictionary[object, _Shared] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -99,6 +124,10 @@ class SamplingParams:
     adapter: str | None
     skip_special_tokens: bool
     chunk: int | None  # the most prompt tokens in a step
+    form: Form | None
+    logit_bias: Mapping[int, float]
+    frequency_penalty: float
+    presence_penalty: float
 
 
 class Settings:
@@ -122,6 +151,8 @@ class Settings:
 
         lengths = changes.get("max_length"), getattr(given, "max_length", None), model.generation_config.max_length
         self.has_length = config.max_new_tokens is not None or any(lengths)
+        if self.own["schema"] is not None:
+            self.own["schema"] = Form.of(self.own["schema"])
         self._check(self.own | {name: getattr(config, name) for name in ("max_new_tokens", "prefill_chunk_size")})
         strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or ()
         if not all(isinstance(string, str) and string for string in strings):
@@ -145,6 +176,9 @@ class Settings:
         self._shared, self._draw = processors[self._own_count :], None
         if config.do_sample:
             self._shared, self._draw = split_off_draw(self._shared)
+        if self._shared and not custom:
+            key = device, *map(type, self._shared), repr([_plain(getattr(config, name)) for name in _THEIR_FIELDS])
+            self._shared = _shared_in_use.setdefault(key, _Shared(self._shared))
 
     def _check(self, values: Mapping[str, Any]) -> None:
         for name, least in (("max_new_tokens", 1), ("prefill_chunk_size", 1), ("seed", 0), ("logprobs", 0)):
@@ -152,6 +186,14 @@ class Settings:
                 whole(name, values[name], least)
         if (values.get("logprobs") or 0) > self._vocabulary:
             raise ValueError(f"logprobs={values['logprobs']} is more than this model's {self._vocabulary} tokens.")
+        for name in _PENALTIES:
+            _check_offset(name, values.get(name) or 0)
+        if not isinstance(bias := values.get("logit_bias") or {}, Mapping):
+            raise TypeError(f"logit_bias must map token ids to numbers, not {bias!r:.60}.")
+        for token, value in bias.items():
+            if whole("A token in logit_bias", token, 0) >= self._vocabulary:
+                raise ValueError(f"logit_bias names token {token}, outside the vocabulary of {self._vocabulary}.")
+            _check_offset(f"logit_bias[{token}]", value)
 
     def _processors(self, prompt: list[int], limit: int) -> list[Any]:
         """Those that `generate` would apply, in its order."""
@@ -192,4 +234,8 @@ class Settings:
             adapter=own["adapter"],
             skip_special_tokens=bool(own["skip_special_tokens"]),
             chunk=config.prefill_chunk_size,
+            form=None if own["schema"] is None else Form.of(own["schema"]),
+            logit_bias=own["logit_bias"] or {},
+            frequency_penalty=float(own["frequency_penalty"] or 0),
+            presence_penalty=float(own["presence_penalty"] or 0),
         )

@@ -13,6 +13,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from keenvl.engine.model import Prompt
 from keenvl.engine.params import SamplingParams
+from keenvl.engine.steering import Steering
 from keenvl.engine.text import Detokenizer
 from keenvl.engine.tokens import text_tokens
 
@@ -49,6 +50,7 @@ class Request:
     result: Result  # filled in as the tokens reach the host
     random: Random  # gives each draw its seed
     detokenizer: Detokenizer | None
+    steering: Steering | None = None
     error: BaseException | None = None
 
     computed: int = 0  # tokens whose state the layers hold
@@ -98,7 +100,12 @@ class Request:
         self.next_seed = self.random.getrandbits(63)
 
     def receive(self, token: int, logprob: float | None, top_logprobs: dict[int, float] | None) -> Token:
-        result, text = self.result, None
+        result, text, is_complete = self.result, None, False
+        if self.steering is not None:
+            self.steering.follow(len(result.generated_tokens), token)
+            if (constraint := self.steering.constraint) is not None:
+                constraint.check()
+                is_complete = constraint.is_complete
         result.generated_tokens.append(token)
         result.status = RequestStatus.DECODING
         if result.timestamps is not None:
@@ -108,7 +115,7 @@ class Request:
             result.top_logprobs.append(top_logprobs)
 
         is_full = len(result.generated_tokens) == self.params.max_new_tokens
-        has_stopped = token in self.params.stop_tokens
+        has_stopped = is_complete or token in self.params.stop_tokens
         if self.detokenizer is not None:
             text, found = self.detokenizer.add(token, has_stopped or is_full)
             result.text, has_stopped = (result.text or "") + text, has_stopped or found

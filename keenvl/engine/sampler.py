@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.request import Request
+from keenvl.engine.steering import steer
 from keenvl.kernels.operands import DrawParams, upload
 from keenvl.kernels.ops import Ops
 
 NOT_FINITE_MESSAGE = "The model's scores are not finite: it overflowed, or its input holds a NaN."
+_NO_TOKEN_MESSAGE = "The other settings forbid every token that the schema allows, or the scores are not finite."
 
 
 def can_choose(best_score: float, samples: bool) -> bool:
@@ -38,12 +40,19 @@ class Download:
 
 
 class Sampled:
-    """A step's choice for each of `requests`, from its row of `logits` [B, V]. It changes no request."""
+    """A step's choice for each of `requests`, from its row of `logits` [B, V]. It may be dropped and made again.
 
-    def __init__(self, logits: Tensor, requests: Sequence[Request], ops: Ops) -> None:
+    `before` is the last step's, if its tokens have not been handed out. Only a request that is steered waits for them.
+    """
+
+    def __init__(self, logits: Tensor, requests: Sequence[Request], ops: Ops, before: "Sampled | None") -> None:
         self.requests, self.errors = requests, dict[Request, Exception]()
         self.row_of = {request: row for row, request in enumerate(requests)}
         scores = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if steered := {row: request.steering for row, request in enumerate(requests) if request.steering}:
+            if before is not None:
+                before._inform_steering()
+            steer(scores, steered)
         self._process(scores)
 
         best, self.tokens = scores.max(dim=1)
@@ -61,6 +70,11 @@ class Sampled:
             logprobs = logits.log_softmax(dim=1, dtype=torch.float32)  # the model's own, before any processor
             reported += logprobs.gather(1, self.tokens[:, None])[:, 0], *logprobs.topk(max(counts))
         self.download = Download(*reported)
+
+    def _inform_steering(self) -> None:
+        for request, token in zip(self.requests, self.download.read()[0], strict=True):
+            if request.steering is not None:
+                request.steering.follow(len(request.result.generated_tokens), token)
 
     def _process(self, scores: Tensor) -> None:
         """Apply the logits processors in place."""
@@ -92,7 +106,7 @@ class Sampled:
             if request in self.errors:
                 choices.append(self.errors[request])
             elif not can_choose(best[row], request.params.draw is not None):
-                choices.append(ValueError(NOT_FINITE_MESSAGE))
+                choices.append(ValueError(_NO_TOKEN_MESSAGE if request.params.form else NOT_FINITE_MESSAGE))
             elif count is None:
                 choices.append((tokens[row], None, None))
             else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from keenvl.engine.answer import Answer
+from keenvl.engine.answer import Answer, wake
 from keenvl.engine.graphs import forbid_captures
 from keenvl.engine.loop import Loop
 from keenvl.engine.request import Request
@@ -21,6 +21,10 @@ class Worker:
         self._lock = threading.RLock()  # so that no request is accepted after the last has been ended
         self._refusal: str | None = None
         self._thread: threading.Thread | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._refusal is not None
 
     def submit(self, request: Request, answer: Answer) -> None:
         with self._lock:
@@ -58,14 +62,16 @@ class Worker:
             if request.result.finish_reason is None:
                 request.error = error
                 request.result.end("cancelled" if error is None else "error", error)
-            answer._put(None)
+            wake(answer._put(None))
         self._loop.abandon()
 
     def _step(self) -> None:
         """A method of its own, so that an idle thread holds no answer, which would keep its engine alive."""
+        sleepers = []
         for request, token in self._loop.step():
             has_ended = token is None or token.finish_reason is not None
-            (self._answers.pop(request) if has_ended else self._answers[request])._put(token)
+            sleepers += (self._answers.pop(request) if has_ended else self._answers[request])._put(token)
+        wake(sleepers)
 
     def _follow_orders(self) -> bool:
         """Waits while there is no work. False means stop."""

@@ -72,7 +72,7 @@ class Batched(PreTrainedModel, GenerationMixin):
                 settings of its own. Another thread reads this, a little ahead of the model.
             continuous_batching_config: Its `max_requests_per_batch`, `max_memory_percent`, `max_batch_tokens` and
                 `seed` are read, and the other fields must keep their defaults.
-            **kwargs: The settings that `keenvl.Engine.submit` takes, and the `tokenizer` that `stop_strings` needs.
+            **kwargs: The settings that `keenvl.Engine.submit` takes, and the `tokenizer` that some of them need.
         """
         if isinstance(inputs, Mapping | str):
             raise TypeError("inputs must hold one request for each conversation. Run the processor on each alone.")

@@ -54,3 +54,16 @@ def assert_no_page_leaks(engine):
         assert not any(pool._users)
         assert sorted([*pool._free, *pool._idle]) == list(range(pool.capacity))
         assert set(pool._idle) == set(pool._key_of) == set(pool._page_of.values())
+
+
+def prefers(wanted):
+    """A logits processor for one request, which gives these tokens unless a mask forbids them."""
+    lengths = []
+
+    def process(ids, scores):
+        lengths.append(ids.shape[1])
+        if (index := lengths[-1] - lengths[0]) < len(wanted):
+            scores[0, wanted[index]] += 1e4
+        return scores
+
+    return process
