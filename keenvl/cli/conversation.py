@@ -1,6 +1,7 @@
 """The conversation behind `ask` and `chat`."""
 
 import functools
+import json
 from typing import Any
 
 import typer
@@ -8,7 +9,9 @@ from torch import Tensor
 from transformers import DynamicCache, TextStreamer
 
 from keenvl.cli.loading import Choice, context_length
+from keenvl.engine.grammar import THOUGHT_END, Form, vocabulary_of
 from keenvl.engine.params import room_in_context
+from keenvl.integrations.families import family_names, model_classes
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.processing.any_model import chat_inputs
 
@@ -49,6 +52,26 @@ class Conversation:
     def model(self) -> Any:
         """Loaded late, so that a bad file is reported before the wait."""
         return self.choice.load_model(self.quantize, self.gpu_memory)
+
+    def extract(self, attachments: list[dict[str, Any]], text: str, schema: dict[str, Any]) -> str:
+        """One answer as JSON, without any thought. An answer that was cut is an error."""
+        if type(config := self.choice.config) not in model_classes():
+            raise ValueError(f"--schema needs one of keenvl's own models: {family_names()}.")
+        vocabulary_of(self.processor.tokenizer, config.get_text_config().vocab_size).matcher(Form(schema))  # fail early
+        messages = [{"role": "user", "content": [*attachments, {"type": "text", "text": text}]}]
+        settings = {"schema": schema, "tokenizer": self.processor, "max_new_tokens": self.max_new_tokens}
+        inputs = chat_inputs(self.processor, messages)
+        (result,) = self.model.generate_batch([inputs], **settings).values()
+        if result.error is not None:
+            raise ValueError(result.error)
+        if result.finish_reason == "length":
+            count = len(result.generated_tokens)
+            raise ValueError(f"The JSON was not finished after {count} tokens. Raise --max-new-tokens, or bound it.")
+        try:
+            json.loads(result.text)  # in which a string may spell the tag
+        except ValueError:
+            return result.text.partition(THOUGHT_END)[2].strip()
+        return result.text.strip()
 
     def say(self, attachments: list[dict[str, Any]], text: str) -> None:
         """Stream the answer. If this fails, the conversation is as it was."""

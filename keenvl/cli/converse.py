@@ -1,8 +1,10 @@
 """`keenvl ask` and `keenvl chat`."""
 
 import io
+import json
 import re
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +13,16 @@ from keenvl.cli.options import Adapter, GpuMemory, ModelOption, Quantize
 
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
 _COMMANDS = '"/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves.'
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f"{path} must hold a JSON Schema, which is an object.")
+    return schema
 
 
 def ask(
@@ -22,6 +34,9 @@ def ask(
     quantize: Quantize = None,
     gpu_memory: GpuMemory = None,
     adapter: Adapter = None,
+    schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON Schema. Only JSON that follows it is printed.")
+    ] = None,
 ) -> None:
     """Answer one question about pictures, documents or videos."""
     from keenvl.cli.attachments import attachment, looks_like_file
@@ -32,7 +47,12 @@ def ask(
     if looks_like_file(question):
         raise ValueError(f'The last argument is the question, and {question} looks like a file. Add a question, or "".')
     attachments = [attachment(file) for file in files]
-    Conversation(Choice.of(model, adapter), max_new_tokens, quantize, gpu_memory).say(attachments, question)
+    form = None if schema is None else _read_schema(schema)
+    conversation = Conversation(Choice.of(model, adapter), max_new_tokens, quantize, gpu_memory)
+    if form is None:
+        conversation.say(attachments, question)
+    else:
+        typer.echo(conversation.extract(attachments, question, form))
 
 
 def chat(
