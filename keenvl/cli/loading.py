@@ -1,7 +1,7 @@
 """Choosing and loading the model that a command runs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,11 +92,11 @@ def _placement(gpu_memory: float | None) -> dict[str, Any]:
     return {"device_map": "auto", "max_memory": limits}
 
 
-def _with_adapter(model: Any, name: str, adapter: str) -> Any:
+def _with_adapter(model: Any, name: str, adapter: str, adapter_name: str = "default") -> Any:
     try:
         if PeftConfig.from_pretrained(adapter).is_prompt_learning:  # which lives in PEFT's wrapper, and in no layer
             return PeftModel.from_pretrained(model, adapter)
-        report = model.load_adapter(adapter)
+        report = model.load_adapter(adapter, adapter_name)
     except (ValueError, RuntimeError, SafetensorError) as error:
         raise ValueError(f"Cannot put the adapter {adapter} on {name}: {error}") from error
     # transformers only logs these, and the model would answer with part of the adapter.
@@ -105,10 +105,25 @@ def _with_adapter(model: Any, name: str, adapter: str) -> Any:
     return model
 
 
+def with_named_adapters(model: Any, name: str, adapters: Mapping[str, str]) -> dict[str, str]:
+    """Load them side by side. Each gets another name in the model, where one with a dot would break."""
+    inner = {given: f"served_{number}_" for number, given in enumerate(adapters)}
+    for given, adapter in adapters.items():
+        _base_of(adapter, name)
+        if _with_adapter(model, name, adapter, inner[given]) is not model:
+            raise ValueError(f"{adapter} is a tuned prompt or prefix. Only adapters of weights can be served.")
+    return inner
+
+
 def load_model(
-    name: str, config: Any, quantize: str | None = None, gpu_memory: float | None = None, adapter: str | None = None
+    name: str,
+    config: Any,
+    quantize: str | None = None,
+    gpu_memory: float | None = None,
+    adapter: str | None = None,
+    dtype: str | None = None,
 ) -> Any:
-    options = _placement(gpu_memory)
+    options = _placement(gpu_memory) | ({"dtype": dtype} if dtype else {})
     if quantize is not None:
         options["quantization_config"] = QUANTIZATIONS[quantize]
     settle_dtype(options)  # which transformers' own classes would not do

@@ -1,12 +1,15 @@
 """`keenvl serve`."""
 
-import functools
 import socket
-from typing import Annotated
+from contextlib import closing
+from importlib.util import find_spec
+from typing import Annotated, Literal
 
 import typer
 
 from keenvl.cli.options import GpuMemory, ModelOption, Quantize
+
+_NEEDED = "fastapi", "llguidance", "prometheus_client", "uvicorn"
 
 
 def _check_address(host: str, port: int) -> None:
@@ -18,28 +21,61 @@ def _check_address(host: str, port: int) -> None:
         raise OSError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
 
 
+def _named_adapters(given: list[str], model: str) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, _, source in (pair.partition("=") for pair in given):
+        if not (name and source):
+            raise ValueError("--adapter takes NAME=DIR, where NAME is what a request gives as its model.")
+        if name in (model, *adapters):
+            raise ValueError(f"--adapter {name}={source}: another model has that name.")
+        adapters[name] = source
+    return adapters
+
+
 def serve(
     model: ModelOption = None,
-    host: Annotated[str, typer.Option(help="The server has no authentication.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Set --api-key before you change this.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    api_key: Annotated[str | None, typer.Option(envvar="KEENVL_API_KEY", help="Clients must send it.")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="What requests call the model.")] = None,
+    adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=DIR", help="A PEFT adapter, served as model NAME. Repeatable.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help='A web origin that may call, or "*". Repeatable.')
+    ] = None,
     allow_files: Annotated[bool, typer.Option("--allow-files", help="Read local files that a request names.")] = False,
     allow_urls: Annotated[bool, typer.Option("--allow-urls", help="Fetch URLs that a request names.")] = False,
+    max_requests: Annotated[int, typer.Option(min=1, help="Waiting and running; more get status 429.")] = 512,
+    max_body_mib: Annotated[int, typer.Option(min=1, help="The largest request. The queue holds 8 times this.")] = 128,
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"] | None, typer.Option(help='"auto" is the checkpoint\'s.')
+    ] = None,
     quantize: Quantize = None,
     gpu_memory: GpuMemory = None,
 ) -> None:
-    """Serve a model over the OpenAI API, with transformers' server."""
-    from transformers.utils.import_utils import is_serve_available
-
-    if not is_serve_available():
+    """Serve a model over the OpenAI API, to many clients at once."""
+    if not all(map(find_spec, _NEEDED)):
         raise ImportError('Serving needs `pip install "keenvl[serve]"`.')
-    from keenvl.cli.loading import default_model, load_config, load_model
+    if api_key is not None and not api_key.strip():
+        raise ValueError("The API key is empty.")
+    _check_address(host, port)
+
+    from keenvl.cli.loading import default_model, load_config, load_model, with_named_adapters
     from keenvl.integrations.auto_processor import AutoProcessor
     from keenvl.processing.media.limits import MediaLimits
-    from keenvl.server.app import Loader, run_server
+    from keenvl.server import process
+    from keenvl.server.app import create_app
+    from keenvl.server.limits import Queue
+    from keenvl.server.service import Service
 
-    _check_address(host, port)
-    name = model or default_model()
-    config = load_config(name)
+    source = model or default_model()
+    name = served_model_name or source
+    adapters, config = _named_adapters(adapter or [], name), load_config(source)
     limits = MediaLimits(allow_files=allow_files, allow_urls=allow_urls)
-    load = functools.partial(load_model, config=config, quantize=quantize, gpu_memory=gpu_memory)
-    run_server(name, Loader(load, functools.partial(AutoProcessor.from_pretrained, limits=limits)), host, port)
+    processor = AutoProcessor.from_pretrained(source, limits=limits)
+    loaded = load_model(source, config, quantize, gpu_memory, dtype=dtype)
+    with closing(Service(loaded, processor, name, with_named_adapters(loaded, source, adapters))) as service:
+        app = create_app(service, Queue(max_requests, max_body_mib * 2**20), api_key, cors_origin or ())
+        process.tune(loaded.device)
+        process.run_until_signal(process.http_server(app, host, port))

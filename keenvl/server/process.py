@@ -1,0 +1,45 @@
+"""The server as a process: its settings, its signals and uvicorn."""
+
+import contextlib
+import gc
+import signal
+import sys
+
+import torch
+import uvicorn
+from fastapi import FastAPI
+
+_KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, or it may reuse a connection as that closes
+# The engine's thread gives up Python's lock with each kernel that it queues, and by default waits up to 5 ms to get it
+# back from a thread that is busy with a request.
+_SWITCH_SECONDS = 0.0005
+_THREADS_A_PICTURE = 2
+
+
+def tune(device: torch.device) -> None:
+    """Settings of the whole process, which a library would leave alone."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    if device.type != "cpu":  # each worker would start a thread for every core, and these spin while they wait
+        torch.set_num_threads(min(_THREADS_A_PICTURE, torch.get_num_threads()))
+    gc.collect()
+    gc.freeze()  # a full collection of PyTorch's and transformers' objects would pause every stream
+    with contextlib.suppress(ImportError, ValueError, OSError):  # each connection is an open file
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def http_server(app: FastAPI, host: str, port: int, log_level: str = "info") -> uvicorn.Server:
+    config = uvicorn.Config(app, host, port, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS, log_level=log_level)
+    return uvicorn.Server(config)
+
+
+def run_until_signal(server: uvicorn.Server) -> None:
+    """SIGTERM or Ctrl-C closes the port, and this returns when the requests that were in have their answers."""
+    # uvicorn then raises the signal again, for the handler that it found.
+    before = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        server.run()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

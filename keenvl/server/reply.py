@@ -1,0 +1,156 @@
+"""Splits an answer, as it comes, into its thought, its content and its tool calls."""
+
+import json
+import re
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from transformers.utils.chat_parsing import ResponseParser
+
+from keenvl.engine.grammar import CALL_END, CALL_START, THOUGHT_END, THOUGHT_START
+from keenvl.engine.request import Token
+from keenvl.engine.steering import Thought, thought_after
+from keenvl.server.conversation import Conversation
+
+_THOUGHT_FIELDS, _CALLS = ("reasoning_content", "thinking"), "tool_calls"
+_OPENING_TOKENS = 64  # of a prompt's end, which hold the start of the assistant's turn
+# The markup of Qwen3-VL and ERNIE, whose checkpoints bring no response template. Only an answer's start is a thought.
+_TAGGED: dict[str, Any] = {
+    "start_anchor_pattern": r"\A",
+    "fields": {
+        "reasoning_content": {"open_pattern": rf"\A\s*{THOUGHT_START}", "close": THOUGHT_END},
+        _CALLS: {"open": CALL_START, "close": CALL_END, "content": "json", "repeats": True},
+        "content": {},
+    },
+}
+
+
+class ToolCall(NamedTuple):
+    id: str
+    index_in_answer: int
+    name: str
+    arguments: str
+
+
+@dataclass
+class Delta:
+    """What one token adds to one choice. A whole answer is the sum of its deltas, streamed or not."""
+
+    choice: int
+    thought: str = ""
+    content: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)  # whose log-probabilities are to be reported
+    finish_reason: str | None = None
+
+    @staticmethod
+    def total(deltas: list["Delta"]) -> "Delta":
+        thought, content = "".join(it.thought for it in deltas), "".join(it.content for it in deltas)
+        calls, tokens = [call for it in deltas for call in it.calls], [token for it in deltas for token in it.tokens]
+        return Delta(deltas[-1].choice, thought, content, calls, tokens, deltas[-1].finish_reason)
+
+
+class _Trimmer:
+    """Drops the white space that only sets a text off from the markup around it."""
+
+    def __init__(self, strips_start: bool) -> None:
+        self.strips_start, self.held = strips_start, ""
+
+    def add(self, text: str) -> str:
+        text = self.held + (text.lstrip() if self.strips_start else text)
+        kept = text.rstrip()
+        self.strips_start, self.held = self.strips_start and not kept, text[len(kept) :]
+        return kept
+
+
+class Markup:
+    """How one model writes thoughts and calls."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._own = tokenizer, getattr(tokenizer, "response_template", None)
+        written = json.dumps([it for name, it in (self._own or _TAGGED)["fields"].items() if name != "content"])
+        self.special_tags = {
+            token: added.content
+            for token, added in tokenizer.added_tokens_decoder.items()
+            if added.special and added.content in written.replace("\\", "")
+        }
+        chat_template = str(tokenizer.chat_template)
+        self.calls_in_json = CALL_START in chat_template and "<function=" not in chat_template
+
+    def parser_for(self, conversation: Conversation, prompt: list[int]) -> "Parser | None":
+        """None if all of the answer is content."""
+        thought, template = thought_after(prompt, self._tokenizer), self._own or _TAGGED
+        if self._own:
+            opening = self._tokenizer.decode(prompt[-_OPENING_TOKENS:])
+        else:
+            opening = THOUGHT_START if thought is Thought.OPEN else ""
+        absent = set() if conversation.tools else {_CALLS}
+        if conversation.form and thought is Thought.OVER:
+            absent.update(_THOUGHT_FIELDS)
+        fields = {name: it for name, it in template["fields"].items() if name not in absent}
+        if not (self._own or conversation.form or conversation.tools or thought is not Thought.OVER):
+            return None
+        return Parser(template | {"fields": fields}, opening, conversation)
+
+
+class Parser:
+    """transformers' parser, except that from a call that cannot be read onwards, all is content."""
+
+    def __init__(self, template: dict[str, Any], opening: str, conversation: Conversation) -> None:
+        self._parser: ResponseParser | None = ResponseParser(template, opening, tools=conversation.tools)
+        call = template["fields"].get(_CALLS, {})
+        openers = [call["open"]] if isinstance(call.get("open"), str) else call.get("open", [])
+        self._call_start = call.get("open_pattern") or "|".join(map(re.escape, openers))
+        self._thought, self._content = _Trimmer(True), _Trimmer(conversation.form is not None)
+        self._unread, self._call_text = "", ""  # since the last text or call that was handed out
+        self._has_content = self.is_thinking = False
+        self.calls = 0
+        self._take(self._parser.initial_events, Delta(0))
+
+    def add(self, text: str, is_last: bool, delta: Delta) -> None:
+        if self._parser is None:
+            delta.content += text
+            return
+        self._unread += text
+        try:
+            self._take(self._parser.feed(text), delta)
+            if is_last:
+                self._take(self._parser.finalize()[1], delta)
+                delta.content += "" if self.calls else self._content.held
+        except (ValueError, LookupError, TypeError, RecursionError):
+            found = re.search(self._call_start, self._unread)
+            delta.content += self._content.held + self._unread[found.start() if found else 0 :]
+            self._parser, self.is_thinking = None, False
+
+    def _take(self, events: list[dict[str, Any]], delta: Delta) -> None:
+        for event in events:
+            kind, name = event["type"], event["field"]
+            if name in _THOUGHT_FIELDS:
+                self.is_thinking = kind != "region_close"
+            if name != "content" and not self._has_content:
+                self._content = _Trimmer(True)
+            if kind == "region_chunk" and name == _CALLS:
+                self._call_text += event["text"]
+            elif kind == "region_chunk":
+                self._unread = self._unread.partition(event["text"])[2]
+                if name in _THOUGHT_FIELDS:
+                    delta.thought += self._thought.add(event["text"])
+                else:
+                    delta.content += self._content.add(event["text"])
+                    self._has_content = self._has_content or bool(delta.content)
+            elif kind == "region_close" and name == _CALLS:
+                for value in event["value"] if isinstance(event["value"], list) else [event["value"]]:
+                    delta.calls.append(self._call(value))
+                self._unread, self._call_text = self._unread.partition(self._call_text or "\0")[2], ""
+
+    def _call(self, value: Any) -> ToolCall:
+        function = value["function"] if "function" in value else value  # noqa: SIM401 (it may not be a dict)
+        name, arguments = function["name"], function.get("arguments", {})
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if not (isinstance(name, str) and isinstance(arguments, dict)):
+            raise TypeError("A call has a name, and an object of arguments.")
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        (name + text).encode()  # an escape may have spelt a lone surrogate
+        self.calls += 1
+        return ToolCall(f"call_{uuid.uuid4().hex[:24]}", self.calls - 1, name, text)

@@ -1,0 +1,68 @@
+"""Beams and guidance, which a `generation_config` may ask for, and which only `generate` runs."""
+
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+from typing import Any
+
+import torch
+from transformers import StoppingCriteriaList
+
+from keenvl.engine.answer import Answer, wake
+from keenvl.engine.api import Engine
+from keenvl.engine.params import CONFIG_FIELDS
+
+_ENGINE_ONLY = "schema", "logit_bias", "frequency_penalty", "presence_penalty", "logprobs"
+_SEARCH_FIELDS = "num_beams", "guidance_scale"
+
+
+def is_search(settings: Mapping[str, Any]) -> bool:
+    return any(settings.get(name, 1) != 1 for name in _SEARCH_FIELDS)
+
+
+class Searches:
+    """They run one at a time, beside the engine, and each answer comes whole."""
+
+    def __init__(self, model: Any, tokenizer: Any, engine: Engine) -> None:
+        self._model, self._tokenizer, self._engine = model, tokenizer, engine
+        self._thread = ThreadPoolExecutor(1, "keenvl-search")
+
+    def submit(self, inputs: Mapping[str, Any], **settings: Any) -> Answer:
+        if "adapter" in settings or settings.get("logprobs") == 0 or any(map(settings.get, _ENGINE_ONLY)):
+            raise ValueError(f"num_beams and guidance_scale do not go with adapters, {', '.join(_ENGINE_ONLY)}.")
+        plain = {name: value for name, value in settings.items() if name not in _SEARCH_FIELDS}
+        request = self._engine._read(inputs, self._engine._settings(None, plain), 0)  # for its checks and stopping rule
+        is_cancelled = threading.Event()
+        answer = Answer(request, lambda _: is_cancelled.set())
+        options = {name: value for name, value in settings.items() if name in CONFIG_FIELDS}
+        options["max_new_tokens"] = request.params.max_new_tokens
+
+        def search() -> None:
+            try:
+                for token in self._generate(inputs, options, request.params.seed, is_cancelled):
+                    wake(answer._put(received := request.receive(token, None, None)))
+                    if received.finish_reason is not None:
+                        return
+            except Exception as error:
+                request.error = error
+            wake(answer._put(None))
+
+        self._thread.submit(search)
+        return answer
+
+    def _generate(
+        self, inputs: Mapping[str, Any], options: dict[str, Any], seed: int | None, is_cancelled: threading.Event
+    ) -> list[int]:
+        def stops(ids: torch.Tensor, *unused: Any, **others: Any) -> torch.Tensor:
+            return torch.full(ids.shape[:1], is_cancelled.is_set(), device=ids.device)
+
+        if is_cancelled.is_set():
+            return []
+        if seed is not None:
+            torch.manual_seed(Random(seed).getrandbits(63))
+        tensors = {name: torch.as_tensor(value).to(self._model.device) for name, value in inputs.items()}
+        ids = tensors["input_ids"] = torch.atleast_2d(tensors["input_ids"])
+        criteria = StoppingCriteriaList([stops])
+        out = self._model.generate(**tensors, **options, tokenizer=self._tokenizer, stopping_criteria=criteria)
+        return out[0, ids.shape[1] :].tolist()

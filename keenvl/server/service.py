@@ -1,0 +1,109 @@
+"""A model being served: from a checked request to its running answers, off the event loop."""
+
+import asyncio
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from keenvl.engine.api import Engine
+from keenvl.engine.grammar import vocabulary_of
+from keenvl.modeling.adapters import NO_ADAPTER
+from keenvl.server.conversation import Conversation
+from keenvl.server.errors import ApiError
+from keenvl.server.fields import Sampling
+from keenvl.server.generation import Choice, Generation
+from keenvl.server.prompts import Prompt, PromptReader, ids_of
+from keenvl.server.reply import Markup
+from keenvl.server.searches import Searches, is_search
+
+WORKERS = min(8, max(2, os.cpu_count() or 1))
+# Requests that have their pixels and no token yet. The others wait as their bodies, which are far smaller.
+READ_AHEAD = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    sampling: Sampling
+    prompts: Sequence[Prompt]
+    n: int
+    max_tokens: int | None
+    logprobs: int | None
+
+
+class Service:
+    def __init__(self, model: Any, processor: Any, name: str, adapters: Mapping[str, str] | None = None) -> None:
+        """`adapters` maps the name that a request gives to the one under which the model has loaded it."""
+        self._model, self.name, self.created = model, name, int(time.time())
+        self.models: dict[str, str | None] = {name: NO_ADAPTER if adapters else None, **(adapters or {})}
+        self.engine = Engine(model, processor)
+        text = model.config.get_text_config()
+        self.context: int = text.max_position_embeddings
+        self._reader, self._markup = PromptReader(processor, self.context), Markup(processor.tokenizer)
+        self._vocabulary = vocabulary_of(processor.tokenizer, self.engine._runner.model.vocabulary)
+        self._searches = Searches(model, processor.tokenizer, self.engine)
+        self._workers, self._ahead = ThreadPoolExecutor(WORKERS, "keenvl-prepare"), asyncio.Semaphore(READ_AHEAD)
+        for adapter in self.models.values():  # so that no client waits for an adapter's graphs
+            self.engine.submit([0], max_new_tokens=1, adapter=adapter).result()
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+        self.engine.close()
+
+    def find(self, model: str | None) -> str:
+        if model is not None and model not in self.models:
+            message = f"There is no model {model!r:.200}. This server is pinned to {', '.join(self.models)}."
+            raise ApiError(404, message, "model_not_found", "model")
+        return model or self.name
+
+    async def on_worker(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
+
+    async def start(self, job: Job) -> Generation:
+        """Returns with the first token, so that whatever is wrong with a prompt is known before the response begins."""
+        generation, is_abandoned = Generation(self.find(job.sampling.model), self._vocabulary), threading.Event()
+        try:
+            async with self._ahead:
+                await self.on_worker(self._submit, job, generation, is_abandoned)
+                async for _ in generation.choices[0].answer:
+                    break
+        except BaseException:
+            is_abandoned.set()
+            generation.cancel()
+            raise
+        return generation
+
+    def _submit(self, job: Job, generation: Generation, is_abandoned: threading.Event) -> None:
+        defaults = self._model.generation_config
+        settings = {"max_new_tokens": self.context} | job.sampling.settings(defaults, job.max_tokens, job.logprobs)
+        if (adapter := self.models[generation.model]) is not None:
+            settings["adapter"] = adapter
+        seed, deadline = settings.pop("seed", None), time.monotonic() + settings.pop("max_time", math.inf)
+        submit = self._searches.submit if is_search(settings) else self.engine.submit
+
+        for prompt in job.prompts:
+            inputs, conversation = self._reader.read(prompt), prompt if isinstance(prompt, Conversation) else None
+            if conversation and (form := conversation.form) is not None:
+                if form.tools and not self._markup.calls_in_json:
+                    raise ValueError("This model's tool calls cannot be enforced, as they are not JSON in <tool_call>.")
+                settings["schema"] = form
+            for number in range(job.n):
+                parser = self._markup.parser_for(conversation, ids_of(inputs)) if conversation else None
+                answer = submit(inputs, **settings, seed=None if seed is None else number << 64 | seed % 2**64)
+                choice = Choice(
+                    index=len(generation.choices),
+                    answer=answer,
+                    parser=parser,
+                    special_tags=self._markup.special_tags if job.sampling.skip_special_tokens else {},
+                    stop_tokens=answer._request.params.stop_tokens,
+                    many_calls=conversation is None or conversation.many_calls,
+                    deadline=deadline,
+                )
+                generation.choices.append(choice)
+                generation.prompts += [] if number else [answer]
+                if is_abandoned.is_set():  # its client left while this thread was at work
+                    return generation.cancel()
