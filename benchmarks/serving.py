@@ -1,0 +1,181 @@
+"""The server over HTTP: every request streams 256 tokens about a JPEG of 1,024 that no cache has seen.
+
+python -m benchmarks.serving ernie-28b --out serving.json
+python -m benchmarks.serving ernie-28b --layers 1 --scale 0.15    # a dry run, on a CPU too
+python -m benchmarks.serving --chart serving.json serving.svg
+
+It prints one JSON line a figure. The clients run in another process, and all start at once.
+"""
+
+import argparse
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import serving_clients
+from benchmarks.generate import ON_GPU, build_for, seconds
+from benchmarks.offline_processor import offline_processor
+from benchmarks.workloads import SHAPES, spread_routing
+from keenvl.server import process
+from keenvl.server.app import create_app
+from keenvl.server.limits import Queue
+from keenvl.server.service import Service
+
+CLIENTS = 192, 8, 32, 64, 128  # the figure that matters most comes first
+NEW_TOKENS, SINGLE_RUNS = 256, 3
+ITEM = {
+    "description": {"type": "string", "maxLength": 60},
+    "quantity": {"type": "integer", "minimum": 1, "maximum": 999},
+    "price": {"type": "number", "minimum": 0, "maximum": 100000, "multipleOf": 0.01},
+    "currency": {"enum": ["EUR", "USD", "GBP"]},
+}
+# No answer can finish so many items, so each has as many tokens as without a schema.
+SCHEMA = {
+    "type": "array",
+    "minItems": 64,
+    "items": {"type": "object", "properties": ITEM, "required": list(ITEM), "additionalProperties": False},
+}
+
+
+@contextmanager
+def serving(model: Any, processor: Any) -> Iterator[int]:
+    """As `keenvl serve` runs it, but on a thread. Gives the port."""
+    threads, interval = torch.get_num_threads(), sys.getswitchinterval()
+    with closing(Service(model, processor, "model")) as service, socket.create_server(("127.0.0.1", 0)) as listener:
+        server = process.http_server(create_app(service, Queue(512, 2**27)), "127.0.0.1", 0, "warning")
+        process.tune(model.device)
+        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
+        while not server.started and thread.is_alive():
+            time.sleep(0.01)
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            thread.join()
+            torch.set_num_threads(threads)
+            sys.setswitchinterval(interval)
+
+
+def generate_seconds(model: Any, processor: Any, side: int, tokens: int, options: dict[str, Any]) -> float:
+    """The median, with the inputs on the GPU already. The server's figure includes making them."""
+    to_tensors = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    conversations = (serving_clients.messages(side, seed) for seed in range(SINGLE_RUNS + 1))
+    prompts = [processor.apply_chat_template(it, **to_tensors).to(model.device) for it in conversations]
+
+    def call() -> None:
+        inputs = prompts.pop()
+        out = model.generate(**inputs, max_new_tokens=tokens, eos_token_id=None, pad_token_id=0, **options)
+        assert out.shape[1] == inputs["input_ids"].shape[1] + tokens
+
+    call()
+    return seconds(call, SINGLE_RUNS)
+
+
+def summary(times: dict[str, Any], tokens: int) -> dict[str, Any]:
+    answers = times["answers"]
+    assert {answer["completion_tokens"] for answer in answers} == {tokens}
+    assert not any(answer["prompt_tokens_details"]["cached_tokens"] for answer in answers)
+    latencies = sorted(answer["seconds"] for answer in answers)
+    return {
+        "requests": len(answers),
+        "prompt_tokens": answers[0]["prompt_tokens"],
+        "new_tokens": tokens,
+        "requests_per_s": round(len(answers) / times["seconds"], 2),
+        "median_s": round(statistics.median(latencies), 3),
+        "p95_s": round(latencies[int(0.95 * len(latencies))], 3),
+        "median_first_token_s": round(statistics.median(answer["first_token"] for answer in answers), 3),
+    }
+
+
+def run(
+    model: Any, shape: str, out: str | Path | None = None, scale: float = 1.0, clients: tuple[int, ...] = CLIENTS
+) -> list[dict[str, Any]]:
+    """It evens out the model's routing, for good. The first of `clients` is also run with a schema."""
+    figures: list[dict[str, Any]] = []
+    device = torch.cuda.get_device_name() if ON_GPU else "CPU"
+
+    def report(work: str, values: dict[str, Any]) -> dict[str, Any]:
+        figures.append({"shape": shape, "device": device, "work": work, **values})
+        print(json.dumps(figures[-1]), flush=True)
+        if out is not None:
+            Path(out).write_text(json.dumps(figures, indent=1))
+        return values
+
+    processor, options = offline_processor(model.config), spread_routing(model)
+    side = max(1, round(32 * scale)) * 2 * model.config.vision_config.patch_size
+    tokens, counts = max(4, round(NEW_TOKENS * scale**2)), [max(2, round(count * scale)) for count in clients]
+    alone = generate_seconds(model, processor, side, tokens, options)
+    report("generate", {"median_s": round(alone, 3)})
+
+    command, pipe = [sys.executable, serving_clients.__file__], subprocess.PIPE
+    with serving(model, processor) as port, subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child:
+
+        def load(count: int, rounds: int = 1, tokens: int = tokens, **more: Any) -> dict[str, Any]:
+            fields = {"max_tokens": tokens, "temperature": options["temperature"], "stream": True, **more}
+            fields |= {"stream_options": {"include_usage": True}, "generation_config": '{"eos_token_id": []}'}
+            order = {"port": port, "side": side, "clients": count, "rounds": rounds, "fields": fields}
+            print(json.dumps(order), file=child.stdin, flush=True)
+            if not (line := child.stdout.readline()):
+                raise RuntimeError("The clients' process failed; its error is above.")
+            return {"clients": count, **summary(json.loads(line), tokens)}
+
+        with_schema = {"response_format": {"type": "json_schema", "json_schema": {"name": "items", "schema": SCHEMA}}}
+        load(min(12, counts[0]), tokens=4)
+        load(min(12, counts[0]), tokens=4, **with_schema)
+        single = load(1, SINGLE_RUNS)
+        report("plain", single | {"share_of_generate": round(alone / single["median_s"], 3)})
+        plain, held = report("plain", load(counts[0])), load(counts[0], **with_schema)
+        report("schema", held | {"share_of_plain": round(held["requests_per_s"] / plain["requests_per_s"], 3)})
+        for count in counts[1:]:
+            report("plain", load(count))
+    return figures
+
+
+def draw_chart(figures: list[dict[str, Any]], path: str | Path) -> None:
+    """Throughput against latency, with a point for each number of clients."""
+    from matplotlib.figure import Figure
+
+    chart = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = chart.subplots()
+    for work, label, style in (("plain", "Text", "o-"), ("schema", "With a JSON Schema", "s")):
+        points = sorted((it for it in figures if it["work"] == work), key=lambda it: it["clients"])
+        axes.plot([it["median_s"] for it in points], [it["requests_per_s"] for it in points], style, label=label)
+        for it in points:
+            place = it["median_s"], it["requests_per_s"]
+            axes.annotate(str(it["clients"]), place, xytext=(4, -13), textcoords="offset points", fontsize=9)
+    axes.set(xlabel="Median time to the last token, s", ylabel="Requests/s", xlim=(0, None), ylim=(0, None))
+    axes.set_title(f"{figures[0]['shape']} on {figures[0]['device']}, by number of clients")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    chart.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    work = parser.add_mutually_exclusive_group(required=True)
+    work.add_argument("shape", nargs="?", choices=[shape for shape in SHAPES if shape.startswith(("ernie", "qwen"))])
+    work.add_argument("--chart", nargs=2, metavar=("JSON", "PICTURE"), help="draw the figures of an earlier run")
+    parser.add_argument("--out", help="a JSON file for the figures")
+    parser.add_argument("--clients", type=int, nargs="+", default=CLIENTS)
+    parser.add_argument("--layers", type=int, help="cut the decoder and the tower to this depth")
+    parser.add_argument("--scale", type=float, default=1.0, help="shrink the pictures and the counts")
+    arguments = parser.parse_args()
+    if arguments.chart:
+        draw_chart(json.loads(Path(arguments.chart[0]).read_text()), arguments.chart[1])
+    else:
+        model = build_for("keenvl", arguments.shape, arguments.layers)
+        run(model, arguments.shape, arguments.out, arguments.scale, tuple(arguments.clients))
+
+
+if __name__ == "__main__":
+    main()
