@@ -8,6 +8,7 @@ import traceback
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -133,10 +134,10 @@ class Loop:
         requests, counts = [request for request, _ in chunks], [count for _, count in chunks]
         lengths = [request.computed + count for request, count in chunks]
         ahead = [request for request in requests if request.known < request.length]  # these come first
-        tokens = [text_tokens(0, np.array([it.computed + it.position_offset for it in ahead], np.int64))]
-        tokens += [
-            request.tokens(request.computed, request.computed + count) for request, count in chunks[len(ahead) :]
-        ]
+        decoding = list(takewhile(lambda it: it.computed == it.length - 1 >= it.prompt_length, requests))
+        ids = [0] * len(ahead) + [it.result.generated_tokens[-1] for it in decoding[len(ahead) :]]
+        tokens = [text_tokens(ids, np.array([it.computed + it.position_offset for it in decoding], np.int64))]
+        tokens += [it.tokens(it.computed, it.computed + count) for it, count in chunks[len(decoding) :]]
         ends = zip(requests, lengths, np.cumsum(counts).tolist(), strict=True)
 
         sampled_ids = None

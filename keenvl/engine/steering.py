@@ -139,12 +139,17 @@ def _bits(device: torch.device) -> Tensor:
     return upload([1 << bit for bit in range(8)], device, torch.uint8)
 
 
-def _mask(scores: Tensor, rows: Mapping[int, Constraint]) -> None:
+def _allowed(rows: Mapping[int, Constraint]) -> np.ndarray:
+    """A bit for each token, in every row from the first of `rows` to the last."""
     first, width = min(rows), next(iter(rows.values())).vocabulary.mask_bytes
     masks = np.full((max(rows) + 1 - first, width), 255, np.uint8)
     if matchers := [(it.matcher, row - first) for row, it in rows.items() if it.is_matching]:
         llguidance(".numpy").fill_next_token_bitmask_par(_executor(os.getpid()), matchers, masks.view(np.int32))
     for row, constraint in rows.items():
         constraint.amend(masks[row - first])
-    is_banned = (upload(masks, scores.device)[:, :, None] & _bits(scores.device)).flatten(1) == 0
-    scores[first : first + len(masks)].masked_fill_(is_banned[:, : scores.shape[1]], -torch.inf)
+    return masks
+
+
+def _mask(scores: Tensor, rows: Mapping[int, Constraint]) -> None:
+    is_banned = (upload(_allowed(rows), scores.device)[:, :, None] & _bits(scores.device)).flatten(1) == 0
+    scores[min(rows) : max(rows) + 1].masked_fill_(is_banned[:, : scores.shape[1]], -torch.inf)
