@@ -66,6 +66,12 @@ class Answer:
 
     async def __aiter__(self) -> AsyncIterator[Token]:
         """Cancelling a task while it waits here cancels the request."""
+        async for tokens in self._arrivals():
+            for token in tokens:
+                yield token
+
+    async def _arrivals(self) -> AsyncIterator[list[Token]]:
+        """Each time, all the tokens that have come since the last."""
         seen = 0
         while True:
             with self._changed:
@@ -73,8 +79,8 @@ class Answer:
                 if not (new or has_ended):
                     self._sleepers.append((asyncio.get_running_loop(), arrival))
             seen += len(new)
-            for token in new:
-                yield token
+            if new:
+                yield new
             if has_ended:
                 break
             if not new:

@@ -71,9 +71,10 @@ class Exchange(Response):
         return body, body.job()
 
     async def _answer(self, data: bytearray) -> None:
-        body, job = await self._service.on_worker(self._read, data)
-        generation, metrics = await self._service.start(job), self._metrics
-        began = time.perf_counter()
+        async with self._service.read_ahead:
+            body, job = await self._service.on_worker(self._read, data)
+            generation = await self._service.start(job)
+        began, metrics = time.perf_counter(), self._metrics
         metrics.first_token.observe(began - self._arrival)
         metrics.answering += 1
         try:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,10 @@ from keenvl.server.errors import ApiError
 from keenvl.server.reply import Delta, Parser
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+# Of all answers together. Each takes about 60 us to send, under the lock that the engine's thread needs too, so with
+# many clients a delta holds several tokens.
+DELTAS_A_SECOND = 3000
+_SHORTEST_PAUSE = 0.002  # seconds
 
 
 @dataclass
@@ -25,18 +29,33 @@ class Choice:
     stop_tokens: frozenset[int]
     many_calls: bool
     deadline: float  # of `time.monotonic`
+    running: Callable[[], int]  # how many answers the engine is working on
     tokens: int = 0
     thought_tokens: int = 0
 
     async def deltas(self) -> AsyncIterator[Delta]:
-        async for token in self.answer:
-            delta = self._read(token)
-            if delta.thought or delta.content or delta.calls or delta.tokens or delta.finish_reason:
-                yield delta
-            if delta.finish_reason:
-                self.answer.cancel()
-                return
+        async for tokens in self.answer._arrivals():
+            for delta in self._joined(tokens):
+                if delta.thought or delta.content or delta.calls or delta.tokens or delta.finish_reason:
+                    yield delta
+                if delta.finish_reason:
+                    self.answer.cancel()
+                    return
+            if (pause := self.running() / DELTAS_A_SECOND) > _SHORTEST_PAUSE:
+                await asyncio.sleep(pause)
         raise ApiError(503, "The server is stopping.")
+
+    def _joined(self, tokens: list[Token]) -> Iterator[Delta]:
+        """As few deltas as keep the order, since one is read as its thought, then its content, then its calls."""
+        joined: list[Delta] = []
+        for delta in map(self._read, tokens):
+            if joined and (joined[-1].calls or (delta.thought and any(it.content for it in joined))):
+                yield Delta.total(joined)
+                joined = []
+            joined.append(delta)
+            if delta.finish_reason:
+                break
+        yield Delta.total(joined) if joined[1:] else joined[0]
 
     def _read(self, token: Token) -> Delta:
         parser, was_thinking = self.parser, self.parser is not None and self.parser.is_thinking

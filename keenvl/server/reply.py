@@ -35,7 +35,7 @@ class ToolCall(NamedTuple):
 
 @dataclass
 class Delta:
-    """What one token adds to one choice. A whole answer is the sum of its deltas, streamed or not."""
+    """What some tokens add to one choice. A whole answer is the sum of its deltas, streamed or not."""
 
     choice: int
     thought: str = ""

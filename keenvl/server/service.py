@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from keenvl.engine.api import Engine
+from keenvl.engine.api import STEP_TOKENS, Engine
 from keenvl.engine.grammar import vocabulary_of
+from keenvl.engine.runner import GRAPH_TOKENS
 from keenvl.modeling.adapters import NO_ADAPTER
 from keenvl.server.conversation import Conversation
 from keenvl.server.errors import ApiError
@@ -22,7 +23,7 @@ from keenvl.server.reply import Markup
 from keenvl.server.searches import Searches, is_search
 
 WORKERS = min(8, max(2, os.cpu_count() or 1))
-# Requests that have their pixels and no token yet. The others wait as their bodies, which are far smaller.
+# Requests that are parsed and have no token yet. The others wait as their bodies, which are far smaller.
 READ_AHEAD = 16
 
 
@@ -40,13 +41,16 @@ class Service:
         """`adapters` maps the name that a request gives to the one under which the model has loaded it."""
         self._model, self.name, self.created = model, name, int(time.time())
         self.models: dict[str, str | None] = {name: NO_ADAPTER if adapters else None, **(adapters or {})}
-        self.engine = Engine(model, processor)
+        # A step reads the weights once whatever its size, so the largest that a graph holds does the most.
+        step = GRAPH_TOKENS if model.device.type == "cuda" else STEP_TOKENS
+        self.engine = Engine(model, processor, max_batch_tokens=step)
         text = model.config.get_text_config()
         self.context: int = text.max_position_embeddings
         self._reader, self._markup = PromptReader(processor, self.context), Markup(processor.tokenizer)
         self._vocabulary = vocabulary_of(processor.tokenizer, self.engine._runner.model.vocabulary)
         self._searches = Searches(model, processor.tokenizer, self.engine)
-        self._workers, self._ahead = ThreadPoolExecutor(WORKERS, "keenvl-prepare"), asyncio.Semaphore(READ_AHEAD)
+        self._workers = ThreadPoolExecutor(WORKERS, "keenvl-prepare")
+        self.read_ahead = asyncio.Semaphore(READ_AHEAD)
         for adapter in self.models.values():  # so that no client waits for an adapter's graphs
             self.engine.submit([0], max_new_tokens=1, adapter=adapter).result()
 
@@ -67,10 +71,9 @@ class Service:
         """Returns with the first token, so that whatever is wrong with a prompt is known before the response begins."""
         generation, is_abandoned = Generation(self.find(job.sampling.model), self._vocabulary), threading.Event()
         try:
-            async with self._ahead:
-                await self.on_worker(self._submit, job, generation, is_abandoned)
-                async for _ in generation.choices[0].answer:
-                    break
+            await self.on_worker(self._submit, job, generation, is_abandoned)
+            async for _ in generation.choices[0].answer:
+                break
         except BaseException:
             is_abandoned.set()
             generation.cancel()
@@ -102,6 +105,7 @@ class Service:
                     stop_tokens=answer._request.params.stop_tokens,
                     many_calls=conversation is None or conversation.many_calls,
                     deadline=deadline,
+                    running=lambda: self.engine.stats().running,
                 )
                 generation.choices.append(choice)
                 generation.prompts += [] if number else [answer]

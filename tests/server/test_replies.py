@@ -11,6 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from transformers import AutoModelForImageTextToText
 
 import keenvl
+from keenvl.server import generation
 from keenvl.server.conversation import Conversation
 from keenvl.server.reply import Delta, Markup
 from tests.engine.test_steering import Line
@@ -59,6 +60,16 @@ def whole_and_streamed(server, **options):
 def test_an_answer_is_split(served, script, said, options, expected):
     script(served, said)
     assert whole_and_streamed(served, **options) == expected
+
+
+def test_a_busy_server_joins_tokens_and_keeps_their_order(served, script, monkeypatch):
+    monkeypatch.setattr(generation, "DELTAS_A_SECOND", 2)
+    tokens = script(served, f"<think>hm</think>Let me see.{CALL}And then?")
+    events = list(served.client.responses.create(model=NAME, input="Go", tools=TOOLS, stream=True))
+    kinds = [item.type for item in events[-1].response.output]
+    assert kinds == ["reasoning", "message", "function_call", "message"]
+    assert events[-1].response.output_text == "Let me see.And then?"
+    assert sum(event.type.endswith(".delta") for event in events) < 10 < len(tokens)
 
 
 def test_the_split_does_not_depend_on_the_pieces(qwen):
