@@ -8,7 +8,9 @@ It prints one JSON line a figure. The clients run in another process, and all st
 """
 
 import argparse
+import gc
 import json
+import math
 import socket
 import statistics
 import subprocess
@@ -31,7 +33,7 @@ from keenvl.server.app import create_app
 from keenvl.server.limits import Queue
 from keenvl.server.service import Service
 
-CLIENTS = 192, 8, 32, 64, 128  # the figure that matters most comes first
+CLIENTS = 192, 32, 8, 96  # the figures that matter most come first
 NEW_TOKENS, SINGLE_RUNS = 256, 3
 ITEM = {
     "description": {"type": "string", "maxLength": 60},
@@ -64,48 +66,68 @@ def serving(model: Any, processor: Any) -> Iterator[int]:
             thread.join()
             torch.set_num_threads(threads)
             sys.setswitchinterval(interval)
+            gc.unfreeze()
 
 
-def generate_seconds(model: Any, processor: Any, side: int, tokens: int, options: dict[str, Any]) -> float:
-    """The median, with the inputs on the GPU already. The server's figure includes making them."""
+def time_alone(model: Any, processor: Any, side: int, tokens: int, options: dict[str, Any]) -> dict[str, float]:
+    """The medians of `generate`, with its inputs on the GPU already, and of making those. The server does both."""
     to_tensors = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    conversations = (serving_clients.messages(side, seed) for seed in range(SINGLE_RUNS + 1))
-    prompts = [processor.apply_chat_template(it, **to_tensors).to(model.device) for it in conversations]
+    conversations, prompts = [serving_clients.messages(side, seed) for seed in range(SINGLE_RUNS + 1)], []
 
-    def call() -> None:
+    def prepare() -> None:
+        prompts.append(processor.apply_chat_template(conversations.pop(), **to_tensors).to(model.device))
+
+    def generate() -> None:
         inputs = prompts.pop()
         out = model.generate(**inputs, max_new_tokens=tokens, eos_token_id=None, pad_token_id=0, **options)
         assert out.shape[1] == inputs["input_ids"].shape[1] + tokens
 
-    call()
-    return seconds(call, SINGLE_RUNS)
-
-
-def summary(times: dict[str, Any], tokens: int) -> dict[str, Any]:
-    answers = times["answers"]
-    assert {answer["completion_tokens"] for answer in answers} == {tokens}
-    assert not any(answer["prompt_tokens_details"]["cached_tokens"] for answer in answers)
-    latencies = sorted(answer["seconds"] for answer in answers)
+    prepare()
+    generate()
     return {
-        "requests": len(answers),
-        "prompt_tokens": answers[0]["prompt_tokens"],
-        "new_tokens": tokens,
-        "requests_per_s": round(len(answers) / times["seconds"], 2),
+        "processor_s": round(seconds(prepare, SINGLE_RUNS), 3),
+        "median_s": round(seconds(generate, SINGLE_RUNS), 3),
+    }
+
+
+def summary(times: dict[str, Any]) -> dict[str, Any]:
+    """Of the requests that were answered. Any others are counted, with the first one's cause."""
+    answers = [answer for answer in times["answers"] if "error" not in answer]
+    errors = [answer["error"] for answer in times["answers"] if "error" in answer]
+    figures = {"requests": len(answers), "requests_per_s": round(len(answers) / times["seconds"], 2)}
+    if errors:
+        figures |= {"failed": len(errors), "error": errors[0]}
+    if not answers:
+        return figures
+    latencies = sorted(answer["seconds"] for answer in answers)
+    return figures | {
         "median_s": round(statistics.median(latencies), 3),
         "p95_s": round(latencies[int(0.95 * len(latencies))], 3),
         "median_first_token_s": round(statistics.median(answer["first_token"] for answer in answers), 3),
+        "prompt_tokens": answers[0]["prompt_tokens"],
+        "cached_tokens": sum(answer["prompt_tokens_details"]["cached_tokens"] for answer in answers),
+        "fewest_new_tokens": min(answer["completion_tokens"] for answer in answers),
     }
 
 
 def run(
-    model: Any, shape: str, out: str | Path | None = None, scale: float = 1.0, clients: tuple[int, ...] = CLIENTS
+    model: Any,
+    shape: str,
+    out: str | Path | None = None,
+    scale: float = 1.0,
+    clients: tuple[int, ...] = CLIENTS,
+    time_limit: float = math.inf,
 ) -> list[dict[str, Any]]:
-    """It evens out the model's routing, for good. The first of `clients` is also run with a schema."""
+    """It evens out the model's routing, for good.
+
+    The first of `clients` is also run with a schema. Any other is left out if it would end after `time_limit` seconds.
+    """
     figures: list[dict[str, Any]] = []
-    device = torch.cuda.get_device_name() if ON_GPU else "CPU"
+    device, start = torch.cuda.get_device_name() if ON_GPU else "CPU", time.perf_counter()
 
     def report(work: str, values: dict[str, Any]) -> dict[str, Any]:
-        figures.append({"shape": shape, "device": device, "work": work, **values})
+        elapsed = round(time.perf_counter() - start, 1)
+        figures.append({"shape": shape, "device": device, "work": work, **values, "elapsed_s": elapsed})
         print(json.dumps(figures[-1]), flush=True)
         if out is not None:
             Path(out).write_text(json.dumps(figures, indent=1))
@@ -113,12 +135,11 @@ def run(
 
     processor, options = offline_processor(model.config), spread_routing(model)
     side = max(1, round(32 * scale)) * 2 * model.config.vision_config.patch_size
-    tokens, counts = max(4, round(NEW_TOKENS * scale**2)), [max(2, round(count * scale)) for count in clients]
-    alone = generate_seconds(model, processor, side, tokens, options)
-    report("generate", {"median_s": round(alone, 3)})
+    tokens, (most, *others) = max(4, round(NEW_TOKENS * scale**2)), (max(2, round(it * scale)) for it in clients)
+    alone = report("generate", time_alone(model, processor, side, tokens, options))["median_s"]
 
     command, pipe = [sys.executable, serving_clients.__file__], subprocess.PIPE
-    with serving(model, processor) as port, subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child, serving(model, processor) as port:
 
         def load(count: int, rounds: int = 1, tokens: int = tokens, **more: Any) -> dict[str, Any]:
             fields = {"max_tokens": tokens, "temperature": options["temperature"], "stream": True, **more}
@@ -127,17 +148,21 @@ def run(
             print(json.dumps(order), file=child.stdin, flush=True)
             if not (line := child.stdout.readline()):
                 raise RuntimeError("The clients' process failed; its error is above.")
-            return {"clients": count, **summary(json.loads(line), tokens)}
+            return {"clients": count, **summary(json.loads(line))}
 
         with_schema = {"response_format": {"type": "json_schema", "json_schema": {"name": "items", "schema": SCHEMA}}}
-        load(min(12, counts[0]), tokens=4)
-        load(min(12, counts[0]), tokens=4, **with_schema)
+        load(min(12, most), tokens=4)
+        load(min(12, most), tokens=4, **with_schema)
         single = load(1, SINGLE_RUNS)
-        report("plain", single | {"share_of_generate": round(alone / single["median_s"], 3)})
-        plain, held = report("plain", load(counts[0])), load(counts[0], **with_schema)
+        report("plain", single | {"share_of_generate": round(alone / single.get("median_s", math.inf), 3)})
+        plain, held = report("plain", load(most)), load(most, **with_schema)
         report("schema", held | {"share_of_plain": round(held["requests_per_s"] / plain["requests_per_s"], 3)})
-        for count in counts[1:]:
-            report("plain", load(count))
+        for count in others:
+            expected = 1 + most / plain["requests_per_s"] * math.sqrt(
+                count / most
+            )  # smaller batches are less efficient
+            if time.perf_counter() - start + expected < time_limit:
+                report("plain", load(count))
     return figures
 
 
@@ -148,7 +173,7 @@ def draw_chart(figures: list[dict[str, Any]], path: str | Path) -> None:
     chart = Figure(figsize=(6.4, 4), layout="constrained")
     axes = chart.subplots()
     for work, label, style in (("plain", "Text", "o-"), ("schema", "With a JSON Schema", "s")):
-        points = sorted((it for it in figures if it["work"] == work), key=lambda it: it["clients"])
+        points = sorted((it for it in figures if it["work"] == work and it["requests"]), key=lambda it: it["clients"])
         axes.plot([it["median_s"] for it in points], [it["requests_per_s"] for it in points], style, label=label)
         for it in points:
             place = it["median_s"], it["requests_per_s"]

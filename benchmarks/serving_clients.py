@@ -35,15 +35,15 @@ async def ask(port: int, body: bytes) -> dict[str, Any]:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     writer.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
-    first_token, last = None, None
+    first_token, last = None, b"{}"
     async for line in reader:  # an event is one line, and lies within one chunk
         if line.startswith((b"data: {", b'{"error"')):
-            last = json.loads(line.removeprefix(b"data: "))
-            first_token = first_token or time.perf_counter() - start
+            first_token, last = first_token or time.perf_counter() - start, line
     writer.close()
-    if "usage" not in (last or {}):
-        raise RuntimeError(f"A request failed: {last}")
-    return {"seconds": time.perf_counter() - start, "first_token": first_token, **last["usage"]}
+    event = json.loads(last.removeprefix(b"data: "))
+    if "usage" not in event:
+        return {"error": event.get("detail", "The stream ended early.")}
+    return {"seconds": time.perf_counter() - start, "first_token": first_token, **event["usage"]}
 
 
 async def run(port: int, bodies: list[bytes], clients: int) -> dict[str, Any]:
