@@ -2,8 +2,9 @@
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import transformers
 from transformers import PreTrainedConfig
 
 # Older spellings. Writing the new name beside one of these would leave two values that disagree.
@@ -32,6 +33,9 @@ def _with_changes(read: dict[str, Any], before: dict[str, Any], now: dict[str, A
 
 class SavedAsRead(PreTrainedConfig):
     """A config that writes the JSON it was given, plus what has changed since, so that other runtimes still load it."""
+
+    # So that `Trainer` hands `compute_metrics` the logits alone.
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values", "image_outputs", "video_outputs"]
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
@@ -73,3 +77,10 @@ class SavedAsRead(PreTrainedConfig):
         if auto_map:
             saved.auto_map = auto_map
         super(SavedAsRead, saved).save_pretrained(save_directory, **kwargs)
+
+
+def as_stock_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The same settings, sub-configs shared, in the class of transformers' that ours extends."""
+    stock = object.__new__(next(it for it in type(config).__mro__ if getattr(transformers, it.__name__, None) is it))
+    vars(stock).update({key: value for key, value in vars(config).items() if key not in ("_as_read", "model_type")})
+    return stock

@@ -97,15 +97,16 @@ class DecoderSpec:
         return any(rope.is_spatial for rope in self.ropes)
 
 
+class Unsupported(ValueError):
+    """What keenvl's classes do not implement. `from_pretrained` then gives transformers' class."""
+
+
 def require(config: object, **supported: Any) -> None:
     """Refuse settings that would change the result and that are not implemented. A missing field is fine."""
     for name, value in supported.items():
         found = getattr(config, name, None)
         if found is not None and found != value:
-            raise ValueError(
-                f"keenvl supports only {name}={value!r}, and this config has {found!r}. "
-                "Call keenvl.unregister() to load it with transformers' own classes."
-            )
+            raise Unsupported(f"keenvl supports only {name}={value!r}, and this config has {found!r}.")
 
 
 def head_width(config: PreTrainedConfig) -> int:
@@ -128,10 +129,10 @@ def _describe_rope(text: PreTrainedConfig, axes: Sequence[int] | None, adjacent:
             scaled, scale = ROPE_INIT_FUNCTIONS[kind](text)
         frequencies = tuple(scaled.tolist())
     else:
-        raise ValueError(f"rope_type {kind!r} is not supported: use 'default', 'linear', 'yarn' or 'llama3'.")
+        raise Unsupported(f"keenvl has the rope_type 'default', 'linear', 'yarn' or 'llama3', and not {kind!r}.")
     axes = [TIME] * (width // 2) if axes is None else axes
     if not len(axes) == len(frequencies) == width // 2:
-        raise ValueError(f"RoPE must cover a whole head of {width} channels; check {text.rope_parameters}.")
+        raise Unsupported(f"RoPE must cover a whole head of {width} channels; check {text.rope_parameters}.")
     return RopeSpec(frequencies, tuple(axes), adjacent, scale)
 
 

@@ -4,7 +4,9 @@ A pass writes beyond the ledger's end, and only once it has succeeded does the l
 interrupts a pass, the cache goes on from the last one that was whole.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 from keenvl.engine.model import StateSpec
-from keenvl.engine.tokens import PADDING, TOKEN, text_tokens
+from keenvl.engine.tokens import PADDING, TOKEN, UNKNOWN, text_tokens
 
 SPARE_COLUMNS = 256
 _PLAIN_LAYERS = DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
@@ -161,14 +163,25 @@ def ledger_of(cache: Cache) -> Ledger:
     return cache.layers[0].ledger
 
 
+def _take_over(own: list[KVLayer], ledger: Ledger, layers: Sequence[Any], length: int) -> None:
+    """Copy in what something else has cached, such as a tuned prefix. Nothing is known of those tokens."""
+    if len(layers) != len(own) or any(type(it) not in _PLAIN_LAYERS or it.keys.shape[2] < length for it in layers):
+        raise ValueError(f"This cache does not hold {length} plain keys and values for each of {len(own)} layers.")
+    for ours, layer in zip(own, layers, strict=True):
+        ours.append(*(states[:, :, :length].transpose(1, 2) for states in (layer.keys, layer.values)))
+    positions = np.broadcast_to(np.arange(length), (len(own[0].buffer), length))
+    ledger.append(text_tokens(UNKNOWN, positions))
+
+
 def adopt(cache: Cache, depth: int) -> list[KVLayer]:
-    """Give an empty cache our layers, in place, so that the caller's own object goes on holding the request."""
+    """Give a cache our layers, in place, so that the caller's own object goes on holding the request."""
     if not (cache.layers and isinstance(cache.layers[0], KVLayer)):
         if cache.offloading or any(type(layer) not in _PLAIN_LAYERS for layer in cache.layers):
-            raise ValueError("Offloaded and quantised caches are not supported: use a plain DynamicCache.")
-        if cache.get_seq_length():
-            raise ValueError("This cache was filled by another model. Pass an empty one, or one from this model.")
-        cache.layers = [KVLayer(Ledger()), *(KVLayer() for _ in range(depth - 1))]
+            warnings.warn("keenvl keeps this cache on the model's device, and does not quantise it.", stacklevel=2)
+        own = [KVLayer(ledger := Ledger()), *(KVLayer() for _ in range(depth - 1))]
+        if length := int(cache.get_seq_length()):
+            _take_over(own, ledger, cache.layers, length)
+        cache.layers, cache.offloading = own, False
         cache.layer_class_to_replicate = None
     layers: list[KVLayer] = cache.layers
     if len(layers) != depth:

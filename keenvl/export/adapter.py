@@ -4,8 +4,11 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
+
+from keenvl.modeling.checkpoint.former_names import current_adapter_settings, current_names, with_current_names
 
 from .files import Repository
 from .lazy import LazyTensor
@@ -25,18 +28,31 @@ class Adapter:
     """An adapter's tensors, grouped by the weight that they change.
 
     `rename` gives the current name of a weight, `wanted` says whether it is exported, and `order` lists all the
-    model's weights as its modules define them. After a merge, `targets` lists what the adapter changes, wanted or not.
+    model's weights as its modules define them. keenvl's `backbone`, if there is one, knows its towers' former names.
+    After a merge, `targets` lists what the adapter changes, wanted or not.
     """
 
     def __init__(
-        self, files: Repository, rename: Callable[[str], str], wanted: Callable[[str], bool], order: list[str]
+        self,
+        files: Repository,
+        rename: Callable[[str], str],
+        wanted: Callable[[str], bool],
+        order: list[str],
+        backbone: Any,
     ) -> None:
         self.config = _read_config(files)
         self.targets: list[str] = []
         self._name, self._rename, self._wanted, self._order = files.name, rename, wanted, order
         self._factors: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
         self._whole: dict[str, LazyTensor] = {}
-        for key, tensor in files.tensors("adapter_model.safetensors").items():
+        tensors = files.tensors("adapter_model.safetensors")
+        former = [name for name in tensors if backbone is not None and current_names(backbone, name) != [name]]
+        self.has_former_names = bool(former)
+        if former:
+            self.config |= current_adapter_settings(backbone, self.config)
+            renamed = with_current_names(backbone, {name: tensors.pop(name).whole() for name in former})
+            tensors |= {name: LazyTensor.of(tensor) for name, tensor in renamed.items()}
+        for key, tensor in tensors.items():
             key = key.removeprefix("base_model.model.")
             if match := _FACTOR.fullmatch(key):
                 self._factors[match[1]][match[2]] = tensor

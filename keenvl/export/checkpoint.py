@@ -6,6 +6,7 @@ stored tensors are brought to those names, which are also the ones that adapters
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 from collections.abc import Iterable
@@ -15,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
+from keenvl.configuration.description import Unsupported
+
 from .adapter import Adapter
 from .files import Repository
 from .lazy import LazyTensor
-from .own_towers import own_tower_names
 
 if TYPE_CHECKING:
     from .declaration import Architecture
@@ -106,11 +108,9 @@ def load_checkpoint(
     _check_tensors(checkpoint)
 
     if adapter:
-        own_class = architecture.own_class
-        with own_tower_names(weights, own_class, source.config()) as own_names:
-            lora = Adapter(adapter, architecture.rename, wanted, order=[*state, *own_names])
-            lora.merge_into(weights, embedding, HEAD)
-        checkpoint.adapter_needs_own_class = own_class is not None and not state.keys() >= set(lora.targets)
+        lora = Adapter(adapter, architecture.rename, wanted, list(state), _own_backbone(source, architecture))
+        lora.merge_into(weights, embedding, HEAD)
+        checkpoint.adapter_needs_own_class = lora.has_former_names
         if checkpoint.own_adapter:
             checkpoint.notes.append("The adapter in the model's folder was merged, as from_pretrained applies it too.")
         if text_only and any(map(architecture.is_tower, lora.targets)):
@@ -118,6 +118,15 @@ def load_checkpoint(
     if HEAD in weights and weights[HEAD].equals(weights[embedding]):
         del weights[HEAD]
     return checkpoint
+
+
+def _own_backbone(source: Repository, architecture: Architecture) -> Any:
+    """None where keenvl has no class of its own, on which an adapter could have been trained."""
+    if (own_class := architecture.own_class) is None:
+        return None
+    with contextlib.suppress(Unsupported), torch.device("meta"):
+        return own_class(own_class.config_class.from_dict(source.config())).model
+    return None
 
 
 def _build_skeleton(source: Repository, architecture: Architecture) -> tuple[Any, torch.nn.Module]:

@@ -15,6 +15,7 @@ from transformers import (
 from keenvl.integrations.families import FAMILIES, config_classes, model_classes
 from keenvl.integrations.json_files import install_readers, remove_readers
 from keenvl.integrations.lora import DECODER_LINEARS, default_targets
+from keenvl.integrations.peft import PEFT_WRAPPERS
 from keenvl.integrations.pipeline import install_pipeline, remove_pipeline
 from keenvl.integrations.seq2seq import SEQ2SEQ_WRAPPERS
 from keenvl.integrations.trl import TRL_WRAPPERS
@@ -52,7 +53,7 @@ def register() -> None:
         default_targets()[model_type] = DECODER_LINEARS
     install_readers()
     install_pipeline()
-    wrap_on_import({**TRL_WRAPPERS, **SEQ2SEQ_WRAPPERS})
+    wrap_on_import({**PEFT_WRAPPERS, **TRL_WRAPPERS, **SEQ2SEQ_WRAPPERS})
 
 
 def unregister() -> None:

@@ -4,7 +4,7 @@ import re
 from typing import Any, Literal
 
 from keenvl.modeling.layers.experts import Experts
-from keenvl.modeling.vision.blocks import TowerLinear
+from keenvl.modeling.vision.tower import TowerLinear
 
 # The decoder's linear layers and no tower's, under our classes and transformers' alike.
 DECODER_LINEARS = (
@@ -59,9 +59,9 @@ def lora_config(
     if not hasattr(getattr(model, "model", None), "decoder_name"):
         raise TypeError(f"lora_config takes a keenvl model, not {type(model).__module__}.{type(model).__name__}.")
     parameters = _expert_targets(model, experts)
-    # PEFT has no LoRA module for the towers' own layer type, but it adapts any parameter that it is given by name.
+    # By parameter, which leaves `target_modules` to the caller.
     for name, module in model.named_modules():
-        is_block = re.search(r"\.blocks\.\d+\.", name)
+        is_block = re.search(r"\.(blocks|layers)\.\d+\.", name)
         if isinstance(module, TowerLinear) and (vision if is_block else projector and "patch_embed" not in name):
             parameters.append(f"{name}.weight")
     if parameters and (options.get("lora_dropout") or options.get("use_dora")):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from keenvl.modeling.checkpoint.former_names import with_current_names
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.watch import is_adapter_layer
 
@@ -21,13 +22,15 @@ def refuse_unplaced(names: Iterable[str]) -> None:
     if layers:
         raise ValueError(
             f"The adapter has weights for {len(layers)} layers that it is not set up for in this model, such as "
-            f"{', '.join(layers[:3])}. If it adapts the tower of transformers' class, merge it there, after "
-            "keenvl.unregister(), and load the merged checkpoint."
+            f"{', '.join(layers[:3])}. Was it trained on another model, or with another config?"
         )
 
 
-def check_adapter_fits(model: nn.Module, state_dict: dict[str, Any], prefix: str, *unused: object) -> None:
-    """A `load_state_dict` pre-hook."""
+def check_adapter_fits(model: Any, state_dict: dict[str, Any], prefix: str, *unused: object) -> None:
+    """A `load_state_dict` pre-hook, so it also serves a model inside another, such as PEFT's."""
+    current = with_current_names(model.model, state_dict)
+    state_dict.clear()
+    state_dict.update(current)
     names = {name.removeprefix(prefix) for name in state_dict}
     if hasattr(model, "peft_config") or any(".lora_" in name for name in names):
         places = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))

@@ -1,58 +1,52 @@
 """A tower and the decoder, without the head: what transformers calls the base model. Families subclass it."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache
-from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.utils import can_return_tuple
 
 from keenvl.engine.batch import DeviceBatch
-from keenvl.engine.cache import KVLayer, adopt, commit, ledger_of
+from keenvl.engine.cache import ledger_of
 from keenvl.engine.graphs import may_replay
 from keenvl.engine.model import Version
 from keenvl.engine.tokens import UNKNOWN
-from keenvl.kernels.backends import Backends
-from keenvl.kernels.operands import AttentionPlan, PageTable, upload
-from keenvl.kernels.ops import Ops
-from keenvl.modeling.decoder import Decoder, DecoderOutput
+from keenvl.kernels.operands import upload
+from keenvl.modeling.decoder import DecoderOutput
+from keenvl.modeling.encoding import Encoding
 from keenvl.modeling.inputs.arguments import (
-    check_context,
+    OUTPUT_FLAGS,
+    one_input,
     read_expert_types,
     read_ids,
     read_token_types,
     refuse_unread,
-    require_packing_positions,
 )
-from keenvl.modeling.inputs.masks import plan_attention, real_columns
 from keenvl.modeling.inputs.prompt import (
     IMAGE,
+    KIND_NAMES,
     TEXT,
     Layout,
-    Visual,
-    in_chunks,
     override_positions,
-    pixels_of,
     place,
     tabulate,
+    with_features,
 )
-from keenvl.modeling.layers.context import Context
-from keenvl.modeling.layers.rope import rotation_for
-from keenvl.modeling.parallel.peers import Peers
-from keenvl.modeling.ranks import device_of, is_sharded, shares_gradients
+from keenvl.modeling.layers.recording import asked_for
+from keenvl.modeling.ranks import is_sharded, shares_gradients
 from keenvl.modeling.watch import Watch
 
 # Every argument that describes a prompt's pictures and videos, in any family.
 MEDIA_ARGUMENTS = (
     "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "image_sizes", "pixel_attention_mask",
-    "mm_token_type_ids", "moe_mm_token_type_ids",
+    "mm_token_type_ids", "moe_mm_token_type_ids", "mm_encoder_outputs",
 )  # fmt: skip
 
 
-def _with_features(hidden: Tensor, features: Tensor | None, feature: Tensor) -> tuple[Tensor, list[Tensor]]:
+def _with_pictures(hidden: Tensor, features: Tensor | None, feature: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Embeddings [B, T, H] with pictures in their places, and what each of the first layers adds there."""
     if features is None:
         return hidden, []
@@ -62,38 +56,15 @@ def _with_features(hidden: Tensor, features: Tensor | None, feature: Tensor) -> 
     return torch.where(has_feature, embedded, hidden), [torch.where(has_feature, level, 0) for level in levels]
 
 
-class Backbone(nn.Module):
-    decoder_name: ClassVar[str] = "language_model"
-    pixel_arguments: ClassVar[tuple[str, ...]]  # those of `find_visuals`
+class Backbone(Encoding):
     placeholder_advice: ClassVar[str] = ""
-    frames_per_token: ClassVar[int] = 1  # a long video is encoded in pieces of a multiple of this
-    patch_budget = 32_768  # patches in one pass of the tower, which bounds its activations
-    peers: Peers | None = None  # when `distributed_config` has split the model
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.backends = Backends()
-        self.build_towers(config)
-        self._watches = Watch([self.decoder_name]), Watch(list(self._modules))
-        self.add_module(self.decoder_name, Decoder(config.describe_decoder()))
+        super().__init__(config)
+        towers = [name for name in self._modules if name != self.decoder_name]
+        self._watches = Watch([self.decoder_name]), Watch(towers)
 
-    # What a family supplies
-
-    def build_towers(self, config: PreTrainedConfig) -> None:
-        raise NotImplementedError
-
-    def find_visuals(self, **pixel_arguments: Any) -> list[Visual]:
-        """Split the processor's output into its pictures, then its videos."""
-        raise NotImplementedError
-
-    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
-        """[levels, tokens, H]. Level 0 replaces the placeholders' embeddings; level i is added after layer i - 1."""
-        raise NotImplementedError
-
-    def blank_visual(self) -> Visual:
-        """The smallest picture that `encode` takes."""
-        raise NotImplementedError
+    # What a family may change
 
     def token_kinds(self, ids: np.ndarray) -> np.ndarray:
         """TEXT, IMAGE or VIDEO for each token."""
@@ -105,34 +76,20 @@ class Backbone(nn.Module):
     # Shared
 
     @property
-    def decoder(self) -> Decoder:
-        return getattr(self, self.decoder_name)
-
-    @property
-    def towers(self) -> list[nn.Module]:
-        """The tower, then its projector if that is a module of its own."""
-        return [module for module in self.children() if module is not self.decoder]
-
-    @property
     def vocabulary(self) -> int:
         return self.config.text_config.vocab_size  # which follows `resize_token_embeddings`
 
     def get_input_embeddings(self) -> nn.Module:
         return self.decoder.embed_tokens
 
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.decoder.embed_tokens = value
+
+    def get_decoder(self) -> nn.Module:
+        return self.decoder
+
     def get_encoder(self, modality: str | None = None) -> nn.Module:
-        return self.towers[0] if modality in ("image", "video") else self
-
-    def embed(self, ids: Tensor) -> Tensor:
-        weight = self.decoder.embed_tokens.weight
-        return self.decoder.embed_tokens(ids if weight.is_meta else ids.to(device_of(weight)))
-
-    def probe(self) -> Tensor:
-        """An empty tensor with the device and dtype that the model computes in, offloaded or not."""
-        weight = self.decoder.embed_tokens.weight
-        if weight.is_meta:
-            return self.embed(torch.zeros(0, dtype=torch.int64))
-        return torch.empty(0, dtype=weight.dtype, device=device_of(weight))
+        return self.towers[0] if modality in KIND_NAMES.values() else self
 
     def _recover_ids(self, embeddings: Tensor | None) -> np.ndarray:
         """The special tokens that `embeddings` were looked up from. Other tokens are UNKNOWN."""
@@ -141,7 +98,7 @@ class Backbone(nn.Module):
         ids = torch.full(embeddings.shape[:2], UNKNOWN, device=embeddings.device)
         for token in (getattr(self.config, name) for name in fields):
             if token < self.vocabulary:
-                embedding = self.embed(torch.tensor([token])).to(embeddings)
+                embedding = self.decoder.embed(torch.tensor([token])).to(embeddings)
                 ids = ids.masked_fill((embeddings == embedding).all(-1), token)
         return ids.cpu().numpy()
 
@@ -157,27 +114,28 @@ class Backbone(nn.Module):
         """Check a prompt and lay it out, without running anything. It follows the tokens that `after` holds."""
         ids = self._recover_ids(inputs_embeds) if input_ids is None else read_ids(input_ids, self.vocabulary)
         (rows, new), past = ids.shape, 0 if after is None else after.get_seq_length()
-        first_positions = np.zeros(rows, dtype=np.int64)
-        if after is not None and past:
-            first_positions = ledger_of(after).tokens["next_position"][:, -1]
-            if len(first_positions) != rows:
-                raise ValueError(f"The cache holds {len(first_positions)} rows, and the input has {rows}.")
-        real = real_columns(attention_mask, rows, past + new)
-        check_context(real, position_ids, self.decoder.spec.context)
-        real = real[:, past:]
+        real, first_positions = self.decoder.follow(after, ids.shape, attention_mask, position_ids)
 
         spatial = self.decoder.spec.has_spatial_positions
         media = {name: value for name, value in media.items() if value is not None}
+        if input_ids is None:  # prompt tuning lengthens the embeddings alone
+            media = {name: it for name, it in media.items() if "token_type" not in name or it.shape[-1] >= new}
         kinds = read_token_types("mm_token_type_ids", media.pop("mm_token_type_ids", None), rows, past, new)
-        expert_types = media.pop("moe_mm_token_type_ids", None)
+        expert_types, encoded = media.pop("moe_mm_token_type_ids", None), media.pop("mm_encoder_outputs", {})
+        encoded = {"image": encoded} if isinstance(encoded, Tensor) else encoded
+        is_encoded = any(features is not None for features in encoded.values())
         if unread := sorted(media.keys() - set(self.pixel_arguments)):
             raise ValueError(f"This model does not take {', '.join(unread)}. Is the input from its own processor?")
-        visuals = self.find_visuals(**media) if media else []
-        if input_ids is not None and any(visual.pixels is None for visual in visuals):
-            raise ValueError("A grid was given without its pixel values. Pass the processor's whole output.")
+        has_pixels = bool(media.keys() & set(self.pixel_arguments[::2]))
+        if is_encoded and has_pixels:
+            raise ValueError("Pass pixel values or mm_encoder_outputs, and not both.")
+        if past and not (is_encoded or has_pixels):  # a decoding loop goes on passing what described them
+            media = {}
+        has_grids = spatial and bool(media)
+        visuals = self.find_visuals(**media) if has_grids or (media and not is_encoded) else []
 
         # A lone token after a cache was generated, and embeddings may hold their pictures already.
-        is_plain = not visuals and (input_ids is None or (past > 0 and new == 1))
+        is_plain = not (visuals or is_encoded) and (input_ids is None or (past > 0 and new == 1))
         if is_plain:
             kinds = np.zeros_like(ids)
         elif kinds is None or not spatial:  # other families' processors mark more than the placeholders
@@ -186,12 +144,18 @@ class Backbone(nn.Module):
         if self.decoder.spec.has_vision_experts:
             is_visual = read_expert_types(expert_types, is_visual, past)
 
-        placed = place(visuals, np.where(real, kinds, TEXT), self.placeholder_advice)
+        kinds = np.where(real, kinds, TEXT)
+        visuals = with_features(visuals, encoded, kinds) if is_encoded else visuals
+        if input_ids is not None and not all(visual.has_content for visual in visuals):
+            raise ValueError("A grid was given without its pixel values. Pass the processor's whole output.")
+        if is_encoded and spatial and not has_grids and position_ids is None:
+            raise ValueError("Positions follow from the grids, so pass those with mm_encoder_outputs.")
+        placed = place(visuals, kinds, self.placeholder_advice)
         known = ids if input_ids is not None else np.full_like(ids, UNKNOWN)
         tokens = tabulate(known, real, is_visual & real, placed if spatial else (), first_positions)
         if position_ids is not None:
             override_positions(tokens, position_ids)
-        return Layout(tokens, [item for item in placed if item.visual.pixels is not None], past)
+        return Layout(tokens, [item for item in placed if item.visual.has_content], past)
 
     def version(self, max_age: float = 0, keeps_state: bool = True) -> Version:
         """The towers matter only to keys, values and features that outlive the call, and are passed by otherwise."""
@@ -207,62 +171,8 @@ class Backbone(nn.Module):
         weights = (watch.weights, towers.weights) if keeps_state else None
         return Version(watch.layout, weights, watch.is_observed, replays, with_prompts)
 
-    def encode_prompt(self, prompt: Layout, from_column: int = 0) -> None:
-        """Run the tower on the visuals that the cache, which ends at `from_column`, does not hold."""
-        if self.peers is not None:
-            self.peers.require_same(prompt)
-        needed = [item for item in prompt.placed if prompt.first_column + item.columns[-1] >= from_column]
-        offset, prompt.encode_from = 0, None
-        for item in needed:
-            prompt.feature[item.row, item.columns] = offset + np.arange(len(item.columns))
-            offset += len(item.columns)
-        if needed:
-            prompt.features = self.encode_in_chunks([item.visual for item in needed])
-        elif is_sharded(self.towers) or (shares_gradients(self) and self._trains_towers()):
-            # Another rank may have pictures. No token takes these features, so their gradients are zero.
-            prompt.features = self.encode_in_chunks([self.blank_visual()])
-
-    def _trains_towers(self) -> bool:
-        return any(weight.requires_grad for tower in self.towers for weight in tower.parameters())
-
-    def encode_in_chunks(self, visuals: Sequence[Visual]) -> Tensor:
-        if self.peers is not None:
-            return self.peers.encode(visuals, self._encode_here, self.probe(), self.frames_per_token)
-        return self._encode_here(visuals)
-
-    def _encode_here(self, visuals: Sequence[Visual]) -> Tensor:
-        probe = self.probe()
-        differentiable = self._trains_towers() or any(pixels.requires_grad for pixels in pixels_of(visuals))
-        ops = self.backends.ops_for(probe, torch.is_grad_enabled() and differentiable)
-        weight = next(self.towers[0].parameters())
-        device = probe.device if weight.is_meta else device_of(weight)
-        # Every rank must call a sharded tower equally often, so it runs once, whatever the pictures' size.
-        chunks = [visuals] if is_sharded(self.towers) else in_chunks(visuals, self.patch_budget, self.frames_per_token)
-        return torch.cat([self.encode([visual.on(device) for visual in chunk], ops) for chunk in chunks], dim=1)
-
-    def _decode(
-        self,
-        hidden: Tensor,
-        deepstack: list[Tensor],
-        positions: Tensor,
-        is_visual: Tensor | None,
-        attention: AttentionPlan | dict[int, PageTable],
-        cache: list[KVLayer] | None = None,
-        **outputs: bool,
-    ) -> DecoderOutput:
-        """The decoder on what `_with_features` gives. The other tensors describe those tokens, flattened."""
-        gradients = torch.is_grad_enabled()
-        context = Context(
-            backends=self.backends,
-            ops=self.backends.ops_for(hidden, gradients),
-            gradients=gradients,
-            rotations=[rotation_for(rope, positions) for rope in self.decoder.spec.ropes],
-            attention=attention,
-            cache=cache,
-            is_visual=is_visual.bool() if is_visual is not None and self.decoder.spec.has_vision_experts else None,
-        )
-        return self.decoder(hidden, context, deepstack, **outputs)
-
+    @torch.compiler.disable
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -271,78 +181,54 @@ class Backbone(nn.Module):
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        output_hidden_states: bool | None = None,
-        output_router_logits: bool | None = None,
         prompt: Layout | None = None,
         batch: DeviceBatch | None = None,
         **kwargs: Any,
-    ) -> MoeModelOutputWithPast:
+    ) -> DecoderOutput:
         """`prompt` comes from `generate`, which lays it out once for all steps. The first encodes its pictures.
 
         `batch` comes from the runner, in place of all other arguments. Its tokens make one row.
         """
+        decoder = self.decoder
         if batch is not None:
-            embedded = _with_features(self.embed(batch.ids[None]), batch.features, batch.feature)
-            return self._decode(*embedded, batch.positions, batch.is_visual, batch.tables)
+            hidden, deepstack = _with_pictures(decoder.embed(batch.ids[None]), batch.features, batch.feature)
+            return decoder(inputs_embeds=hidden, deepstack=deepstack, batch=batch, return_dict=True)
+        given = one_input(input_ids, inputs_embeds)
         media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
-        cache = kwargs.pop("past_key_values", None) if cache is None else cache
+        cache = decoder.open_cache(kwargs.pop("past_key_values", None) if cache is None else cache, use_cache)
+        past, encoded = 0 if cache is None else cache.get_seq_length(), {}
         refuse_unread(kwargs)
-        require_packing_positions(kwargs, position_ids)
-        if isinstance(output_hidden_states, (list, tuple, set)):
-            raise ValueError("output_hidden_states cannot choose layers: pass True, and index the result.")
-        tokens = input_ids if inputs_embeds is None else inputs_embeds
-        if tokens is None or (input_ids is not None and inputs_embeds is not None):
-            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-        cache, layers = self._open_cache(cache, use_cache)
-        past = layers[0].length if layers else 0
+        kwargs |= {name: asked_for(name, kwargs, self.config, decoder.config) for name in OUTPUT_FLAGS}
 
         if prompt is None:
+            is_alone = self.peers is None and not is_sharded(self.towers) and not shares_gradients(self)
+            if kwargs["output_hidden_states"] is True and is_alone:
+                media = self.with_encoded_pictures(media, output_hidden_states=True)
             prompt = self.read_prompt(input_ids, inputs_embeds, attention_mask, position_ids, media, cache)
             if cache is not None:
                 prompt.identify_pictures()
                 prompt.weights = None if past else self.version().weights
             self.encode_prompt(prompt)
+            encoded = media.get("mm_encoder_outputs")
+            encoded = encoded if isinstance(encoded, dict) and encoded else self.features_by_kind(prompt)
         elif prompt.encode_from is not None:
             self.encode_prompt(prompt, prompt.encode_from)
-        rows, new = tokens.shape[:2]
-        described, feature = prompt.window(past, rows, new, input_ids)
-        plan = plan_attention(attention_mask, position_ids, rows, past, new)
+        tokens, feature = prompt.window(past, *given.shape[:2], input_ids)
 
-        hidden = self.embed(tokens) if inputs_embeds is None else inputs_embeds
-        fields = np.dstack([described["position"], described["is_visual"], feature])
-        positions, is_visual, feature_index = upload(fields, hidden.device).flatten(0, 1).split([3, 1, 1], dim=1)
-        has_features = prompt.features is not None and (prompt.features.requires_grad or (feature >= 0).any())
-        # The vision experts run on no tokens if another rank may be waiting for their gradients.
-        has_visual = described["is_visual"].any() or shares_gradients(self)
-        if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states
-        if output_router_logits is None:
-            configs = self.config, self.config.text_config
-            output_router_logits = any(getattr(it, "output_router_logits", False) for it in configs)
-        hidden, deepstack = _with_features(hidden, prompt.features if has_features else None, feature_index[:, 0])
-        out = self._decode(
-            hidden,
-            deepstack,
-            positions,
-            is_visual[:, 0] if has_visual else None,
-            plan,
-            layers,
-            output_hidden_states=bool(output_hidden_states),
-            output_router_logits=bool(output_router_logits),
+        hidden, deepstack = decoder.embed(given) if inputs_embeds is None else inputs_embeds, []
+        if prompt.features is not None and (prompt.features.requires_grad or (feature >= 0).any()):
+            hidden, deepstack = _with_pictures(hidden, prompt.features, upload(feature, hidden.device))
+        if cache is not None and not past:
+            ledger_of(cache).weights = prompt.weights
+        out = decoder(
+            inputs_embeds=hidden,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            use_cache=False,
+            tokens=tokens,
+            deepstack=deepstack,
+            return_dict=True,
+            **kwargs,
         )
-        if cache is not None:
-            if not past:
-                ledger_of(cache).weights = prompt.weights
-            commit(cache, described)
-        return type(out)(cache=cache, **out)
-
-    def _open_cache(self, cache: Cache | None, use_cache: bool | None) -> tuple[Cache | None, list[KVLayer] | None]:
-        if self.training and torch.is_grad_enabled() and any(lay.gradient_checkpointing for lay in self.decoder.layers):
-            if cache is not None:
-                raise ValueError("A cache cannot be used with gradient checkpointing, which runs each layer twice.")
-            return None, None
-        if use_cache is None:
-            use_cache = self.config.text_config.use_cache and not self.training
-        if cache is None and use_cache:
-            cache = DynamicCache()
-        return cache, None if cache is None else adopt(cache, len(self.decoder.layers))
+        return type(out)(**out, image_outputs=encoded.get("image"), video_outputs=encoded.get("video"))

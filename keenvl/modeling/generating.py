@@ -1,6 +1,7 @@
 """How `generate` runs: transformers' own loops, with the prompt laid out once and each pass on the runner."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ from keenvl.engine.runner import Runner
 from keenvl.kernels.operands import upload
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
-from keenvl.modeling.head_start import head_start, is_wrapped
+from keenvl.modeling.head_start import adds_to_the_prompt, head_start, is_wrapped
 from keenvl.modeling.inputs.masks import real_columns
 from keenvl.modeling.inputs.prompt import TEXT
 from keenvl.modeling.runnable import Runnable
@@ -44,11 +45,13 @@ class _ContextEnd:
         return upload(is_full, input_ids.device)
 
 
+def _session_of(model_kwargs: dict[str, Any]) -> Session | None:
+    return getattr(model_kwargs.get("prompt"), "session", None)
+
+
 class Generating(Batched):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """See `transformers.GenerationMixin.generate`."""
-        if kwargs.get("assistant_model") is not None:
-            raise ValueError("assistant_model is not supported. prompt_lookup_num_tokens is.")
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         with generating(), current_device(self.model.probe().device), undoing_a_failed_turn(cache):
             ids = [it for it in (*args, kwargs.get("inputs"), kwargs.get("input_ids")) if it is not None]
@@ -87,9 +90,14 @@ class Generating(Batched):
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if cache is not None:
             adopt(cache, len(self.model.decoder.layers))
-        if settings.cache_implementation == "static":  # a request for speed, which our cache already gives
-            settings.cache_implementation = None
+        if (kind := settings.cache_implementation or "").startswith(("offloaded", "quantized")):
+            warnings.warn(f"keenvl keeps a plain cache on the model's device, in place of {kind!r}.", stacklevel=2)
+        settings.cache_implementation = None  # the others are requests for speed, which our cache already gives
         settings.use_cache = True  # some published configs say False, which costs a prefill a token and changes none
+        if adds_to_the_prompt(self):  # then `forward` reads each pass's arguments itself
+            settings._room = np.full(len(inputs), room_in_context(inputs.shape[1], self.model.decoder.spec.context))
+            described = {name: media[name] for name in (*self.model.pixel_arguments, "mm_encoder_outputs")}
+            return model_kwargs | self.model.with_encoded_pictures(described, output_hidden_states=False)
         if (started := model_kwargs.get("prompt")) is not None:
             settings._room = np.full(len(inputs), self.model.decoder.spec.context - started.end_column)
             return model_kwargs
@@ -129,6 +137,7 @@ class Generating(Batched):
             prompt.session = Session.start(
                 Runner(Runnable(self), self._graphs, version), prompt, starts, not is_wrapped(self)
             )
+        prompt.media = media
         prompt.encode_from = cached  # not now: `generate` is about to wait for the GPU as it sets up its processors
         return model_kwargs | {"prompt": prompt}
 
@@ -145,12 +154,22 @@ class Generating(Batched):
 
     def _prepare_cache_for_generation(self, settings: GenerationConfig, inputs: dict[str, Any], *args: Any) -> None:
         """transformers would spend half a millisecond on layers that ours replace."""
-        if (session := inputs["prompt"].session) is not None and session.queued is not None:
+        if (session := _session_of(inputs)) is not None and session.queued is not None:
             inputs["cache"] = session.queued[0]
-        elif inputs.get("cache") is None and settings.cache_implementation in (None, "dynamic"):
+        elif inputs.get("cache") is None:
             inputs["cache"] = DynamicCache()
         else:
             super()._prepare_cache_for_generation(settings, inputs, *args)
+
+    def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+        """An assistant lays the prompt out for itself, from those of the caller's arguments that it takes."""
+        if (assistant := kwargs.get("assistant_model")) is not None and "prompt" in model_kwargs:
+            model_kwargs = dict(model_kwargs)
+            media, taken = model_kwargs.pop("prompt").media, set(inspect.signature(assistant.forward).parameters)
+            if "prompt" in taken:  # one of ours, which needs no token types, and would refuse those that fall behind
+                taken -= {"mm_token_type_ids", "moe_mm_token_type_ids"}
+            model_kwargs |= {name: value for name, value in media.items() if value is not None and name in taken}
+        return super()._get_candidate_generator(*args, model_kwargs=model_kwargs, **kwargs)
 
     def _get_logits_processor(
         self,
@@ -194,7 +213,7 @@ class Generating(Batched):
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
         """True makes the loop check for the end a step late, so the host queues a token while the GPU runs one."""
-        return model_kwargs["prompt"].session is not None
+        return _session_of(model_kwargs) is not None
 
     def get_compiled_call(self, compile_config: object = None) -> Callable[..., Any]:
         """The model itself: `forward` replays the graphs."""

@@ -20,12 +20,17 @@ from keenvl.modeling.session import Session
 _PLAIN_ARGUMENTS = CONFIG_FIELDS | {
     *("inputs", "input_ids", "attention_mask", *MEDIA_ARGUMENTS),
     *("generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"),
-}
+} - {"mm_encoder_outputs"}
 # With any of these, the first pass is not simply the prompt's rows on a new cache.
 _CHANGE_THE_PREFILL = (
     "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "prefill_chunk_size", "token_healing",
     "penalty_alpha", "dola_layers", "output_hidden_states", "output_attentions", "cache_implementation",
 )  # fmt: skip
+
+
+def adds_to_the_prompt(model: Any) -> bool:
+    """As PEFT's prompt and prefix tuning do, by putting their own method on the model while it generates."""
+    return getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model) is not model
 
 
 def is_wrapped(model: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -14,13 +15,15 @@ from transformers.modeling_outputs import (
     CausalLMOutputWithPast,
     MultimodalMoeCausalLMOutputWithPast,
 )
-from transformers.modeling_utils import slice_logits_to_keep
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from keenvl.configuration.description import Unsupported
 from keenvl.engine.graphs import Graphs
 from keenvl.kernels.backends import ATTENTION_NAMES
 from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_out
 from keenvl.modeling.backbone import Backbone
+from keenvl.modeling.checkpoint.fallback import require_own_quantisation
 from keenvl.modeling.decoder import DecoderOutput
 from keenvl.modeling.inputs.arguments import refuse_unread
 from keenvl.modeling.inputs.prompt import Layout
@@ -29,14 +32,14 @@ from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, backend_name
 from keenvl.modeling.layers.router import CorrectionBias, Router
 from keenvl.modeling.losses import next_token_loss, router_losses
 from keenvl.modeling.parallel.model import Splittable
-from keenvl.modeling.vision.blocks import TowerLinear
-from keenvl.modeling.vision.qwen3_vl import InterpolatedPositions
 
 
-def _known(argument: str, name: str | None, names: dict[str, str]) -> str:
-    if name is not None and name not in names:
-        raise ValueError(f"{argument} must be one of {', '.join(map(repr, names))}, not {name!r}.")
-    return name or "auto"
+@dataclass
+class ModelOutput(MultimodalMoeCausalLMOutputWithPast):
+    @property
+    def image_hidden_states(self) -> Any:
+        """transformers' older name."""
+        return None if self.image_outputs is None else self.image_outputs.pooler_output
 
 
 class VisionLanguageModel(Splittable):
@@ -46,10 +49,12 @@ class VisionLanguageModel(Splittable):
     input_modalities: tuple[str, ...] = ("image", "text")
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = True
+    _supports_sdpa = True
     _no_split_modules = ("DecoderLayer", "TowerBlock")
     _skip_keys_device_placement = ("cache", "context", "prompt", "batch")
 
     def __init__(self, config: PreTrainedConfig) -> None:
+        require_own_quantisation(config)
         super().__init__(config)
         self.model = self.backbone_class(config)
         spec = self.model.decoder.spec
@@ -59,16 +64,16 @@ class VisionLanguageModel(Splittable):
         self.loss_type = "ForCausalLM"
         self._adapter_checked = False
         self.register_load_state_dict_pre_hook(check_adapter_fits)
-        self.set_attn_implementation(config._attn_implementation)
+        self.set_attn_implementation({name: part._attn_implementation for name, part in self._configs.items()})
         self.set_experts_implementation(config.text_config._experts_implementation)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
         if hasattr(module, "packings"):  # quantised weights only ever come from a checkpoint
             return
-        if isinstance(module, (TowerLinear, InterpolatedPositions, Router, Experts)):
-            for name, weight in module.named_parameters(recurse=False):
-                init.normal_(weight, std=0.0 if name == "bias" else self.config.text_config.initializer_range)
+        if isinstance(module, Router | Experts):
+            for weight in module.parameters(recurse=False):
+                init.normal_(weight, std=self.config.text_config.initializer_range)
         elif isinstance(module, CorrectionBias):
             init.zeros_(module.e_score_correction_bias)
         else:
@@ -76,19 +81,40 @@ class VisionLanguageModel(Splittable):
 
     # Back ends
 
+    @property
+    def _configs(self) -> dict[str, PreTrainedConfig]:
+        return {"": self.config, "text_config": self.config.text_config, "vision_config": self.config.vision_config}
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        """transformers would look for its own decorator in the class's source."""
+        return True
+
     def _check_and_adjust_attn_implementation(self, name: str | None, *args: Any, **kwargs: Any) -> str:
-        if name is not None and "flash" in name:
+        name = name and name.removeprefix("paged|")
+        if name is not None and ("flash" in name or name == "flex_attention"):
             warnings.warn(f"keenvl runs its own flash attention in place of {name!r}.", stacklevel=2)
             return "auto"
-        return _known("attn_implementation", name, ATTENTION_NAMES)
+        if name is not None and name not in ATTENTION_NAMES and (name in ALL_ATTENTION_FUNCTIONS or "/" in name):
+            raise Unsupported(f"keenvl's layers do not call attention functions such as {name!r}.")
+        if name is not None and name not in ATTENTION_NAMES:
+            choices = ", ".join(map(repr, ATTENTION_NAMES))
+            raise ValueError(f'Specified `attn_implementation="{name}"` is not supported: it must be one of {choices}.')
+        return name or "auto"
 
     def _check_and_adjust_experts_implementation(self, name: str | None) -> str:
         backend_named(name)
         return name or "auto"
 
-    def set_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> None:
-        self.config._attn_implementation = self._check_and_adjust_attn_implementation(attn_implementation)
-        self.model.backends.attention = ATTENTION_NAMES[self.config._attn_implementation]
+    def set_attn_implementation(self, attn_implementation: str | dict | None, *args: Any, **kwargs: Any) -> None:
+        """A dict chooses by sub-config. The decoder's choice holds for the towers too, unless theirs is PyTorch."""
+        given = attn_implementation
+        given = given if isinstance(given, dict) else dict.fromkeys(self._configs, given)
+        checked = {name: self._check_and_adjust_attn_implementation(name) for name in set(given.values())}
+        for part, config in self._configs.items():
+            if part in given:
+                config._attn_implementation_internal = checked[given[part]]
+        self.model.backends.attention = ATTENTION_NAMES[self.config.text_config._attn_implementation]
 
     def set_experts_implementation(self, experts_implementation: str | dict[str, str | None] | None) -> None:
         name, backends = experts_implementation, self.model.backends
@@ -122,19 +148,10 @@ class VisionLanguageModel(Splittable):
     def set_input_embeddings(self, value: nn.Embedding) -> None:
         self.model.decoder.embed_tokens = value
 
-    def _features(self, **pixel_arguments: Any) -> BaseModelOutputWithPooling:
-        visuals = self.model.find_visuals(**pixel_arguments)
-        features = self.model.encode_in_chunks(visuals)[0]
-        return BaseModelOutputWithPooling(pooler_output=features.split([visual.tokens for visual in visuals]))
+    def get_image_features(self, *args: Any, **kwargs: Any) -> BaseModelOutputWithPooling:
+        return self.model.get_image_features(*args, **kwargs)
 
-    def get_image_features(self, pixel_values: Tensor, *args: Any, **kwargs: Any) -> BaseModelOutputWithPooling:
-        """`pooler_output` has the embeddings of each picture (for SmolVLM, of each tile)."""
-        described = dict(zip(self.model.pixel_arguments[1:], args, strict=False))
-        return self._features(pixel_values=pixel_values, **described, **kwargs)
-
-    def get_video_features(self, pixel_values_videos: Tensor, video_grid_thw: Tensor) -> BaseModelOutputWithPooling:
-        return self._features(pixel_values_videos=pixel_values_videos, video_grid_thw=video_grid_thw)
-
+    @torch.compiler.disable  # prompts are laid out on the host, and the kernels are fused already
     @can_return_tuple
     def forward(
         self,
@@ -154,9 +171,10 @@ class VisionLanguageModel(Splittable):
         mm_token_type_ids: Tensor | None = None,
         moe_mm_token_type_ids: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
+        mm_encoder_outputs: Any = None,
         prompt: Layout | None = None,
         **kwargs: Any,
-    ) -> MultimodalMoeCausalLMOutputWithPast:
+    ) -> ModelOutput:
         """Takes what transformers' class for the family takes. Token types and positions may be left out.
 
         `prompt` is `generate`'s own argument.
@@ -186,7 +204,9 @@ class VisionLanguageModel(Splittable):
             pixel_attention_mask=pixel_attention_mask,
             mm_token_type_ids=mm_token_type_ids,
             moe_mm_token_type_ids=moe_mm_token_type_ids,
+            mm_encoder_outputs=mm_encoder_outputs,
             prompt=prompt,
+            return_dict=True,
             **kwargs,
         )
         logits = self.lm_head(slice_logits_to_keep(out.last_hidden_state, logits_to_keep))
@@ -203,14 +223,8 @@ class VisionLanguageModel(Splittable):
             aux_loss, weighted = self._router_losses(out, attention_mask)
             if loss is not None:
                 loss = loss + share * weighted.to(loss.device)
-        return MultimodalMoeCausalLMOutputWithPast(
-            loss=loss,
-            aux_loss=aux_loss,
-            logits=logits,
-            cache=out.cache,
-            hidden_states=out.hidden_states,
-            router_logits=out.router_logits,
-        )
+        passed_on = {name: value for name, value in out.items() if name not in ("last_hidden_state", "visual_tokens")}
+        return ModelOutput(loss=loss, aux_loss=aux_loss, logits=logits, **passed_on)
 
     forward.__signature__ = inspect.signature(forward)  # `generate` asks for it five times before its first token
 

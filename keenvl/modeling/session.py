@@ -32,7 +32,7 @@ class Session:
         """None if the passes must go through `forward`: hooks expect its padded rows."""
         if runner.version.is_observed:
             return None
-        runner.warm_up([item.visual for item in layout.placed])
+        runner.warm_up([item.visual for item in layout.placed if item.visual.pixels is not None])
         return cls(runner, layout, starts, prefills)
 
     def can_run(self, ids: Tensor, cache: Cache, logits_to_keep: object) -> bool:

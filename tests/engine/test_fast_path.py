@@ -14,7 +14,6 @@ from transformers.generation.utils import DeferredStopCheck
 import keenvl
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.runnable import Runnable
-from keenvl.modeling.vision.blocks import TowerLinear
 from tests.support.engine import DEVICE, ON_GPU, alone, load_fast, requests_for
 from tests.support.tiny import picture, prompts, turn
 
@@ -110,7 +109,7 @@ class TestSamplingFromNaN:
 def test_hooks_may_return_any_layout(ernie):
     fast, plain = load_fast(ernie), ernie.load()
     for module in fast.modules():
-        if isinstance(module, torch.nn.Linear | TowerLinear | RMSNorm):
+        if isinstance(module, torch.nn.Linear | RMSNorm):
             module.register_forward_hook(lambda module, args, out: out.mT.contiguous().mT)
     for layers in (model.get_decoder().layers for model in (fast, plain)):
         for module in (layers[0].mlp.up_proj, layers[1].mlp.shared_experts):

@@ -3,12 +3,12 @@ import warnings
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModel, LoraConfig, PeftModel, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForImageTextToText
 
 import keenvl
 from tests.modeling.test_checkpoints import tensors_in
-from tests.support.tiny import prompts
+from tests.support.tiny import VIDEO_FAMILIES, prompts
 
 RANDOM = {"r": 3, "lora_alpha": 2, "init_lora_weights": False}
 
@@ -102,26 +102,117 @@ def test_disabling_switching_and_merging(tiny, tmp_path):
     assert_same(AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")(**inputs).logits, both)
 
 
-@pytest.mark.parametrize(("family", "target"), [("smolvlm", "q_proj"), ("qwen3_vl", "linear_fc1"), ("ernie", "qkv")])
-def test_an_adapter_on_transformers_tower_is_refused_by_name(tiny_of, tmp_path, family, target):
-    tiny = tiny_of(family)
-    get_peft_model(copy.deepcopy(tiny.stock), LoraConfig(target_modules=["v_proj", target])).save_pretrained(tmp_path)
-    for load in (
-        lambda model: PeftModel.from_pretrained(model, tmp_path),
-        lambda model: model.load_adapter(str(tmp_path)),
-    ):
-        with pytest.raises(ValueError, match=r"vision_model|visual|Target module .*tower"):
-            load(tiny.load())
+def _through_transformers(model, folder):
+    model.load_adapter(str(folder))
+    return model
 
 
-def test_a_projector_trained_on_transformers_class_is_not_dropped(tiny_of, tmp_path):
-    tiny, ways = tiny_of("lightonocr"), (PeftModel.from_pretrained, lambda model, name: model.load_adapter(name))
-    for saved in ("vision_projection", "patch_merger"):
-        config = LoraConfig(target_modules=".*language_model.*q_proj", modules_to_save=[saved])
-        get_peft_model(copy.deepcopy(tiny.stock), config).save_pretrained(tmp_path / saved)
-        for load in ways:
-            with pytest.raises((ValueError, KeyError), match="vision_projection"):
-                load(tiny.load(), str(tmp_path / saved))
+def _into_a_new_adapter(model, folder):
+    """As `Trainer` resumes."""
+    tuned = get_peft_model(model, LoraConfig.from_pretrained(folder)).eval()
+    tuned.load_adapter(str(folder), "default")
+    return tuned
+
+
+@pytest.mark.filterwarnings("error:.*(missing adapter keys|no modules were excluded)")
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]], ids=str)
+def test_transformers_adapters_load_whole_and_save_again(tiny, tmp_path, targets):
+    inputs = tiny.inputs(*prompts(tiny.family)["pictures"])
+    projectors = {"ernie": "resampler_model", "smolvlm": "connector", "lightonocr": "vision_projection"}
+    saved = None if targets == "all-linear" else [projectors.get(tiny.family, "merger")]
+    config = LoraConfig(target_modules=targets, modules_to_save=saved, alpha_pattern={"v_proj": 5}, **RANDOM)
+    stock = get_peft_model(copy.deepcopy(tiny.stock), config).eval()
+    for weight in trainable(stock).values():
+        weight.data += torch.randn_like(weight) / 50
+    stock.save_pretrained(tmp_path / "stock")
+    expected = stock(**inputs).logits
+
+    for load in (_through_transformers, _into_a_new_adapter, PeftModel.from_pretrained):
+        assert_same((ours := load(tiny.load(), tmp_path / "stock"))(**inputs).logits, expected)
+    assert not trainable(ours)
+    ours.save_pretrained(tmp_path / "ours")
+    assert_same(PeftModel.from_pretrained(copy.deepcopy(tiny.stock), tmp_path / "ours")(**inputs).logits, expected)
+    resumed = PeftModel.from_pretrained(tiny.load(), tmp_path / "stock", is_trainable=True)
+    assert trainable(resumed).keys() == trainable(stock).keys()
+
+
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+@pytest.mark.parametrize("kind", ["shared names", "everywhere"])
+def test_our_adapters_give_the_same_on_transformers_class(tiny, tmp_path, kind):
+    inputs, model = tiny.inputs(*prompts(tiny.family)["pictures"]), tiny.load()
+    config = LoraConfig(target_modules=["q_proj", "v_proj"], exclude_modules=["0.self_attn.v_proj"], **RANDOM)
+    if kind == "everywhere":
+        config = keenvl.lora_config(model, vision=True, projector=True, **RANDOM)
+    tuned = get_peft_model(model, config).eval()
+    tuned.save_pretrained(tmp_path)
+    assert "keenvl" not in (tmp_path / "adapter_config.json").read_text().replace(str(tiny.folder), "")
+    expected = tuned(**inputs).logits
+    assert_same(PeftModel.from_pretrained(copy.deepcopy(tiny.stock), tmp_path)(**inputs).logits, expected)
+    for options in ({}, {"import_allowlist": ["keenvl"]}):
+        found = AutoPeftModel.from_pretrained(str(tmp_path), **options)
+        assert type(found.get_base_model()) is type(model)
+        assert_same(found(**inputs).logits, expected)
+
+
+def test_a_name_that_only_the_tower_has_adapts_it(tiny):
+    name = {"smolvlm": "out_proj", "lightonocr": "attention.q_proj"}.get(tiny.family, "qkv")
+    tuned = get_peft_model(tiny.load(), LoraConfig(target_modules=["q_proj", name], lora_dropout=0.1, use_dora=True))
+    in_tower = [it for it in trainable(tuned) if tiny.model.model.decoder_name not in it]
+    assert in_tower and all(f".{name}." in it for it in in_tower)
+    tuned(**tiny.inputs(*prompts(tiny.family)["pictures"])).logits.sum().backward()
+    assert all(trainable(tuned)[it].grad.any() for it in in_tower if "lora_B" in it)
+
+
+def test_a_second_adapter_on_the_tower_leaves_the_first_active(tiny_of, tmp_path):
+    tiny = tiny_of("smolvlm")
+    inputs, config = tiny.inputs(*prompts("smolvlm")["pictures"]), LoraConfig(target_modules=["q_proj"], **RANDOM)
+    stock = get_peft_model(copy.deepcopy(tiny.stock), copy.deepcopy(config)).eval()
+    stock.save_pretrained(tmp_path)
+    tuned = get_peft_model(tiny.load(), config).eval()
+    first, before = tuned(**inputs).logits, trainable(tuned).keys()
+    tuned.load_adapter(str(tmp_path), "second")
+    assert_same(tuned(**inputs).logits, first)
+    assert trainable(tuned).keys() == before
+    tuned.set_adapter("second")
+    assert_same(tuned(**inputs).logits, stock(**inputs).logits)
+
+
+def test_weights_that_fit_nowhere_are_refused_by_name(ernie, tmp_path):
+    get_peft_model(copy.deepcopy(ernie.stock), LoraConfig(target_modules=["v_proj", "qkv"])).save_pretrained(tmp_path)
+    LoraConfig(target_modules=["v_proj"]).save_pretrained(tmp_path)
+    for load in (PeftModel.from_pretrained, _through_transformers):
+        with pytest.raises(ValueError, match=r"vision_tower\.blocks\.0\.attn\.qkv"):
+            load(ernie.load(), tmp_path)
+
+
+@pytest.mark.parametrize("kind", [PromptTuningConfig, PrefixTuningConfig])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_prompt_and_prefix_tuning(tiny, tmp_path, kind, beams):
+    """transformers' own classes with positions in three dimensions take pictures under neither."""
+    name = "text" if tiny.family in VIDEO_FAMILIES else "pictures"
+    inputs = tiny.inputs(*prompts(tiny.family)[name])
+    plain = {key: value for key, value in inputs.items() if "token_type" not in key}
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    stock = get_peft_model(copy.deepcopy(tiny.stock), config).eval()
+    stock.base_model.model.rope_deltas = None  # of another test's last call
+    stock.save_pretrained(tmp_path)
+    ours = get_peft_model(tiny.load(), copy.deepcopy(config)).eval()
+    ours.load_adapter(str(tmp_path), "default", is_trainable=True)
+
+    pictures = tiny.inputs(*prompts(tiny.family)["pictures"])
+    out = ours.generate(**pictures, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+    assert_same(out.logits[0][0], ours(**pictures).logits[0, -1])
+
+    losses = [model(**given, labels=inputs["input_ids"]).loss for model, given in ((ours, inputs), (stock, plain))]
+    assert_same(*losses)
+    assert_same(
+        *(
+            torch.autograd.grad(loss, list(trainable(it).values()))
+            for loss, it in zip(losses, (ours, stock), strict=True)
+        )
+    )
+    options = {"max_new_tokens": 4, "num_beams": beams}
+    assert ours.generate(**inputs, **options).tolist() == stock.generate(**plain, **options).tolist()
 
 
 def test_load_adapter_takes_dora_and_saved_modules(ernie, tmp_path):

@@ -36,14 +36,16 @@ def rename(name: str, rules: Mapping[str, str]) -> str:
     return name
 
 
-def store(name: str, tensor: Tensor) -> list[Stored]:
-    """`name` may hold alternatives, as in `attn.{q,k,v}_proj.weight`: each takes an equal share of axis 0."""
+def alternatives(name: str) -> list[str]:
+    """The names that one such as `attn.{q,k,v}_proj.weight` stands for."""
     match = re.fullmatch(r"(.*)\{(.*)\}(.*)", name)
-    if match is None:
-        return [Stored(name, tensor)]
-    options = match[2].split(",")
-    shares = tensor.chunk(len(options))
-    return [Stored(match[1] + option + match[3], share) for option, share in zip(options, shares, strict=True)]
+    return [name] if match is None else [match[1] + option + match[3] for option in match[2].split(",")]
+
+
+def store(name: str, tensor: Tensor) -> list[Stored]:
+    """Each of the name's `alternatives` takes an equal share of axis 0."""
+    names = alternatives(name)
+    return list(map(Stored, names, tensor.chunk(len(names)) if len(names) > 1 else [tensor]))
 
 
 def without_prefix(layout: Layout, prefix: str) -> Layout:

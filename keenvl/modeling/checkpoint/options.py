@@ -33,13 +33,17 @@ def settle_dtype(options: dict[str, Any]) -> None:
             options["dtype"] = torch.float32
 
 
+def config_of(model_class: Any, source: Any, options: dict[str, Any]) -> Any:
+    if isinstance(config := options.get("config"), PreTrainedConfig):
+        return config
+    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
+    return model_class.config_class.from_pretrained(config or source, **hub)
+
+
 def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
     from accelerate.utils import get_max_memory  # a bundle runs without accelerate until it is given a device_map
 
-    config = options.get("config")
-    if not isinstance(config, PreTrainedConfig):
-        hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
-        config = model_class.config_class.from_pretrained(config or source, **hub)
+    config = config_of(model_class, source, options)
     stored = dict(getattr(config, "quantization_config", None) or {})
     packing = PackingConfig(**stored) if stored.get("quant_method") == METHOD else options.get("quantization_config")
     dtypes = options.get("dtype"), options.get("torch_dtype"), config.dtype, config.text_config.dtype, torch.bfloat16

@@ -15,15 +15,19 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.accelerate import expand_device_map, load_offloaded_parameter
 
 from keenvl.bundling import add_code
+from keenvl.configuration.description import Unsupported
 from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.adapters import refuse_unplaced
-from keenvl.modeling.checkpoint.layout import Layout, store, without_prefix
-from keenvl.modeling.checkpoint.options import settle_options
+from keenvl.modeling.checkpoint.fallback import stock_class_for
+from keenvl.modeling.checkpoint.former_names import with_current_names
+from keenvl.modeling.checkpoint.layout import Layout, Stored, without_prefix
+from keenvl.modeling.checkpoint.options import config_of, settle_options
 from keenvl.modeling.checkpoint.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
-from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, make_room_for_packed, packings_of
+from keenvl.modeling.checkpoint.quantizer import PackingConfig, make_room_for_packed, packings_of
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
 from keenvl.modeling.checkpoint.writing import stored_tensors, write_config, write_shards
 from keenvl.modeling.parallel.shards import shaped_as_whole, shard_of
+from keenvl.modeling.tower_adapters import adapt_towers_for
 from keenvl.saving import Replacement, replacing
 
 _placement: ContextVar[Placement | None] = ContextVar("placement", default=None)
@@ -32,7 +36,7 @@ _placement: ContextVar[Placement | None] = ContextVar("placement", default=None)
 class StoredAsPublished(PreTrainedModel):
     # The names of the methods that are this family's layouts: the published one first, and last the one in which
     # transformers' class holds the parameters, which is what `save_original_format=False` writes.
-    layout_names: ClassVar[tuple[str, ...]] = ("published_layout",)
+    layout_names: ClassVar[tuple[str, ...]] = ("transformers_layout",)
     _layout_read = 0
     _tied_copies_read: frozenset[str] = frozenset()
 
@@ -40,32 +44,51 @@ class StoredAsPublished(PreTrainedModel):
     def layouts(self) -> list[Layout]:
         return [getattr(self, name) for name in self.layout_names]
 
+    def transformers_layout(self, name: str, tensor: Tensor) -> list[Stored]:
+        """Which is how we hold them too."""
+        return [Stored(name, tensor)]
+
     def _layouts_to_read(self, is_packed: bool) -> dict[Layout, int]:
         """Every layout that a checkpoint may be in, with the index of the one in which the model then saves."""
-        # What is dequantised from a quantised checkpoint is saved as published, and so is our own `state_dict()`.
+        # What is dequantised from a quantised checkpoint is saved as published.
         whole = {self.layouts[-1]: 0} if is_packed else {layout: index for index, layout in enumerate(self.layouts)}
-        whole[store] = 0
         return whole | {without_prefix(layout, f"{self.base_model_prefix}."): index for layout, index in whole.items()}
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
         """As transformers' method, but a tensor that is missing or does not fit is an error.
 
+        What keenvl does not implement gives transformers' class, with a warning that says why.
+
         Without a `dtype`, a CPU that lacks bf16 instructions gets float32, which is several times faster there.
         A `BitsAndBytesConfig` quantises the experts too. With `device_map="auto"`, experts that do not fit on the
         GPUs are offloaded one by one.
         """
-        placement = settle_options(cls, pretrained_model_name_or_path, kwargs)
-        token = _placement.set(placement)
+        source, options = pretrained_model_name_or_path, dict(kwargs)
         try:
-            return super().from_pretrained(pretrained_model_name_or_path, *model_args, **kwargs)
-        finally:
-            _placement.reset(token)
+            token = _placement.set(settle_options(cls, source, options))
+            try:
+                return super().from_pretrained(source, *model_args, **options)
+            finally:
+                _placement.reset(token)
+        except Unsupported as reason:
+            stock, config = stock_class_for(cls, config_of(cls, source, kwargs), reason)
+        return stock.from_pretrained(source, *model_args, **kwargs | {"config": config})
+
+    @classmethod
+    def _from_config(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
+        """What the Auto classes' `from_config` calls."""
+        untouched = copy.deepcopy(config)
+        try:
+            return super()._from_config(config, **kwargs)
+        except Unsupported as reason:
+            stock, config = stock_class_for(cls, untouched, reason)
+        return stock._from_config(config, **kwargs)
 
     @classmethod
     def footprint(cls, config: Any, dtype: torch.dtype, packing: PackingConfig | None) -> Footprint:
         with torch.device("meta"):
-            model = cls._from_config(copy.deepcopy(config), dtype=dtype)
+            model = super()._from_config(copy.deepcopy(config), dtype=dtype)
         if packing is not None:
             model.make_room_for_packed(packing)
         return Footprint.of(model)
@@ -83,27 +106,25 @@ class StoredAsPublished(PreTrainedModel):
     ) -> Any:
         """Hand transformers' loader the parameters under our names, each assembled when it is asked for."""
         load = PreTrainedModel._load_pretrained_model
+        tensors = state_dict or open_tensors(checkpoint_files or (), load_config.weights_only)
+        tensors = with_current_names(model.model, tensors)
         if expected_keys is not None:  # an adapter
+            if adapt_towers_for(model, model._adapter_being_loaded, tensors):
+                expected_keys = [name for name, _ in model.named_parameters() if model._adapter_being_loaded in name]
             # transformers' own renamings miss DoRA's magnitudes.
             magnitudes = WeightRenaming(r"(lora_magnitude_vector\.[^.]+)$", r"\1.weight")
             load_config = dataclasses.replace(load_config, weight_mapping=[*load_config.weight_mapping, magnitudes])
-            report, index = load(model, state_dict, checkpoint_files, load_config, expected_keys)
+            report, index = load(model, tensors, None, load_config, expected_keys)
             refuse_unplaced(report.unexpected_keys)
             return report, index
 
         quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), model.all_tied_weights_keys
-        if quantizer is not None and quantizer.quantization_config.quant_method != METHOD:
-            raise ValueError(
-                f"This checkpoint was quantised with {type(quantizer).__name__}. Load the 16-bit one with a "
-                "BitsAndBytesConfig, or call keenvl.unregister() to use transformers' own classes."
-            )
         is_stored_packed = quantizer is not None and quantizer.pre_quantized
         to_pack = {} if is_stored_packed else packings_of(model)
         as_stored = {name: shaped_as_whole(weight) for name, weight in parameters.items()} | {
             name: torch.empty(Packed(parameters[name], packing).shape, dtype=packing.dtype, device="meta")
             for name, packing in to_pack.items()
         }
-        tensors = state_dict or open_tensors(checkpoint_files or (), load_config.weights_only)
         layouts = model._layouts_to_read(is_stored_packed)
         fit = best_fit(list(layouts), as_stored, tied, tensors)
         fit.raise_for_faults(load_config.pretrained_model_name_or_path, load_config.ignore_mismatched_sizes)
@@ -134,9 +155,16 @@ class StoredAsPublished(PreTrainedModel):
             offload_experts(model, placement.slots, torch.device("cuda", placement.gpu))
         return result
 
+    def load_adapter(
+        self, peft_model_id: str | None = None, adapter_name: str | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """See `transformers.PreTrainedModel.load_adapter`."""
+        self._adapter_being_loaded = adapter_name or "default"  # which its loader is not told
+        return super().load_adapter(peft_model_id, adapter_name, *args, **kwargs)
+
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Also takes what `save_pretrained` wrote, whole or a shard at a time, as `Trainer` passes it to resume."""
-        parameters, given = self.state_dict(), dict(state_dict)
+        parameters, given = self.state_dict(), with_current_names(self.model, state_dict)
         if not assign and given.keys() - parameters.keys():
             read = set()
             for name, parameter in parameters.items():

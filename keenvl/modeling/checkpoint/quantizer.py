@@ -11,6 +11,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from keenvl.configuration.description import Unsupported
 from keenvl.kernels.packing import KINDS, Packing
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.layers.weights import PackedLinear, hold_packed, unpack_in_place
@@ -43,12 +44,9 @@ def packing_config(given: Any) -> PackingConfig:
     if isinstance(given, dict) and given.get("quant_method", "bitsandbytes") == "bitsandbytes":
         given = BitsAndBytesConfig.from_dict(given)
     if not isinstance(given, BitsAndBytesConfig) or not (given.load_in_4bit or given.load_in_8bit):
-        raise ValueError(
-            "keenvl quantises with a BitsAndBytesConfig that sets load_in_4bit or load_in_8bit. "
-            "For another method, call keenvl.unregister() to use transformers' own classes."
-        )
+        raise Unsupported("keenvl quantises only with a BitsAndBytesConfig that sets load_in_4bit or load_in_8bit.")
     if given.llm_int8_has_fp16_weight:
-        raise ValueError("llm_int8_has_fp16_weight keeps weights in 16 bits: leave it out, or do not quantise.")
+        raise Unsupported("keenvl has no llm_int8_has_fp16_weight.")
     skipped = given.llm_int8_skip_modules or ()
     if given.load_in_8bit:
         return PackingConfig("int8", skip_modules=skipped)

@@ -11,27 +11,26 @@ from transformers import PreTrainedConfig
 from keenvl.configuration.description import require
 from keenvl.configuration.ernie import GROUP_NAMES, Ernie4_5_VLMoeConfig
 from keenvl.kernels.ops import Ops
-from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.families.ernie_compat import BaiduScripts
-from keenvl.modeling.families.grids import GRID_ARGUMENTS, split_by_grid
+from keenvl.modeling.families.grids import GridBackbone, GridModel
 from keenvl.modeling.inputs.prompt import IMAGE, TEXT, VIDEO, Visual, pixels_of
-from keenvl.modeling.model import VisionLanguageModel
 from keenvl.modeling.vision.ernie import ErnieTower, Resampler
+from keenvl.modeling.vision.tower import Grid, TowerOutput
 
-_TO_TRANSFORMERS = {r"\.patch_embed\.": ".patch_embed.proj."}
-_TO_PUBLISHED = _TO_TRANSFORMERS | {
+_TO_PUBLISHED = {
     r"^model\.language_model\.": "model.",
     r"^model\.vision_tower\.": "vision_model.",
     r"_linear\.fc1\.": "_linear.0.",
     r"_linear\.fc2\.": "_linear.2.",
     r"_linear\.ln\.": "_linear.3.",
 }
+_FORMER_NAMES = {"patch_embed.weight": "patch_embed.proj.weight"}
 _IN_EXPERT_GROUP = re.compile(rf"(.*\.mlp)\.({'|'.join(GROUP_NAMES)})\.(.*)")
 
 
-class ErnieBackbone(Backbone):
-    pixel_arguments = GRID_ARGUMENTS
+class ErnieBackbone(GridBackbone):
+    former_names = _FORMER_NAMES
     frames_per_token = 2
 
     def build_towers(self, config: PreTrainedConfig) -> None:
@@ -39,23 +38,20 @@ class ErnieBackbone(Backbone):
         self.vision_tower = ErnieTower(config.vision_config)
         self.resampler_model = Resampler(config.vision_config, config.text_config)
 
-    def find_visuals(self, **given: Any) -> list[Visual]:
-        merge, visuals = self.vision_tower.merge, []
-        for kind, (pixels_name, grid_name) in ((IMAGE, GRID_ARGUMENTS[:2]), (VIDEO, GRID_ARGUMENTS[2:])):
-            for pixels, grid in split_by_grid(given.get(pixels_name), given.get(grid_name), grid_name, merge):
-                frames, rows, columns = grid
-                if frames > 1 and frames % 2:
-                    raise ValueError(f"Frames are merged in pairs, and {grid_name} has a video of {frames}.")
-                visuals.append(Visual(kind, pixels, grid, ((max(1, frames // 2), rows // merge, columns // merge),)))
-        return visuals
+    def blocks_of(self, frames: int, rows: int, columns: int) -> tuple[Grid, ...]:
+        if frames > 1 and frames % 2:
+            raise ValueError(f"Frames are merged in pairs, and video_grid_thw has a video of {frames}.")
+        return ((max(1, frames // 2), rows, columns),)
 
     def blank_visual(self) -> Visual:
-        vision, merge = self.config.vision_config, self.vision_tower.merge
+        vision, merge = self.config.vision_config, self.config.vision_config.spatial_merge_size
         return Visual.blank(merge, merge**2, vision.in_channels * vision.patch_size**2)
 
-    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
+    def encode(self, visuals: list[Visual], ops: Ops, **outputs: Any) -> TowerOutput:
         grids = [visual.grid for visual in visuals]
-        return self.resampler_model(self.vision_tower(torch.cat(pixels_of(visuals)), grids, ops), grids, ops)[None]
+        out = self.vision_tower(torch.cat(pixels_of(visuals)), grids, ops=ops, **outputs)
+        out.pooler_output = self.resampler_model(out.last_hidden_state, grids, ops)
+        return out
 
     def token_kinds(self, ids: np.ndarray) -> np.ndarray:
         # Baidu fills videos with the image placeholder, and transformers with one of its own.
@@ -70,10 +66,10 @@ class ErnieBackbone(Backbone):
         return (kinds != TEXT) | np.isin(ids, [getattr(self.config, name) for name in names])
 
 
-class Ernie4_5_VLMoeForConditionalGeneration(BaiduScripts, VisionLanguageModel):
+class Ernie4_5_VLMoeForConditionalGeneration(BaiduScripts, GridModel):
     config_class = Ernie4_5_VLMoeConfig
     backbone_class = ErnieBackbone
-    input_modalities = ("image", "video", "text")
+    _keep_in_fp32_modules_strict = ("gate.weight", "e_score_correction_bias")
     layout_names = ("published_layout", "resaved_layout", "transformers_layout")
 
     def published_layout(self, name: str, tensor: Tensor) -> list[Stored]:
@@ -95,6 +91,3 @@ class Ernie4_5_VLMoeForConditionalGeneration(BaiduScripts, VisionLanguageModel):
         """What transformers' `save_pretrained` writes: the published layout, with the tower under `model`."""
         prefix = "model." if name.startswith("model.vision_tower.") else ""
         return [stored._replace(name=prefix + stored.name) for stored in self.published_layout(name, tensor)]
-
-    def transformers_layout(self, name: str, tensor: Tensor) -> list[Stored]:
-        return store(rename(name, _TO_TRANSFORMERS), tensor)

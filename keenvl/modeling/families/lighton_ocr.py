@@ -4,28 +4,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedConfig
 
 from keenvl.configuration.lighton_ocr import LightOnOcrConfig
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import Backbone
-from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.modeling.vision.pixtral import PixtralTower, Projector
+from keenvl.modeling.vision.tower import TowerOutput
 
-_TO_PUBLISHED = {
-    r"\.patch_embed\.": ".patch_conv.",
-    r"\.vision_projection\.merger\.": ".vision_projection.patch_merger.merging_layer.",
-    r"\.vision_projection\.mlp\.fc": ".vision_projection.linear_",
-    r"\.blocks\.": ".transformer.layers.",
-    r"\.norm1\.": ".attention_norm.",
-    r"\.norm2\.": ".ffn_norm.",
-    r"\.attn\.qkv\.": ".attention.{q,k,v}_proj.",
-    r"\.attn\.proj\.": ".attention.o_proj.",
-    r"\.mlp\.fc1\.": ".feed_forward.{gate,up}_proj.",
-    r"\.mlp\.fc2\.": ".feed_forward.down_proj.",
+_FORMER_NAMES = {
+    "patch_embed": "patch_conv",
+    "merger": "patch_merger.merging_layer",
+    "vision_projection.mlp.fc1": "vision_projection.linear_1",
+    "vision_projection.mlp.fc2": "vision_projection.linear_2",
+    "blocks": "transformer.layers",
+    "norm1": "attention_norm",
+    "norm2": "ffn_norm",
+    "attn.qkv": "attention.{q,k,v}_proj",
+    "attn.proj": "attention.o_proj",
+    "mlp.fc1": "feed_forward.{gate,up}_proj",
+    "mlp.fc2": "feed_forward.down_proj",
 }
 # `<|vision_end|>` in the published vocabulary. The config does not name it, since the model never saw it.
 _PIXTRAL_END_TOKEN_ID = 151653
@@ -33,6 +33,8 @@ _PIXTRAL_END_TOKEN_ID = 151653
 
 class LightOnOcrBackbone(Backbone):
     pixel_arguments = ("pixel_values", "image_sizes")
+    former_names = _FORMER_NAMES
+    patch_axis = 1
     placeholder_advice = (
         "Load the processor with keenvl.AutoProcessor: PixtralProcessor, which the checkpoint names, "
         "adds row-break and end tokens that LightOnOCR does not use."
@@ -46,7 +48,7 @@ class LightOnOcrBackbone(Backbone):
         pixels, sizes = given.get("pixel_values"), given.get("image_sizes")
         if pixels is None or sizes is None or len(pixels) != len(sizes):
             raise ValueError("pixel_values and image_sizes must come together, with one entry for each picture.")
-        patch, merge, visuals = self.vision_encoder.patch, self.vision_projection.merge, []
+        patch, merge, visuals = self.config.vision_config.patch_size, self.config.spatial_merge_size, []
         for picture, (height, width) in zip(pixels, torch.as_tensor(sizes).tolist(), strict=True):
             rows, columns = height // patch, width // patch
             if min(rows, columns) < merge or height > picture.shape[1] or width > picture.shape[2]:
@@ -59,9 +61,11 @@ class LightOnOcrBackbone(Backbone):
         vision, merge = self.config.vision_config, self.config.spatial_merge_size
         return Visual.blank(merge, vision.num_channels, merge * vision.patch_size, merge * vision.patch_size)
 
-    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
-        grids = [visual.grid for visual in visuals]
-        return self.vision_projection(self.vision_encoder(pixels_of(visuals), grids, ops), grids, ops)[None]
+    def encode(self, visuals: list[Visual], ops: Ops, **outputs: Any) -> TowerOutput:
+        pictures = pixels_of(visuals)
+        out = self.vision_encoder(pictures, ops=ops, **outputs)
+        out.pooler_output = self.vision_projection(out.last_hidden_state[0], [it.shape[1:] for it in pictures], ops)
+        return out
 
     def token_kinds(self, ids: np.ndarray) -> np.ndarray:
         # A picture one token high has no row break to give PixtralProcessor away.
@@ -73,9 +77,3 @@ class LightOnOcrBackbone(Backbone):
 class LightOnOcrForConditionalGeneration(VisionLanguageModel):
     config_class = LightOnOcrConfig
     backbone_class = LightOnOcrBackbone
-
-    def published_layout(self, name: str, tensor: Tensor) -> list[Stored]:
-        if name.endswith(".patch_embed.weight"):
-            patch = self.config.vision_config.patch_size
-            tensor = tensor.unflatten(1, (-1, patch, patch))
-        return store(rename(name, _TO_PUBLISHED), tensor)

@@ -1,6 +1,6 @@
 """Qwen3-VL, dense and mixture-of-experts."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,53 +9,44 @@ from transformers import PreTrainedConfig
 
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
 from keenvl.kernels.ops import Ops
-from keenvl.modeling.backbone import Backbone
-from keenvl.modeling.checkpoint.layout import Stored, rename, store
-from keenvl.modeling.families.grids import GRID_ARGUMENTS, split_by_grid
-from keenvl.modeling.inputs.prompt import IMAGE, VIDEO, Visual, pixels_of
-from keenvl.modeling.model import VisionLanguageModel
+from keenvl.modeling.checkpoint.layout import Stored, store
+from keenvl.modeling.families.grids import GridBackbone, GridModel
+from keenvl.modeling.inputs.prompt import VIDEO, Visual, pixels_of
 from keenvl.modeling.vision.qwen3_vl import QwenTower
+from keenvl.modeling.vision.tower import Grid, TowerOutput
 
-_TO_PUBLISHED = {r"\.patch_embed\.": ".patch_embed.proj.", r"\.fc([12])\.": r".linear_fc\1."}
+_FORMER_NAMES = {
+    "patch_embed.weight": "patch_embed.proj.weight",
+    "patch_embed.bias": "patch_embed.proj.bias",
+    "fc1": "linear_fc1",
+    "fc2": "linear_fc2",
+}
 
 
-class QwenBackbone(Backbone):
-    pixel_arguments = GRID_ARGUMENTS
+class QwenBackbone(GridBackbone):
+    former_names = _FORMER_NAMES
 
     def build_towers(self, config: PreTrainedConfig) -> None:
         self.visual = QwenTower(config.vision_config)
 
-    def find_visuals(self, **given: Any) -> list[Visual]:
-        # Each of a video's frames is a block of its own, with a timestamp in text before it.
-        merge = self.visual.merge
-        return [
-            Visual(kind, pixels, grid, ((1, grid[1] // merge, grid[2] // merge),) * grid[0])
-            for kind, (pixels_name, grid_name) in ((IMAGE, GRID_ARGUMENTS[:2]), (VIDEO, GRID_ARGUMENTS[2:]))
-            for pixels, grid in split_by_grid(given.get(pixels_name), given.get(grid_name), grid_name, merge)
-        ]
+    def blocks_of(self, frames: int, rows: int, columns: int) -> tuple[Grid, ...]:
+        """Each of a video's frames is a block of its own, with a timestamp in text before it."""
+        return ((1, rows, columns),) * frames
 
     def blank_visual(self) -> Visual:
-        vision, merge = self.config.vision_config, self.visual.merge
+        vision, merge = self.config.vision_config, self.config.vision_config.spatial_merge_size
         return Visual.blank(merge, merge**2, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
 
-    def encode(self, visuals: list[Visual], ops: Ops) -> Tensor:
-        return self.visual(torch.cat(pixels_of(visuals)), [visual.grid for visual in visuals], ops)
+    def encode(self, visuals: list[Visual], ops: Ops, **outputs: Any) -> TowerOutput:
+        return self.visual(torch.cat(pixels_of(visuals)), [visual.grid for visual in visuals], ops=ops, **outputs)
 
     def token_kinds(self, ids: np.ndarray) -> np.ndarray:
         return np.where(ids == self.config.video_token_id, VIDEO, super().token_kinds(ids))
 
 
-class Qwen3VLForConditionalGeneration(VisionLanguageModel):
+class Qwen3VLForConditionalGeneration(GridModel):
     config_class: type[PreTrainedConfig] = Qwen3VLConfig
     backbone_class = QwenBackbone
-    input_modalities = ("image", "video", "text")
-    layout_names: ClassVar[tuple[str, ...]] = ("transformers_layout",)
-
-    def transformers_layout(self, name: str, tensor: Tensor) -> list[Stored]:
-        if name.endswith(".patch_embed.weight"):
-            vision = self.config.vision_config
-            tensor = tensor.unflatten(1, (vision.in_channels, -1, vision.patch_size, vision.patch_size))
-        return store(rename(name, _TO_PUBLISHED), tensor)
 
 
 class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
@@ -65,4 +56,4 @@ class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
 
     def published_layout(self, name: str, tensor: Tensor) -> list[Stored]:
         """Experts are stored with the input axis first."""
-        return self.transformers_layout(name, tensor.mT if ".experts." in name else tensor)
+        return store(name, tensor.mT if ".experts." in name else tensor)

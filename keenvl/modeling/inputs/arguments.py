@@ -12,12 +12,12 @@ _INERT_ARGUMENTS = {
     "return_dict", "num_items_in_batch", "shift_labels", "cache_position", "tokenizer",
     "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
 }  # fmt: skip
+OUTPUT_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 def refuse_unread(arguments: dict[str, Any]) -> None:
-    if arguments.pop("output_attentions", None):
-        raise ValueError("output_attentions is not supported: the attention kernels never hold the weights.")
-    if unread := sorted(name for name in arguments.keys() - _INERT_ARGUMENTS if arguments[name] is not None):
+    unknown = arguments.keys() - _INERT_ARGUMENTS - set(OUTPUT_FLAGS)
+    if unread := sorted(name for name in unknown if arguments[name] is not None):
         raise TypeError(f"The model does not take {', '.join(unread)}.")
 
 
@@ -25,6 +25,13 @@ def require_packing_positions(arguments: dict[str, Any], position_ids: Tensor | 
     """Collators describe packed documents twice, and `position_ids` is the description that is read."""
     if position_ids is None and any(arguments.get(name) is not None for name in ("cu_seq_lens_q", "seq_idx")):
         raise ValueError("Packed documents need position_ids that start again at each. cu_seq_lens is not enough.")
+
+
+def one_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    tokens = input_ids if inputs_embeds is None else inputs_embeds
+    if tokens is None or (input_ids is not None and inputs_embeds is not None):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    return tokens
 
 
 def read_ids(input_ids: Tensor, vocabulary: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 All of this is worked out once, on the host, so that no layer has to ask the device.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from keenvl.engine.tokens import PADDING, TOKEN, digest_of, picture_words, text_tokens
 from keenvl.kernels.operands import upload_meanwhile
-from keenvl.modeling.vision.blocks import Grid
+from keenvl.modeling.vision.tower import Grid
 
 TEXT, IMAGE, VIDEO = range(3)  # the values of `mm_token_type_ids`
 KIND_NAMES = {IMAGE: "image", VIDEO: "video"}
@@ -25,9 +25,11 @@ class Visual:
     """A picture, a tile or a video."""
 
     kind: int
-    pixels: Tensor | None  # None when `inputs_embeds` already holds its features
+    pixels: Tensor | None  # None when it comes as `features`, or `inputs_embeds` holds those
     grid: Grid  # of patches
     blocks: tuple[Grid, ...]  # of tokens; each block is one unbroken run of placeholders
+    features: Tensor | None = None  # [levels, tokens, H], from `mm_encoder_outputs`
+    row: int = 0  # of the pixel values, where those have rows of tiles
 
     @classmethod
     def blank(cls, merge: int, *shape: int) -> "Visual":
@@ -38,6 +40,10 @@ class Visual:
     def tokens(self) -> int:
         return sum(map(prod, self.blocks))
 
+    @property
+    def has_content(self) -> bool:
+        return self.pixels is not None or self.features is not None
+
     def on(self, device: torch.device) -> "Visual":
         if self.pixels is None:
             return self
@@ -46,12 +52,42 @@ class Visual:
         return replace(self, pixels=self.pixels.to(device))
 
     def digest(self) -> bytes:
-        assert self.pixels is not None
-        return digest_of(self.pixels, self.kind, self.grid)
+        content = self.features if self.pixels is None else self.pixels
+        assert content is not None
+        return digest_of(content, self.kind, self.grid)
 
 
 def pixels_of(visuals: Sequence[Visual]) -> list[Tensor]:
     return [visual.pixels for visual in visuals if visual.pixels is not None]
+
+
+def levels_of(encoded: Any) -> Tensor:
+    """A tower's output as [levels, tokens, H], whether or not its features are divided by picture."""
+    if isinstance(encoded, Tensor):
+        return encoded.flatten(0, -2)[None]
+    levels = encoded["pooler_output"], *(encoded.get("deepstack_features") or ())
+    first, *others = (it.flatten(0, -2) if isinstance(it, Tensor) else torch.cat(list(it)) for it in levels)
+    return torch.stack([first, *(level.to(first.device) for level in others)]) if others else first[None]
+
+
+def with_features(visuals: Sequence[Visual], encoded: Mapping[str, Any], kinds: np.ndarray) -> list[Visual]:
+    """Give the visuals their share of `mm_encoder_outputs`. Without grids, each run of placeholders is a visual."""
+    result = []
+    for kind, name in KIND_NAMES.items():
+        own = [visual for visual in visuals if visual.kind == kind]
+        if encoded.get(name) is None:
+            result += own
+            continue
+        if not own:
+            edges = np.flatnonzero(np.diff(np.pad(kinds == kind, ((0, 0), (1, 1))).ravel()))
+            own = [Visual(kind, None, (1, 1, length), ((1, 1, length),)) for length in np.diff(edges)[::2].tolist()]
+        levels, counts = levels_of(encoded[name]), [visual.tokens for visual in own]
+        if levels.shape[1] != sum(counts):
+            raise ValueError(
+                f"mm_encoder_outputs has {levels.shape[1]} {name} features, and the prompt has room for {sum(counts)}."
+            )
+        result += [replace(it, features=part) for it, part in zip(own, levels.split(counts, dim=1), strict=True)]
+    return result
 
 
 def in_chunks(visuals: Sequence[Visual], budget: int, frames_per_token: int) -> list[list[Visual]]:
@@ -95,6 +131,7 @@ class Layout:
     features: Tensor | None = None  # [levels, tokens, H]
     encode_from: int | None = None  # until the tower has run: the column at which the cache ends
     weights: Hashable = None  # the model's version, if the cache outlives the call
+    media: Mapping[str, Any] = field(default_factory=dict, repr=False)  # `generate`'s arguments, for an assistant
     session: Any = field(default=None, repr=False)  # `generate`'s, if its passes can take the runner
 
     def __post_init__(self) -> None:
@@ -111,14 +148,22 @@ class Layout:
             self.tokens["picture"][item.row, item.columns] = picture_words(digest, len(item.columns))
         return digests
 
+    def number_features(self, from_column: int) -> list[Visual]:
+        """The visuals that reach `from_column`, whose features, end to end, `feature` now counts."""
+        needed = [item for item in self.placed if self.first_column + item.columns[-1] >= from_column]
+        offset, self.encode_from = 0, None
+        for item in needed:
+            self.feature[item.row, item.columns] = offset + np.arange(len(item.columns))
+            offset += len(item.columns)
+        return [item.visual for item in needed]
+
     def window(self, column: int, rows: int, length: int, input_ids: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
         """`tokens` and `feature` for `length` columns from `column` on. Those past the prompt's end were generated."""
         start, copies = column - self.first_column, rows // len(self.tokens)  # beams repeat the rows
         tokens, feature = (it[:, start : start + length].repeat(copies, axis=0) for it in (self.tokens, self.feature))
         if not (count := length - tokens.shape[1]):
             return tokens, feature
-        if input_ids is None:
-            raise ValueError("Embeddings were added to the prompt during generate: prompt tuning is not supported.")
+        assert input_ids is not None
         first = self.tokens["next_position"][:, -1:].repeat(copies, axis=0) + max(0, column - self.end_column)
         generated = text_tokens(input_ids[:, -count:].cpu().numpy(), first + np.arange(count))
         return np.concatenate([tokens, generated], axis=1), np.pad(feature, ((0, 0), (0, count)), constant_values=-1)

@@ -57,7 +57,7 @@ class Splittable(Generating, StoredAsPublished):
         check_options(kwargs)
         loaded = super().from_pretrained(pretrained_model_name_or_path, *model_args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if model.model.peers is not None:
+        if isinstance(model, cls) and model.model.peers is not None:
             model.requires_grad_(False)
         return loaded
 
@@ -106,7 +106,7 @@ class Splittable(Generating, StoredAsPublished):
     # Refusals
 
     add_adapter = _only_when_whole(Generating.add_adapter, NO_ADAPTERS)
-    load_adapter = _only_when_whole(Generating.load_adapter, NO_ADAPTERS)
+    load_adapter = _only_when_whole(StoredAsPublished.load_adapter, NO_ADAPTERS)
     load_state_dict = _only_when_whole(StoredAsPublished.load_state_dict, NO_NEW_WEIGHTS)
     resize_token_embeddings = _only_when_whole(Generating.resize_token_embeddings, NO_NEW_WEIGHTS)
     save_pretrained = _only_when_whole(StoredAsPublished.save_pretrained, NO_SAVING)

@@ -6,36 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from keenvl.configuration.description import RopeSpec, base_frequencies
+from keenvl.configuration.description import RopeSpec, Unsupported, base_frequencies
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import AttentionPlan, Norm, Rotation, Span, upload
 from keenvl.kernels.ops import Ops
-from keenvl.kernels.reference import ACTIVATIONS
+from keenvl.kernels.reference import ACTIVATIONS, REFERENCE
 from keenvl.modeling.layers.context import is_bare
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.rope import rotation_for
-
-Grid = tuple[int, int, int]  # frames, rows, columns
-
-
-class TowerLinear(nn.Module):
-    """Not an `nn.Linear`, so that PEFT's "all-linear" and bitsandbytes pass the towers by."""
-
-    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(out_features, in_features))
-        self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        return F.linear(x if x.dtype == weight.dtype else x.to(weight.dtype), weight, self.bias)
-
-    def extra_repr(self) -> str:
-        return f"a tower's layer, {self.weight.shape[1]} -> {self.weight.shape[0]}, bias={self.bias is not None}"
+from keenvl.modeling.vision.tower import Grid, TowerLinear
 
 
 class LayerNorm(nn.LayerNorm):
@@ -46,17 +28,29 @@ class LayerNorm(nn.LayerNorm):
 
 
 @dataclass(frozen=True)
+class BlockNames:
+    """What transformers calls a block's modules. The names also tell how the matrices are divided."""
+
+    norms: tuple[str, str] = ("norm1", "norm2")
+    attention: str = "attn"
+    attention_layers: tuple[str, ...] = ("qkv", "proj")  # or the query's, the key's, the value's and the output's
+    mlp: str = "mlp"
+    mlp_layers: tuple[str, ...] = ("fc1", "fc2")  # or the gate, the up and the down projection
+
+
+@dataclass(frozen=True)
 class BlockSpec:
     hidden: int
     heads: int
     mlp_width: int
     activation: str
     eps: float
-    llama_style: bool = False  # RMS norms, a gated MLP and no biases
+    names: BlockNames
+    llama_style: bool = False  # RMS norms and no biases
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
-            raise ValueError(f"The tower's hidden_act must be one of {list(ACTIVATIONS)}, not {self.activation!r}.")
+            raise Unsupported(f"The tower's hidden_act is {self.activation!r}, and keenvl has {list(ACTIVATIONS)}.")
 
     def norm(self) -> nn.Module:
         return (RMSNorm if self.llama_style else LayerNorm)(self.hidden, self.eps)
@@ -65,34 +59,43 @@ class BlockSpec:
 class TowerAttention(nn.Module):
     def __init__(self, spec: BlockSpec) -> None:
         super().__init__()
-        self.heads = spec.heads
-        self.qkv = TowerLinear(spec.hidden, 3 * spec.hidden, bias=not spec.llama_style)
-        self.proj = TowerLinear(spec.hidden, spec.hidden, bias=not spec.llama_style)
+        self.heads, (*self.inputs, self.output) = spec.heads, spec.names.attention_layers
+        for name in self.inputs:
+            self.add_module(name, TowerLinear(spec.hidden, 3 * spec.hidden // len(self.inputs), not spec.llama_style))
+        self.add_module(self.output, TowerLinear(spec.hidden, spec.hidden, not spec.llama_style))
 
     def forward(self, x: Tensor, ops: Ops, plan: AttentionPlan, rotation: Rotation | None) -> Tensor:
-        heads = self.qkv(x).view(*x.shape[:2], 3 * self.heads, -1)
-        query_key, value = heads.split_with_sizes([2 * self.heads, self.heads], dim=2)
-        if rotation is not None:
-            query_key = ops.rotate(query_key.flatten(0, 1), rotation.on(x.device)).view_as(query_key)
-        query, key = query_key.chunk(2, dim=2)
-        return self.proj(ops.attend(query, key, value, plan).flatten(2))
+        def rotated(heads: Tensor) -> Tensor:
+            return heads if rotation is None else ops.rotate(heads.flatten(0, 1), rotation.on(x.device)).view_as(heads)
+
+        shape = -1, x.shape[-2], 3 * self.heads // len(self.inputs), x.shape[-1] // self.heads
+        projected = [getattr(self, name)(x).reshape(shape) for name in self.inputs]
+        if len(projected) == 1:
+            query_key, value = projected[0].split_with_sizes([2 * self.heads, self.heads], dim=2)
+            query, key = rotated(query_key).chunk(2, dim=2)
+        else:
+            query, key, value = rotated(projected[0]), rotated(projected[1]), projected[2]
+        return getattr(self, self.output)(ops.attend(query, key, value, plan).reshape(x.shape))
 
 
 class TowerMLP(nn.Module):
-    def __init__(self, widths: tuple[int, int, int], activation: str, bias: bool = True, gated: bool = False) -> None:
+    def __init__(self, widths: tuple[int, ...], activation: str, names: tuple[str, ...], bias: bool = True) -> None:
         super().__init__()
-        self.activation, self.gated = activation, gated
-        self.fc1 = TowerLinear(widths[0], widths[1] * (2 if gated else 1), bias)
-        self.fc2 = TowerLinear(widths[1], widths[2], bias)
+        self.activation, (*self.inputs, self.output) = activation, names
+        for name in self.inputs:
+            self.add_module(name, TowerLinear(widths[0], widths[1], bias))
+        self.add_module(self.output, TowerLinear(widths[1], widths[2], bias))
 
-    def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        first: Any = self.fc1
-        is_plain = ops.fuses and not self.gated and is_bare(first, TowerLinear, with_bias=True)
+    def forward(self, x: Tensor, ops: Ops = REFERENCE) -> Tensor:
+        first, *factors = (getattr(self, name) for name in self.inputs)
+        is_plain = ops.fuses and not factors and is_bare(first, TowerLinear, with_bias=True)
         if is_plain and self.activation == "gelu_pytorch_tanh" and x.is_cuda and x.dtype == first.weight.dtype:
+            # cuBLAS applies this GELU as it writes the product.
             inner = torch._addmm_activation(first.bias, x.flatten(0, -2), first.weight.T, use_gelu=True)
-            return self.fc2(inner.unflatten(0, x.shape[:-1]))  # cuBLAS applies this GELU as it writes the product
-        x, factor = self.fc1(x).chunk(2, dim=-1) if self.gated else (self.fc1(x), None)
-        return self.fc2(ops.activate(x, self.activation, factor))
+            inner = inner.unflatten(0, x.shape[:-1])
+        else:
+            inner = ops.activate(first(x), self.activation, factors[0](x) if factors else None)
+        return getattr(self, self.output)(inner)
 
 
 def _add_and_norm(x: Tensor, added: Tensor | None, norm: Any, ops: Ops) -> tuple[Tensor, Tensor]:
@@ -107,30 +110,23 @@ def _add_and_norm(x: Tensor, added: Tensor | None, norm: Any, ops: Ops) -> tuple
 class TowerBlock(GradientCheckpointingLayer):
     def __init__(self, spec: BlockSpec) -> None:
         super().__init__()
-        widths = spec.hidden, spec.mlp_width, spec.hidden
-        self.norm1, self.attn = spec.norm(), TowerAttention(spec)
-        self.norm2, self.mlp = spec.norm(), TowerMLP(widths, spec.activation, not spec.llama_style, spec.llama_style)
+        names, widths = spec.names, (spec.hidden, spec.mlp_width, spec.hidden)
+        mlp = TowerMLP(widths, spec.activation, names.mlp_layers, not spec.llama_style)
+        self.order = names.norms[0], names.attention, names.norms[1], names.mlp
+        for name, module in zip(self.order, (spec.norm(), TowerAttention(spec), spec.norm(), mlp), strict=True):
+            self.add_module(name, module)
 
     def forward(self, x: Tensor, *, ops: Ops, plan: AttentionPlan, rotation: Rotation | None = None) -> Tensor:
-        x, normed = _add_and_norm(x, None, self.norm1, ops)
-        x, normed = _add_and_norm(x, self.attn(normed, ops, plan, rotation), self.norm2, ops)
-        return x + self.mlp(normed, ops)
+        first_norm, attention, second_norm, mlp = (getattr(self, name) for name in self.order)
+        x, normed = _add_and_norm(x, None, first_norm, ops)
+        x, normed = _add_and_norm(x, attention(normed, ops, plan, rotation), second_norm, ops)
+        return x + mlp(normed, ops)
 
 
 def within_frames(grids: list[Grid]) -> AttentionPlan:
     """All frames lie in one row, and each attends to itself alone: memory is linear in their number."""
     ends = accumulate((rows * columns for frames, rows, columns in grids for _ in range(frames)), initial=0)
     return AttentionPlan([Span(0, start, stop) for start, stop in pairwise(ends)], causal=False)
-
-
-def in_merge_order(values: Tensor, merge: int) -> Tensor:
-    """Flatten [rows, columns, C] so that each `merge` x `merge` square of patches is consecutive."""
-    return values.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
-
-
-def cut_patches(pixels: Tensor, side: int) -> Tensor:
-    """[..., channels, height, width] to [..., rows, columns, channels * side * side], as a convolution reads them."""
-    return pixels.unfold(-2, side, side).unfold(-2, side, side).movedim(-5, -3).flatten(-3)
 
 
 def patch_rotation(spec: RopeSpec, grids: list[Grid], merge: int, device: torch.device) -> Rotation:

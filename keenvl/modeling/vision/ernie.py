@@ -1,48 +1,54 @@
 """ERNIE's variable-resolution ViT, and the resampler that merges patches in space and then in time."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.utils import can_return_tuple
 
 from keenvl.kernels.ops import Ops
+from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.vision.blocks import (
+    BlockNames,
     BlockSpec,
-    Grid,
     TowerBlock,
-    TowerLinear,
     TowerMLP,
     axial_rope,
     patch_rotation,
     within_frames,
 )
 from keenvl.modeling.vision.stack import BlockStack
+from keenvl.modeling.vision.tower import Grid, PatchEmbedding, Tower, TowerLinear, TowerOutput, as_grids
 
 
-class ErnieTower(nn.Module):
+class ErnieTower(Tower):
     def __init__(self, config: PreTrainedConfig) -> None:
-        super().__init__()
-        width, heads = config.hidden_size, config.num_heads
-        spec = BlockSpec(width, heads, config.intermediate_size, config.hidden_act, config.rms_norm_eps)
-        self.merge = config.spatial_merge_size
+        super().__init__(config)
+        width, heads, values = config.hidden_size, config.num_heads, config.in_channels * config.patch_size**2
+        spec = BlockSpec(width, heads, config.intermediate_size, config.hidden_act, config.rms_norm_eps, BlockNames())
+        self.spatial_merge_size = config.spatial_merge_size
         self.rope = axial_rope(config.rope_parameters["rope_theta"], width // heads)
-        self.patch_embed = TowerLinear(config.in_channels * config.patch_size**2, width, bias=False)
+        self.patch_embed = PatchEmbedding(TowerLinear(values, width, bias=False), (values,))
         self.blocks = BlockStack(TowerBlock(spec) for _ in range(config.depth))
         self.ln = spec.norm()
 
-    def forward(self, patches: Tensor, grids: list[Grid], ops: Ops) -> Tensor:
-        x = self.patch_embed(patches)[None]
-        plan, rotation = within_frames(grids), patch_rotation(self.rope, grids, self.merge, x.device)
-        (x,) = self.blocks.run(x, ops, plan, rotation)
-        return self.ln(x[0])
+    @can_return_tuple
+    def forward(self, hidden_states: Tensor, grid_thw: Tensor | list[Grid], **options: Any) -> TowerOutput:
+        x, grids = self.patch_embed(hidden_states), as_grids(grid_thw)
+        record = self.recording(len(self.blocks), options)
+        plan, rotation = within_frames(grids), patch_rotation(self.rope, grids, self.spatial_merge_size, x.device)
+        x = self.ln(*self.blocks.run(x, record, plan, rotation))
+        return TowerOutput(last_hidden_state=x, **record.outputs(x))
 
 
 class NormedMLP(TowerMLP):
     def __init__(self, inputs: int, width: int, eps: float) -> None:
-        super().__init__((inputs, width, width), "gelu")
+        super().__init__((inputs, width, width), "gelu", ("fc1", "fc2"))
         self.ln = nn.LayerNorm(width, eps)
 
-    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops = REFERENCE) -> Tensor:
         return self.ln(super().forward(x, ops))
 
 
@@ -56,7 +62,8 @@ class Resampler(nn.Module):
         self.mlp = TowerLinear(width, text.hidden_size)
         self.after_norm = RMSNorm(text.hidden_size, text.rms_norm_eps)
 
-    def forward(self, patches: Tensor, grids: list[Grid], ops: Ops) -> Tensor:
+    def forward(self, patches: Tensor, grid_thw: Tensor | list[Grid], ops: Ops = REFERENCE) -> Tensor:
+        grids = as_grids(grid_thw)
         x = self.spatial_linear(patches.unflatten(0, (-1, self.merged_patches)).flatten(1), ops)
         sizes = [frames * rows * columns // self.merged_patches for frames, rows, columns in grids]
         pairs = []

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from keenvl.engine.graphs import Graphs, current_device, may_replay, step_lock
 from keenvl.kernels.operands import AttentionPlan, Rotation, Span, pinned
-from keenvl.kernels.ops import Ops
+from keenvl.modeling.layers.recording import Recording
 from keenvl.modeling.watch import Watch
 
 GRAPH_PATCHES, _STEP = 4096, 256  # with more, the host launches a block far faster than an H100 runs it
@@ -20,34 +20,36 @@ class BlockStack(nn.ModuleList):
         self._watch, self._graphs = Watch(), Graphs()
 
     def run(
-        self, x: Tensor, ops: Ops, plan: AttentionPlan, rotation: Rotation | None = None, taps: Sequence[int] = ()
+        self, x: Tensor, record: Recording, plan: AttentionPlan, rotation: Rotation | None, taps: Sequence[int] = ()
     ) -> list[Tensor]:
-        """The output [rows, patches, H] of each block in `taps`, in order of depth, and then of the last."""
-        is_small = x.shape[0] * x.shape[1] <= GRAPH_PATCHES and len(plan.spans) <= _MOST_SPANS and plan.mask is None
-        if is_small and ops.fuses and may_replay(x) and not torch.is_grad_enabled():
+        """The output of each block in `taps`, in order of depth, and then of the last. `x` is [(rows,) patches, H]."""
+        is_small = x.shape[:-1].numel() <= GRAPH_PATCHES and len(plan.spans) <= _MOST_SPANS and plan.mask is None
+        if is_small and record.ops.fuses and not record.is_on and may_replay(x) and not torch.is_grad_enabled():
             self._watch.look(self)
             if self._watch.is_capturable:
                 with step_lock, current_device(x.device):
-                    if (outputs := self._replay(x, ops, plan, rotation, tuple(taps))) is not None:
+                    if (outputs := self._replay(x, record, plan, rotation, tuple(taps))) is not None:
                         return outputs
-        return self._run(x, ops, plan, rotation, taps)
+        return self._run(x, record, plan, rotation, taps)
 
     def _run(
-        self, x: Tensor, ops: Ops, plan: AttentionPlan, rotation: Rotation | None, taps: Sequence[int]
+        self, x: Tensor, record: Recording, plan: AttentionPlan, rotation: Rotation | None, taps: Sequence[int]
     ) -> list[Tensor]:
         outputs = []
+        record.keep(x)
         for depth, block in enumerate(self):
-            x = block(x, ops=ops, plan=plan, rotation=rotation)
+            x = block(x, ops=record.ops, plan=plan, rotation=rotation)
+            record.keep(x)
             if depth in taps:
                 outputs.append(x)
         return [*outputs, x]
 
     def _replay(
-        self, x: Tensor, ops: Ops, plan: AttentionPlan, rotation: Rotation | None, taps: tuple[int, ...]
+        self, x: Tensor, record: Recording, plan: AttentionPlan, rotation: Rotation | None, taps: tuple[int, ...]
     ) -> list[Tensor] | None:
         """All rows lie end to end, then padding that no span covers."""
-        (rows, length, width), graphs, device = x.shape, self._graphs, x.device
-        count, seats = rows * length, 1 if len(plan.spans) == 1 else _MOST_SPANS
+        (length, width), graphs, device = x.shape[-2:], self._graphs, x.device
+        count, seats = x.shape[:-1].numel(), 1 if len(plan.spans) == 1 else _MOST_SPANS
         padded = count + -count % _STEP
         graphs.follow(self._watch.layout, device)
         levels = 1 + len(set(taps) & set(range(len(self))))
@@ -60,7 +62,7 @@ class BlockStack(nn.ModuleList):
             bounds = [Span(0, 0, padded)] + [Span(0, 0, 0)] * (seats - 1)  # the host only sizes the grid by these
             longest = AttentionPlan(bounds, causal=False, _tables={device: spans})
             held = rotation and rotation._replace(cos=tables[0, :padded], sin=tables[1, :padded])
-            for state, output in zip(states, self._run(states[:1, :padded], ops, longest, held, taps), strict=True):
+            for state, output in zip(states, self._run(states[:1, :padded], record, longest, held, taps), strict=True):
                 state[:padded] = output[0]
             return states
 
@@ -71,7 +73,7 @@ class BlockStack(nn.ModuleList):
             return None
         flat = [(0, row * length + start, row * length + stop) for row, start, stop in plan.spans]
         spans[:seats].copy_(pinned(flat + [(0, 0, 0)] * (seats - len(flat)), device, torch.int32), non_blocking=True)
-        states[0, :count] = x.flatten(0, 1)
+        states[0, :count] = x.flatten(0, -2)
         if rotation is not None:
             tables[0, :count], tables[1, :count] = rotation.cos, rotation.sin
-        return list(graph.replay()[:, :count].clone().unflatten(1, (rows, length)))
+        return list(graph.replay()[:, :count].clone().unflatten(1, x.shape[:-1]))
