@@ -68,6 +68,7 @@ class Backends:
 
     attention: str = "auto"  # also covers norms, RoPE, routing and dense layers
     experts: str = "auto"  # or "triton", "torch", or the name of a function that is registered with transformers
+    experts_without_triton: str | None = None  # the function of transformers' that "auto" stands in for on a GPU
     use_hub: bool = False  # lets "auto" take the hub's kernel where that suits
     offloads_experts: bool = False
     used: dict[str, set[str]] = field(default_factory=dict)

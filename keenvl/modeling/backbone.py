@@ -1,5 +1,6 @@
 """A tower and the decoder, without the head: what transformers calls the base model. Families subclass it."""
 
+import warnings
 from typing import Any, ClassVar
 
 import numpy as np
@@ -110,8 +111,12 @@ class Backbone(Encoding):
         position_ids: Tensor | None,
         media: dict[str, Any],
         after: Cache | None = None,
+        may_be_blind: bool = False,
     ) -> Layout:
-        """Check a prompt and lay it out, without running anything. It follows the tokens that `after` holds."""
+        """Check a prompt and lay it out, without running anything. It follows the tokens that `after` holds.
+
+        If it `may_be_blind` and has no picture at all, its placeholders are ordinary tokens.
+        """
         ids = self._recover_ids(inputs_embeds) if input_ids is None else read_ids(input_ids, self.vocabulary)
         (rows, new), past = ids.shape, 0 if after is None else after.get_seq_length()
         real, first_positions = self.decoder.follow(after, ids.shape, attention_mask, position_ids)
@@ -136,6 +141,9 @@ class Backbone(Encoding):
 
         # A lone token after a cache was generated, and embeddings may hold their pictures already.
         is_plain = not (visuals or is_encoded) and (input_ids is None or (past > 0 and new == 1))
+        if may_be_blind and not (visuals or is_encoded or is_plain) and (self.token_kinds(ids)[real] != TEXT).any():
+            is_plain = True
+            warnings.warn("The input has placeholders and no pixel values, so the model sees no picture.", stacklevel=1)
         if is_plain:
             kinds = np.zeros_like(ids)
         elif kinds is None or not spatial:  # other families' processors mark more than the placeholders
@@ -196,7 +204,8 @@ class Backbone(Encoding):
         given = one_input(input_ids, inputs_embeds)
         media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
         cache = decoder.open_cache(kwargs.pop("past_key_values", None) if cache is None else cache, use_cache)
-        past, encoded = 0 if cache is None else cache.get_seq_length(), {}
+        past = 0 if cache is None else cache.get_seq_length()
+        encoded: Any = {}
         refuse_unread(kwargs)
         kwargs |= {name: asked_for(name, kwargs, self.config, decoder.config) for name in OUTPUT_FLAGS}
 
@@ -204,7 +213,7 @@ class Backbone(Encoding):
             is_alone = self.peers is None and not is_sharded(self.towers) and not shares_gradients(self)
             if kwargs["output_hidden_states"] is True and is_alone:
                 media = self.with_encoded_pictures(media, output_hidden_states=True)
-            prompt = self.read_prompt(input_ids, inputs_embeds, attention_mask, position_ids, media, cache)
+            prompt = self.read_prompt(input_ids, inputs_embeds, attention_mask, position_ids, media, cache, True)
             if cache is not None:
                 prompt.identify_pictures()
                 prompt.weights = None if past else self.version().weights
@@ -213,7 +222,7 @@ class Backbone(Encoding):
             encoded = encoded if isinstance(encoded, dict) and encoded else self.features_by_kind(prompt)
         elif prompt.encode_from is not None:
             self.encode_prompt(prompt, prompt.encode_from)
-        tokens, feature = prompt.window(past, *given.shape[:2], input_ids)
+        tokens, feature = prompt.window(past, len(given), given.shape[1], input_ids)
 
         hidden, deepstack = decoder.embed(given) if inputs_embeds is None else inputs_embeds, []
         if prompt.features is not None and (prompt.features.requires_grad or (feature >= 0).any()):

@@ -24,11 +24,12 @@ from keenvl.kernels.backends import ATTENTION_NAMES
 from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_out
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.fallback import require_own_quantisation
-from keenvl.modeling.decoder import DecoderOutput
+from keenvl.modeling.decoder import DecoderLayer, DecoderOutput
 from keenvl.modeling.inputs.arguments import refuse_unread
 from keenvl.modeling.inputs.prompt import Layout
+from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.experts import Experts, SparseMLP
-from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, backend_named, hub_may_load
+from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, TORCH_FUNCTIONS, backend_named, hub_may_load
 from keenvl.modeling.layers.router import CorrectionBias, Router
 from keenvl.modeling.losses import next_token_loss, router_losses
 from keenvl.modeling.parallel.model import Splittable
@@ -50,6 +51,7 @@ class VisionLanguageModel(Splittable):
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = True
     _supports_sdpa = True
+    _can_record_outputs = {"hidden_states": DecoderLayer, "attentions": Attention, "router_logits": Router}  # noqa: RUF012
     _no_split_modules = ("DecoderLayer", "TowerBlock")
     _skip_keys_device_placement = ("cache", "context", "prompt", "batch")
 
@@ -123,7 +125,8 @@ class VisionLanguageModel(Splittable):
         self.config._experts_implementation = self._check_and_adjust_experts_implementation(name)
         has_experts = bool(self.model.decoder.spec.sparse_layers)
         backends.experts = backend_named(name) if has_experts else "auto"
-        if has_experts and name in REPLACED_NAMES:
+        backends.experts_without_triton = name if name in TORCH_FUNCTIONS else None
+        if has_experts and name in REPLACED_NAMES and (name not in TORCH_FUNCTIONS or torch.cuda.is_available()):
             warnings.warn(f"keenvl runs its own grouped experts in place of {name!r}.", stacklevel=1)
 
     def set_use_kernels(self, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -173,6 +176,7 @@ class VisionLanguageModel(Splittable):
         logits_to_keep: int | Tensor = 0,
         mm_encoder_outputs: Any = None,
         prompt: Layout | None = None,
+        output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> ModelOutput:
         """Takes what transformers' class for the family takes. Token types and positions may be left out.
@@ -206,6 +210,7 @@ class VisionLanguageModel(Splittable):
             moe_mm_token_type_ids=moe_mm_token_type_ids,
             mm_encoder_outputs=mm_encoder_outputs,
             prompt=prompt,
+            output_attentions=output_attentions,
             return_dict=True,
             **kwargs,
         )

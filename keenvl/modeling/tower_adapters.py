@@ -26,6 +26,10 @@ def _linear_layers(model: nn.Module, part: nn.Module) -> list[str]:
     return [name.removesuffix(".base_layer") for name in names if ".lora_" not in name]
 
 
+def _adapter_layers(part: nn.Module) -> list[Any]:
+    return [module for module in part.modules() if hasattr(module, "set_adapter")]
+
+
 def keep_off_towers(model: Any, config: Any) -> None:
     """Narrow the `config` of a LoRA that PEFT is about to add."""
     backbone = model.model
@@ -69,12 +73,11 @@ def adapt_towers_for(model: Any, adapter: str, weights: Iterable[str]) -> bool:
     backbone = model.model
     towers = nn.ModuleDict({name: it for name, it in backbone.named_children() if it is not backbone.decoder})
     trainable = {weight: weight.requires_grad for weight in towers.parameters()}
-    like = next(it for it in backbone.decoder.modules() if adapter in getattr(it, "lora_A", ()))
-    choices = {it: it.active_adapters for it in towers.modules() if hasattr(it, "set_adapter")}
+    like: Any = next(it for it in backbone.decoder.modules() if adapter in getattr(it, "lora_A", ()))
+    choices = {layer: layer.active_adapters for layer in _adapter_layers(towers)}
     inject_adapter_in_model(part, nn.ModuleDict({"model": towers}), adapter)
-    for module in towers.modules():
-        if hasattr(module, "set_adapter"):
-            module.set_adapter(choices.get(module, like.active_adapters))
+    for layer in _adapter_layers(towers):
+        layer.set_adapter(choices.get(layer, like.active_adapters))
     factor = like.lora_A[adapter].weight
     for weight in towers.parameters():
         weight.requires_grad = trainable.get(weight, factor.requires_grad)

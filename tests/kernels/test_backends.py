@@ -110,13 +110,14 @@ def test_every_name_of_transformers_loads(tiny, name):
         warnings.simplefilter("always")
         model = tiny.load(experts_implementation=name)
     is_replaced = name in experts_backends.REPLACED_NAMES and tiny.family in ("ernie", "qwen3_vl_moe")
+    is_replaced &= torch.cuda.is_available() or name not in experts_backends.TORCH_FUNCTIONS
     assert sum(f"in place of {name!r}" in str(notice.message) for notice in notices) == is_replaced
     assert model.get_experts_implementation()["text_config"] == name
 
 
 @pytest.mark.filterwarnings("ignore:keenvl runs its own")
 def test_a_name_for_the_sub_config(ernie):
-    assert experts_that_ran(ernie, experts_implementation="grouped_mm") == ["torch"]
+    assert experts_that_ran(ernie, experts_implementation="grouped_mm") == ["grouped_mm"]
     model = ernie.load(experts_implementation={"text_config": "eager"})
     before = model.get_experts_implementation()
     for name, backend in [("triton", "triton"), ({"vision_config": "eager"}, "triton"), (before, "torch")]:

@@ -112,6 +112,15 @@ def test_from_pretrained_takes_the_model_s_own_state_dict(tiny, tmp_path, way):
         assert_same_tensors(stock.state_dict(), tiny.stock.state_dict())
 
 
+def test_key_mapping_renames_what_is_read(tiny, tmp_path):
+    tiny.model.save_pretrained(tmp_path)
+    save_file(
+        {f"module.{name}": it.clone() for name, it in tensors_in(tmp_path).items()}, tmp_path / "model.safetensors"
+    )
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path, key_mapping={r"^module\.": ""})
+    torch.testing.assert_close(model.state_dict(), tiny.model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_fault_in_our_own_state_dict_is_named_as_it_is_there(ernie):
     state_dict = ernie.model.state_dict()
     del state_dict[name := "model.language_model.norm.weight"]

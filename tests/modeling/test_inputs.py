@@ -13,9 +13,11 @@ def inputs(tiny):
 
 
 def test_placeholders_without_pictures(tiny, inputs):
-    for run in (tiny.model, tiny.model.generate):
-        with pytest.raises(ValueError, match="image placeholders, but the 0 images"):
-            run(inputs["input_ids"])
+    with pytest.raises(ValueError, match="image placeholders, but the 0 images"):
+        tiny.model.generate(inputs["input_ids"])
+    with pytest.warns(UserWarning, match="sees no picture"):  # as contrastive decoding and blind baselines ask
+        logits = tiny.model(inputs["input_ids"]).logits
+    torch.testing.assert_close(logits, tiny.stock(inputs["input_ids"]).logits, atol=1e-4, rtol=0)
 
 
 def test_pictures_without_enough_placeholders(tiny, inputs):

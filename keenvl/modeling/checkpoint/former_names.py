@@ -41,7 +41,8 @@ def current_adapter_settings(backbone: Any, settings: Mapping[str, Any]) -> dict
         if (current := [new for name in former for new in current_names(backbone, name)]) != former:
             changes[field] = current
     for field in ("rank_pattern", "alpha_pattern"):
-        patterns, followed = settings.get(field) or {}, {}
+        patterns = settings.get(field) or {}
+        followed: dict[str, int] = {}
         for name in settings["target_parameters"] if "target_parameters" in changes else ():
             if matched := [pattern for pattern in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name)]:
                 followed |= dict.fromkeys(current_names(backbone, name), patterns[matched[0]])

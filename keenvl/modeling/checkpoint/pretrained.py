@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.integrations.accelerate import expand_device_map, load_offloaded_parameter
 
 from keenvl.bundling import add_code
@@ -118,6 +118,8 @@ class StoredAsPublished(PreTrainedModel):
             refuse_unplaced(report.unexpected_keys)
             return report, index
 
+        key_mapping = [it for it in load_config.weight_mapping or () if isinstance(it, WeightRenaming)]
+        tensors = {rename_source_key(name, key_mapping, [])[0]: tensor for name, tensor in tensors.items()}
         quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), model.all_tied_weights_keys
         is_stored_packed = quantizer is not None and quantizer.pre_quantized
         to_pack = {} if is_stored_packed else packings_of(model)

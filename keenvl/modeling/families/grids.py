@@ -79,6 +79,7 @@ class GridBackbone(Backbone):
 
 
 class GridModel(VisionLanguageModel):
+    model: GridBackbone
     input_modalities = ("image", "video", "text")
 
     def get_video_features(self, *args: Any, **kwargs: Any) -> TowerOutput:

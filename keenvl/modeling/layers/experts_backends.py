@@ -13,15 +13,16 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.integrations.sonicmoe import is_sonicmoe_loadable
 
-from keenvl.kernels.backends import Backends
+from keenvl.kernels.backends import Backends, triton_runs_on
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.kernels.packing import Weight, unpack
 
 HUB_KERNEL = "sonicmoe"
 # It is built for large batches. Below this the experts' weights are the cost, and Triton streams them as fast.
 MIN_HUB_TOKENS = 512
-# Scripts name these for speed, and would lose the CUDA graphs with them. The last needs FP8 weights.
-REPLACED_NAMES = ("grouped_mm", "batched_mm", "deepgemm_megamoe")
+# Scripts name these for speed, and on a GPU would lose the CUDA graphs with them. The last needs FP8 weights.
+TORCH_FUNCTIONS = ("grouped_mm", "batched_mm")
+REPLACED_NAMES = (*TORCH_FUNCTIONS, "deepgemm_megamoe")
 _OWN_NAMES = {"auto": "auto", "triton": "triton", "eager": "torch"} | dict.fromkeys(REPLACED_NAMES, "auto")
 
 
@@ -48,9 +49,13 @@ def hub_may_load() -> bool:
         return False
 
 
+def _is_plain(weights: ExpertWeights) -> bool:
+    is_packed = not (isinstance(weights.gate_up, Tensor) and isinstance(weights.down, Tensor))
+    return not (is_packed or weights.gate_up_lora or weights.down_lora)
+
+
 def _suits_hub(x: Tensor, weights: ExpertWeights) -> bool:
-    is_plain = isinstance(weights.gate_up, Tensor) and isinstance(weights.down, Tensor)
-    if not is_plain or weights.gate_up_lora or weights.down_lora:
+    if not _is_plain(weights):
         return False
     aligned = all(width % 64 == 0 for width in weights.down.shape[1:])
     return len(x) >= MIN_HUB_TOKENS and x.dtype == weights.down.dtype == torch.bfloat16 and aligned
@@ -97,6 +102,8 @@ def _run_registered(backends: Backends, name: str, x: Tensor, routing: Routing, 
 def run_experts(backends: Backends, x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool) -> Tensor:
     if backends.experts not in _OWN_NAMES.values():
         return _run_registered(backends, backends.experts, x, routing, weights)
+    if backends.experts_without_triton and not triton_runs_on(x.device) and _is_plain(weights):
+        return _run_registered(backends, backends.experts_without_triton, x, routing, weights)
     if takes_hub(backends, x, weights):
         try:
             return _run_registered(backends, HUB_KERNEL, x, routing, weights)
