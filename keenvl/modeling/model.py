@@ -132,7 +132,7 @@ class VisionLanguageModel(Splittable):
     def set_use_kernels(self, use_kernels: bool, kernel_config: Any = None, *args: Any, **kwargs: Any) -> None:
         """Whether experts may run on a hub kernel. The hub is not asked until one is needed, so loading never waits."""
         if kernel_config is not None:
-            raise ValueError("kernel_config is not supported: choose with experts_implementation.")
+            raise Unsupported("keenvl's layers take no kernel_config; its own choice is experts_implementation.")
         could_gain = bool(self.model.decoder.spec.sparse_layers) and not self.model.backends.offloads_experts
         self.model.backends.use_hub = bool(use_kernels) and could_gain and hub_may_load()
 
