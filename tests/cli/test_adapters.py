@@ -90,7 +90,7 @@ def test_an_adapter_that_does_not_fit_gets_one_line(ask, smolvlm, tmp_path):
     for options, cause in [
         (("--model", tmp_path / "partial"), "does not fit"),
         (("--model", tmp_path / "wider"), "Cannot put the adapter"),
-        (("--model", tmp_path / "cut"), "Cannot put the adapter"),
+        (("--model", tmp_path / "cut"), "adapter_model.safetensors is cut short"),
         (("--adapter", smolvlm.folder), "is not an adapter"),
         (("--model", good, "--adapter", good), "is an adapter too"),
     ]:

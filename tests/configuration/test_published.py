@@ -76,7 +76,8 @@ def test_ernies_layer_ranges_and_interval():
     changes = {"num_hidden_layers": 9, "moe_layer_interval": 2}
     changes |= {"moe_layer_start_index": [2, 5], "moe_layer_end_index": [5, 8]}
     layers = config_of(ERNIE_28B | changes).describe_decoder().layers
-    widths = {index: [group.width for group in layer.groups] for index, layer in enumerate(layers) if layer}
+    groups = [getattr(layer.feed_forward, "groups", ()) for layer in layers]
+    widths = {index: [group.width for group in own] for index, own in enumerate(groups) if own}
     assert widths == {3: [1536, None], 5: [1536, 512], 7: [None, 512]}
 
 
@@ -96,7 +97,7 @@ def test_ernies_flat_fields_read_and_write_through():
         ({"hidden_act": "gelu"}, "only hidden_act='silu'"),
         ({"moe_num_experts": [64, 32]}, "must be equal"),
         ({"rope_theta": "500000"}, "rope_theta must be a number"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type .* not 'dynamic'"),
         ({"rope_scaling": {"type": "default", "mrope_section": [16, 16, 16]}}, "whole head of 128"),
     ],
 )

@@ -21,13 +21,13 @@ def work(request, tiny, monkeypatch):
     counts, backbone = {"visuals": 0, "tokens": 0}, tiny.model.model
     encode, forward = backbone.encode, Decoder.forward
 
-    def counted(visuals, ops):
+    def counted(visuals, ops, **options):
         counts["visuals"] += len(visuals)
-        return encode(visuals, ops)
+        return encode(visuals, ops, **options)
 
-    def measured(decoder, hidden, *arguments, **options):
-        counts["tokens"] = max(counts["tokens"], hidden.shape[1])
-        return forward(decoder, hidden, *arguments, **options)
+    def measured(decoder, inputs_embeds, **options):
+        counts["tokens"] = max(counts["tokens"], inputs_embeds.shape[1])
+        return forward(decoder, inputs_embeds=inputs_embeds, **options)
 
     monkeypatch.setattr(backbone, "encode", counted)
     monkeypatch.setattr(Decoder, "forward", measured)

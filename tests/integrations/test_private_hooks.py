@@ -29,6 +29,8 @@ SFT = "trl.trainer.sft_trainer"
 
 # Each function's parameters.
 SIGNATURES = {
+    f"{GENERATION}._get_candidate_generator": "self generation_config input_ids inputs_tensor logits_processor "
+    "model_kwargs assistant_model target_tokenizer assistant_tokenizer",
     f"{GENERATION}._get_logits_processor": "self generation_config input_ids_seq_length encoder_input_ids "
     "prefix_allowed_tokens_fn logits_processor device model_kwargs negative_prompt_ids negative_prompt_attention_mask",
     f"{GENERATION}._get_stopping_criteria": "self generation_config stopping_criteria tokenizer",
@@ -64,6 +66,7 @@ SIGNATURES = {
     "transformers.utils.chat_template_utils:_compile_jinja_template": "chat_template",
     "transformers.utils.chat_template_utils:_get_template_variables": "chat_template",
     "torch.nn:Module._apply": "self fn recurse",
+    "peft:PeftModel._get_base_model_class": "self is_prompt_tuning",
     f"{SFT}:SFTTrainer._prepare_dataset": "self dataset processing_class args packing formatting_func dataset_name",
     f"{SFT}:_tokenize": "processing_class input apply_chat_template_kwargs",
     f"{SFT}:create_model_from_path": "model_id architecture kwargs",
@@ -81,18 +84,22 @@ USES = {
     f"{GENERATION}.generate": "_get_logits_processor _get_stopping_criteria _mask_length _prepare_special_tokens "
     "_maybe_prepare_encoder_kwargs_for_generation _prepare_cache_for_generation _prepare_generated_length "
     "_prepare_position_ids_for_generation _supports_logits_to_keep",
+    f"{GENERATION}._assisted_decoding": "_get_candidate_generator",
     f"{GENERATION}._prepare_special_tokens": "_bos_token_tensor _eos_token_tensor _pad_token_tensor",
     f"{GENERATION}._get_logits_processor": "_eos_token_tensor",
     f"{GENERATION}._sample": "_has_unfinished_sequences _valid_auto_compile_criteria get_compiled_call",
     f"{MODEL}.__init__": "_check_and_adjust_attn_implementation _check_and_adjust_experts_implementation "
     "_attn_implementation _experts_implementation",
     f"{MODEL}._initialize_weights": "_init_weights",
+    f"{MODEL}._grouped_mm_can_dispatch": "_can_set_experts_implementation",
+    f"{MODEL}._sdpa_can_dispatch": "_supports_sdpa",
+    f"{MODEL}.can_record_outputs.fget": "_can_record_outputs",
     f"{MODEL}.from_pretrained": "_load_pretrained_model set_use_kernels",
     f"{MODEL}.get_expanded_tied_weights_keys": "_tied_weights_keys",
     f"{MODEL}.init_parallel_plans": "_ep_plan _tp_plan",
     f"{MODEL}.load_adapter": "_hf_peft_config_loaded _load_pretrained_model",
     f"{MODEL}.loss_function.fset": "_loss_function",
-    f"{MODEL}.post_init": "_no_split_modules _skip_keys_device_placement",
+    f"{MODEL}.post_init": "_keep_in_fp32_modules_strict _no_split_modules _skip_keys_device_placement",
     f"{QUANTIZER}.dequantize": "_dequantize",
     f"{QUANTIZER}.postprocess_model": "_process_model_after_weight_loading",
     f"{QUANTIZER}.preprocess_model": "_process_model_before_weight_loading",
@@ -104,6 +111,10 @@ USES = {
     "transformers.integrations.moe:grouped_mm_experts_forward": "_apply_gate _is_expert_parallel",
     "transformers.modeling_utils:_get_resolved_checkpoint_files": "get_checkpoint_shard_files",
     "torch.nn:Module.to": "_apply",
+    "peft:PeftModel.load_adapter": "set_peft_model_state_dict",
+    "peft:PeftModel.save_pretrained": "_get_base_model_class",
+    "peft.auto:_BaseAutoPeftModel.from_pretrained": "check_import_allowlist",
+    "peft.tuners.tuners_utils:BaseTuner.__init__": "inject_adapter",
 }
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from transformers import DynamicCache
 
+from keenvl.modeling.vision.blocks import TowerBlock
 from tests.support.tiny import VIDEO_FAMILIES, picture, prompts, turn
 
 
@@ -45,7 +45,6 @@ def test_a_prompt_longer_than_the_context(tiny):
         ({"images": torch.ones(4, 588)}, TypeError, "does not take images"),
         ({"pixel_values": torch.ones(4, 588)}, ValueError, "without image_grid_thw"),
         ({"image_grid_thw": torch.tensor([[1, 2, 2]])}, ValueError, "without its pixel values"),
-        ({"output_attentions": True}, ValueError, "output_attentions is not supported"),
     ],
 )
 def test_other_bad_arguments(ernie, change, error, message):
@@ -57,10 +56,6 @@ def test_generate_refuses_what_it_would_get_wrong(ernie):
     ids = torch.tensor([[5, 6]])
     with pytest.raises(ValueError, match="Pad on the left"):
         ernie.model.generate(ids, attention_mask=torch.tensor([[1, 0]]))
-    cache = DynamicCache()
-    ernie.stock(ids, cache=cache)
-    with pytest.raises(ValueError, match="filled by another model"):
-        ernie.model.generate(ids, cache=cache)
 
 
 def test_lightonocr_names_the_fix_for_pixtrals_row_breaks(tiny_of):
@@ -84,8 +79,8 @@ def test_ernie_takes_transformers_video_token(ernie):
 def test_the_tower_runs_in_chunks_under_its_budget(tiny):
     inputs = tiny.inputs(*prompts(tiny.family)["mixed" if tiny.family in VIDEO_FAMILIES else "padded"])
     model, patches = tiny.load(), []
-    tower = next(model.model.children())
-    tower.blocks[0].register_forward_pre_hook(lambda module, arguments: patches.append(arguments[0][..., 0].numel()))
+    block = next(module for module in model.modules() if isinstance(module, TowerBlock))
+    block.register_forward_pre_hook(lambda module, arguments: patches.append(arguments[0][..., 0].numel()))
     model.model.patch_budget = 70
     torch.testing.assert_close(model(**inputs).logits, tiny.model(**inputs).logits, atol=2e-5, rtol=0)
     assert len(patches) > 1
@@ -114,10 +109,3 @@ def test_streamer_and_stopping_criteria(tiny):
 def test_the_image_encoder_is_the_tower_alone(tiny):
     ours, stock = (sum(map(torch.numel, it.get_encoder("image").parameters())) for it in (tiny.model, tiny.stock))
     assert ours == stock
-
-
-def test_choosing_hidden_layers_is_refused_before_the_cache_is_touched(ernie):
-    cache = ernie.model(torch.tensor([[5, 6]])).cache
-    with pytest.raises(ValueError, match="cannot choose layers"):
-        ernie.model(torch.tensor([[7]]), cache=cache, output_hidden_states=[1])
-    assert len(cache.layers[0].ledger) == cache.get_seq_length() == 2

@@ -1,6 +1,6 @@
 """A model split among CPU ranks gives a whole model's answers, and refuses what it cannot do."""
 
-import dataclasses
+import copy
 import functools
 import os
 import re
@@ -105,7 +105,7 @@ def test_each_patch_is_encoded_on_one_rank(scenario, seen, whole):
 
 @each_scenario
 def test_a_rank_keeps_only_its_shard(scenario, seen, whole):
-    is_split = r"\.experts\." if scenario.split == "experts_alone" else r"lm_head|embed_tokens|\.layers\.\d+\..*_proj"
+    is_split = r"\.experts\." if scenario.split == "experts_alone" else r"lm_head|embed_tokens|_model\.layers\..*_proj"
     ranks = results_of(scenario, seen)
     assert ranks[0]["bytes"].keys() == whole(scenario.checkpoint)["bytes"].keys()
     for name, size in whole(scenario.checkpoint)["bytes"].items():
@@ -183,7 +183,7 @@ def test_triton_kernels_get_plain_tensors(seen, tiny_of, batches):
     expected = tiny_of("qwen3_vl_moe").model.generate(ids, **GREEDY | {"max_new_tokens": 1})
     for found in (rank["triton"] for rank in seen[2]):
         assert_close(found["steps"], torch.stack(expected.logits))
-        assert found["backends"] == {"attention": ["triton"], "experts": ["triton"], "decoding": ["eager"]}
+        assert found["backends"] == {"attention": ["triton"], "experts": ["triton"]}
         assert {kind for _, kind in found["launched"]} == {"Tensor", "Parameter"}
 
 
@@ -221,14 +221,7 @@ def test_a_failure_in_one_tower_reaches_every_rank(seen):
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({"pp_size": 2}, {}, "Pipeline parallelism.*Use tp_size"),
-        ({"fsdp_size": 2}, {}, "fsdp_size.*Trainer's FSDP"),
-        ({"dp_replicate_size": 2}, {}, "dp_replicate_size"),
-        ({"enable_sequence_parallel": True}, {}, "enable_sequence_parallel"),
-        ({"tp_plan": {"lm_head": "colwise"}}, {}, "of your own"),
-        ({"ep_size": 2, "ep_plan": {"lm_head": "grouped_gemm"}}, {}, "of your own"),
         ({"tp_plan": {}}, {}, "splits nothing"),
-        ({"ep_size": 2, "ep_implementation": "all_to_all"}, {}, "use 'all_reduce'"),
         ({}, {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}, "Quantised weights cannot be split"),
         ({}, {"device_map": "auto"}, "device_map cannot be used"),
         ({}, {"max_memory": {"cpu": "1GiB"}}, "max_memory cannot be used"),
@@ -240,6 +233,24 @@ def test_options_are_refused_before_the_ranks_meet(config, options, message, ern
     for given in (config, DistributedConfig(**config)):
         with pytest.raises(ValueError, match=message):
             ernie.load(distributed_config=given, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"distributed_config": {"pp_size": 2}},
+        {"distributed_config": {"fsdp_size": 2}},
+        {"distributed_config": {"dp_replicate_size": 2}},
+        {"distributed_config": {"tp_size": 2, "enable_sequence_parallel": True}},
+        {"distributed_config": {"tp_size": 2, "tp_plan": {"lm_head": "colwise"}}},
+        {"distributed_config": {"tp_size": 2, "ep_size": 2, "ep_plan": {"lm_head": "grouped_gemm"}}},
+        {"distributed_config": {"tp_size": 2, "ep_size": 2, "ep_implementation": "all_to_all"}},
+    ],
+)
+def test_other_ways_to_split_are_handed_to_transformers(options, ernie, monkeypatch):
+    monkeypatch.setattr(type(ernie.stock), "from_pretrained", lambda source, **given: given)
+    with pytest.warns(UserWarning, match=f"{list(options['distributed_config'])[-1]}.*Using transformers'"):
+        assert ernie.load(**options)["distributed_config"] == options["distributed_config"]
 
 
 def test_tp_size_as_an_argument_is_checked_too(ernie):
@@ -260,7 +271,9 @@ def test_one_rank_is_a_whole_model(ernie):
     ],
 )
 def test_experts_that_do_not_divide_are_refused(config, message, ernie):
-    spec = dataclasses.replace(ernie.model.model.decoder.spec, kv_heads=6)
+    changed = copy.deepcopy(ernie.model.config)
+    changed.text_config.num_key_value_heads = 6
+    spec = changed.describe_decoder()
     with pytest.raises(ValueError, match=message):
         check_sizes(spec, DistributedConfig(**config))
 

@@ -56,7 +56,7 @@ def test_output_is_that_of_the_dequantised_weights(ernie, name, device):
 def test_only_the_decoders_matrices_are_quantised_and_they_save_exactly(tiny, tmp_path):
     model, inputs = quantised(tiny), tiny.inputs(*prompts(tiny.family)["padded"])
     packed = {name for name, weight in model.named_parameters() if weight.dtype == torch.uint8}
-    assert packed == {name for name, _ in model.named_parameters() if "_proj" in name and ".layers." in name}
+    assert packed == {name for name, _ in model.named_parameters() if "_proj" in name and "_model.layers." in name}
     assert_same_answer(model, holding_rounded_weights(tiny, model), inputs)
 
     model.save_pretrained(tmp_path, max_shard_size="200KB")
@@ -129,15 +129,26 @@ def test_merging_attention_alone_saves_every_weight_as_floats(ernie, tmp_path):
     torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
 
 
-def test_what_is_not_supported_is_refused(ernie, tmp_path):
-    with pytest.raises(ValueError, match="BitsAndBytesConfig"):
-        ernie.load(quantization_config=GPTQConfig.__new__(GPTQConfig))
-    with pytest.raises(ValueError, match="llm_int8_has_fp16_weight"):
-        ernie.load(quantization_config=BitsAndBytesConfig(load_in_8bit=True, llm_int8_has_fp16_weight=True))
+def test_other_quantisers_are_left_to_transformers(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(tiny.stock), "from_pretrained", lambda source, **given: given)
+    for settings, reason in [
+        (GPTQConfig.__new__(GPTQConfig), "BitsAndBytesConfig"),
+        (BitsAndBytesConfig(load_in_8bit=True, llm_int8_has_fp16_weight=True), "llm_int8_has_fp16_weight"),
+    ]:
+        with pytest.warns(UserWarning, match=f"{reason}.*Using transformers'"):
+            assert type(tiny.load(quantization_config=settings)["quantization_config"]) is type(settings)
 
     theirs = json.loads(BitsAndBytesConfig(load_in_4bit=True).to_json_string(use_diff=False))
-    with pytest.raises(ValueError, match="Load the 16-bit one"):
-        AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path, quantization_config=theirs))
+    with pytest.warns(UserWarning, match="quantised with bitsandbytes.*Using transformers'"):
+        given = AutoModelForImageTextToText.from_pretrained(edited(tiny, tmp_path, quantization_config=theirs))
+    assert (type(given["config"]), given["config"].quantization_config) == (type(tiny.stock.config), theirs)
+
+
+def test_what_no_class_would_read_rightly_is_refused(ernie, tmp_path):
+    with pytest.raises(ValueError, match="experts' scales"):
+        AutoModelForImageTextToText.from_pretrained(
+            edited(ernie, tmp_path, quantization_config={"quant_method": "fp8"})
+        )
     newer = {"quant_method": "keenvl", "format_version": 2, "weights": "nf4"}
     with pytest.raises(ValueError, match="needs a newer keenvl"):
         AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path, quantization_config=newer))

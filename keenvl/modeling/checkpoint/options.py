@@ -9,6 +9,7 @@ from keenvl.kernels.backends import triton_runs_on
 from keenvl.modeling.checkpoint.placement import Placement, free_bytes, gib, plan
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, packing_config
 from keenvl.modeling.layers.experts_backends import backend_named
+from keenvl.modeling.parallel.limits import check_options
 
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -75,6 +76,7 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
 
 def settle_options(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
     """Rewrite `options` for transformers' loader. Returns the placement if the experts are to be offloaded."""
+    check_options(options)
     settle_dtype(options)
     if options.get("use_kernels") is None and options.get("kernel_config") is None:  # which transformers takes for True
         options["use_kernels"] = False

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.distributed import DistributedConfig
 
-from keenvl.configuration.description import DecoderSpec
+from keenvl.configuration.description import DecoderSpec, Unsupported
 from keenvl.modeling.parallel.plan import obstacle_to_splitting
 
 _ONE_PROCESS = 'in one process, with device_map="auto" and no distributed_config'
@@ -37,22 +37,19 @@ def check_options(options: dict[str, Any]) -> None:
     if isinstance(config, dict):
         config = DistributedConfig.from_dict(config)
     if config.pp_size > 1:
-        raise ValueError(f"Pipeline parallelism (pp_size) is not supported. Use tp_size, or load {_ONE_PROCESS}.")
+        raise Unsupported("keenvl has no pipeline parallelism (pp_size).")
     if config.dp_size > 1:
-        raise ValueError(
-            "fsdp_size and dp_replicate_size are not supported. To train, load the model whole and use Trainer's FSDP. "
-            "To generate, use tp_size, with an ep_size equal to it or left out."
-        )
+        raise Unsupported("keenvl takes no fsdp_size or dp_replicate_size; its models train with Trainer's FSDP.")
     if config.tp_size == 1:
         return
     if config.enable_sequence_parallel:
-        raise ValueError("enable_sequence_parallel is not supported: leave it out.")
+        raise Unsupported("keenvl does not take enable_sequence_parallel.")
     if config.tp_plan not in (None, "auto", {}) or config.ep_plan:
-        raise ValueError("A tp_plan or ep_plan of your own is not supported. Leave it out to use the model's.")
+        raise Unsupported("keenvl does not take a tp_plan or ep_plan of your own.")
     if config.tp_plan == {} and config.ep_size == 1:
         raise ValueError("tp_plan={} without ep_size splits nothing. Leave tp_plan out, or set ep_size to tp_size.")
     if config.ep_implementation not in ("auto", "all_reduce"):
-        raise ValueError(f"ep_implementation={config.ep_implementation!r} is not supported: use 'all_reduce'.")
+        raise Unsupported(f"keenvl's ep_implementation is 'all_reduce', and not {config.ep_implementation!r}.")
     if options.get("quantization_config") is not None:
         raise ValueError(NO_QUANTISATION)
     for name in ("device_map", "max_memory", "offload_folder"):

@@ -21,7 +21,6 @@ from keenvl.modeling.parallel.limits import (
     NO_QUANTISATION,
     NO_SAVING,
     NO_TRAINING,
-    check_options,
     check_sizes,
     refuse_gradients,
 )
@@ -54,7 +53,6 @@ class Splittable(Generating, StoredAsPublished):
     @classmethod
     @functools.wraps(StoredAsPublished.from_pretrained, assigned=("__doc__",))
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
-        check_options(kwargs)
         loaded = super().from_pretrained(pretrained_model_name_or_path, *model_args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if isinstance(model, cls) and model.model.peers is not None:
