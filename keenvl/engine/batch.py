@@ -43,7 +43,7 @@ class Shape(NamedTuple):
         if not self.tiles:
             rows = self.rows if self.rows <= 4 else min(1 << (self.rows - 1).bit_length(), _multiple(self.rows, 64))
             return self._replace(tokens=rows, rows=rows, wanted=None if self.wanted is None else rows)
-        tokens = _multiple(self.tokens, max(step, 32 if self.tokens <= 128 else 64 if self.tokens <= 2048 else 256))
+        tokens = _multiple(self.tokens, max(step, 32 if self.tokens <= 128 else 64))
         most = max(sequences, self.wanted or 1)
         seats = 1 if most == 1 else next(16 * 4**power for power in range(16) if 16 * 4**power >= most)
         tiles = -(-tokens // QUERY_TILE) + min(seats, tokens) - 1
