@@ -162,6 +162,8 @@ class Settings:
         self._stop_tokens = frozenset(ends)
         config._eos_token_tensor = upload(ends, device) if ends else None
 
+        if config.exponential_decay_length_penalty and not ends:
+            raise ValueError("exponential_decay_length_penalty needs an eos_token_id, whose score it raises.")
         indexing = ["forced_bos_token_id", "forced_eos_token_id"]  # out of range, they would be fatal to a CUDA device
         for name in [*indexing, "eos_token_id"] if config.exponential_decay_length_penalty else indexing:
             if not all(0 <= token < self._vocabulary for token in _token_list(getattr(config, name))):

@@ -12,8 +12,8 @@ from keenvl.server.limits import MAX_SCHEMA_BYTES, parse_object
 
 # What clients attach to messages and items for their own or a provider's bookkeeping.
 LABELS = frozenset({
-    "annotations", "cache_control", "filename", "id", "index", "logprobs", "parsed", "parsed_arguments", "phase",
-    "prompt_cache_breakpoint", "provider_specific_fields", "status",
+    "annotations", "cache_control", "extra_content", "filename", "id", "index", "logprobs", "parsed",
+    "parsed_arguments", "phase", "prompt_cache_breakpoint", "provider_specific_fields", "status",
 })  # fmt: skip
 Schema = dict[str, Any]
 

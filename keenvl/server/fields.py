@@ -4,7 +4,7 @@ import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from transformers import GenerationConfig
+from transformers import GenerationConfig, WatermarkingConfig
 
 from keenvl.server.limits import MAX_CHOICES, parse_object
 
@@ -22,6 +22,8 @@ Stops = Annotated[
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     Field(max_length=64),
 ]
+_ONLY_FOR_SAMPLING = "temperature", "top_p", "top_k", "min_p"
+_ABSENT_IF_EMPTY = "chat_template_kwargs", "instructions", "logit_bias", "metadata", "stream_options", "tools"
 
 
 class Fields(BaseModel):
@@ -43,20 +45,29 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None and name not in inert}
 
 
+class Watermark(Fields):
+    greenlist_ratio: Share | None = None
+    bias: Offset | None = None
+    hashing_key: Count | None = None
+    seeding_scheme: Literal["lefthash", "selfhash"] | None = None
+    context_width: Annotated[int, Field(ge=1, le=256)] | None = None
+
+
 class Generating(Fields):
     """What `generation_config` may set. It goes to code that trusts its caller, so each field is named and bounded."""
 
     without_effect = frozenset({
-        "_from_model_config", "assistant_confidence_threshold", "assistant_lookbehind", "bos_token_id", "cache_config",
-        "cache_implementation", "compile_config", "decoder_start_token_id", "disable_compile", "low_memory",
+        "_from_model_config", "assistant_confidence_threshold", "assistant_ensemble_weight", "assistant_lookbehind",
+        "bos_token_id", "cache_config", "cache_implementation", "compile_config", "continuous_batching_config",
+        "decoder_start_token_id", "disable_compile", "diversity_penalty", "logits_to_keep", "low_memory",
         "max_cache_len", "max_length", "max_matching_ngram_size", "num_assistant_tokens",
         "num_assistant_tokens_schedule", "output_attentions", "output_hidden_states", "output_logits", "output_scores",
         "pad_token_id", "prefill_chunk_size", "prompt_lookup_num_tokens", "return_dict_in_generate",
-        "target_lookbehind", "transformers_version", "use_cache",
+        "speculation_type", "target_lookbehind", "transformers_version", "use_cache",
     })  # fmt: skip
     neutral: ClassVar = {
         "num_beam_groups": (1,),
-        **dict.fromkeys(("diversity_penalty", "is_assistant", "penalty_alpha", "token_healing", "use_mtp"), (0,)),
+        **dict.fromkeys(("is_assistant", "penalty_alpha", "token_healing", "use_mtp"), (0,)),
     }
 
     max_new_tokens: Length | None = None
@@ -88,6 +99,7 @@ class Generating(Fields):
     forced_eos_token_id: Count | Tokens | None = None
     renormalize_logits: bool | None = None
     remove_invalid_values: bool | None = None
+    watermarking_config: Watermark | None = None
     num_return_sequences: Choices | None = None
     num_beams: Annotated[int, Field(ge=1, le=8)] | None = None
     guidance_scale: Offset | None = None
@@ -132,6 +144,14 @@ class Sampling(Fields):
     # transformers'
     generation_config: Annotated[Generating, BeforeValidator(_decode_settings)] = Generating()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty(cls, given: Any) -> Any:
+        """Some languages cannot tell an empty list from an empty object."""
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value or name not in _ABSENT_IF_EMPTY}
+
     def settings(self, defaults: GenerationConfig, max_tokens: int | None, logprobs: int | None) -> dict[str, Any]:
         """For `Engine.submit`: the request's fields, over its `generation_config`, over the model's `defaults`."""
         # Of several sequences, only the first was ever an answer. `n` asks for more.
@@ -145,6 +165,8 @@ class Sampling(Fields):
             settings["stop_strings"] = list(filter(None, settings["stop_strings"])) or None
         if "sequence_bias" in settings:
             settings["sequence_bias"] = {tuple(ids): bias for ids, bias in settings["sequence_bias"]} or None
+        if "watermarking_config" in settings:
+            settings["watermarking_config"] = WatermarkingConfig(**settings["watermarking_config"])
 
         narrows = self.top_p not in (None, 1) or (self.top_k or 0) > 0 or bool(self.min_p)
         samples = settings.get("do_sample", self.temperature is not None or narrows or defaults.do_sample)
@@ -155,6 +177,3 @@ class Sampling(Fields):
         if settings.get("min_p") == 0:  # it would keep the draw off its kernel
             settings["min_p"] = None
         return settings
-
-
-_ONLY_FOR_SAMPLING = "temperature", "top_p", "top_k", "min_p"

@@ -15,10 +15,18 @@ from keenvl.engine.params import CONFIG_FIELDS
 
 _ENGINE_ONLY = "schema", "logit_bias", "frequency_penalty", "presence_penalty", "logprobs"
 _SEARCH_FIELDS = "num_beams", "guidance_scale"
+# Beams are sampled with `torch.multinomial`, for which one NaN is fatal to a CUDA device, and so to every request.
+_TEMPERATURES, _LARGEST_SCORE = (1e-3, 1e3), 1e25
 
 
 def is_search(settings: Mapping[str, Any]) -> bool:
     return any(settings.get(name, 1) != 1 for name in _SEARCH_FIELDS)
+
+
+def _check_scores(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    if not (scores.amax(dim=1).abs() < _LARGEST_SCORE).all():
+        raise ValueError("The settings forbid every token, or the scores are not finite.")
+    return scores
 
 
 class Searches:
@@ -31,6 +39,10 @@ class Searches:
     def submit(self, inputs: Mapping[str, Any], **settings: Any) -> Answer:
         if "adapter" in settings or settings.get("logprobs") == 0 or any(map(settings.get, _ENGINE_ONLY)):
             raise ValueError(f"num_beams and guidance_scale do not go with adapters, {', '.join(_ENGINE_ONLY)}.")
+        if not _TEMPERATURES[0] <= settings.get("temperature", 1) <= _TEMPERATURES[1]:
+            raise ValueError(
+                "With num_beams or guidance_scale, temperature must be from {} to {}.".format(*_TEMPERATURES)
+            )
         plain = {name: value for name, value in settings.items() if name not in _SEARCH_FIELDS}
         request = self._engine._read(inputs, self._engine._settings(None, plain), 0)  # for its checks and stopping rule
         is_cancelled = threading.Event()
@@ -63,6 +75,6 @@ class Searches:
             torch.manual_seed(Random(seed).getrandbits(63))
         tensors = {name: torch.as_tensor(value).to(self._model.device) for name, value in inputs.items()}
         ids = tensors["input_ids"] = torch.atleast_2d(tensors["input_ids"])
-        criteria = StoppingCriteriaList([stops])
-        out = self._model.generate(**tensors, **options, tokenizer=self._tokenizer, stopping_criteria=criteria)
+        hooks = {"stopping_criteria": StoppingCriteriaList([stops]), "logits_processor": [_check_scores]}
+        out = self._model.generate(**tensors, **options, **hooks, tokenizer=self._tokenizer)
         return out[0, ids.shape[1] :].tolist()

@@ -136,6 +136,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(ernie):
         ({"logit_bias": {512: 1}}, "outside the vocabulary"),
         ({"logit_bias": {5: float("nan")}}, "finite"),
         ({"presence_penalty": "high"}, "finite"),
+        ({"exponential_decay_length_penalty": (0, 1.1), "eos_token_id": []}, "needs an eos_token_id"),
     ],
 )
 def test_what_cannot_be_followed_is_an_error(ernie, settings, cause):

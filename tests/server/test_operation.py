@@ -188,6 +188,7 @@ SHARED = {
 GOOD = [
     ("completions", SHARED | {"prompt": [[5, 6]], "n": 2, "logprobs": 1, "repetition_penalty": 1.1, "top_k": 3}),
     ("completions", {"prompt": "Hi", "generation_config": SETTINGS}),
+    ("completions", {"prompt": "Hi", "temperature": 1, "generation_config": SETTINGS | {"num_beams": 2}}),
     (CHAT, {"messages": [turn(image_item(PNG, detail="low") | PICTURE_OPTIONS)], "response_format": FORMAT}),
     (CHAT, {"messages": [turn({"type": "video", "video": [PNG, PNG], "fps": 1, "min_frames": 1})], "stream": True}),
     (CHAT, {"messages": [turn(image_item(PNG))], "chat_template_kwargs": {"images_kwargs": PICTURE_OPTIONS}}),
@@ -256,6 +257,7 @@ def command(folder, log):
             process.kill()
 
 
+@pytest.mark.slow
 def test_it_listens_on_loopback_and_sigterm_drains(qwen, tmp_path):
     with command(qwen.folder, tmp_path / "log") as (process, server):
 

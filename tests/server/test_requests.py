@@ -93,7 +93,10 @@ def test_bias_penalties_and_stops(served, qwen):
     assert served.text(**special, extra_body={"skip_special_tokens": False}) == "<|im_start|>"
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 3}, {"no_repeat_ngram_size": 1, "use_cache": False}])
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 3}, {"no_repeat_ngram_size": 1, "use_cache": False}, {"watermarking_config": {"bias": 9.0}}],
+)
 def test_generation_config_means_what_it_does_in_generate(served, qwen, options):
     tokens = qwen.model.generate(**qwen.inputs([turn(PHOTO, "Hi")]), max_new_tokens=8, **options)[0, -8:]
     expected = qwen.processor.decode(tokens, skip_special_tokens=True)
@@ -115,6 +118,7 @@ def test_an_answer_may_fill_the_context_and_cached_tokens_are_counted(served):
     )
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions(served):
     create = functools.partial(served.client.completions.create, model=NAME, max_tokens=5)
     one, other = (create(prompt=prompt).choices[0].text for prompt in ("Hello", "The"))
@@ -145,7 +149,8 @@ def test_an_answer_can_be_sent_back(served):
 def test_neutral_settings_are_accepted(served):
     neutral = {"n": 1, "logprobs": False, "response_format": {"type": "text"}, "presence_penalty": 0.0, "user": "me"}
     answer = served.post(CHAT, **neutral, tools=TOOLS, tool_choice="none", audio=None, stop=None)
-    assert answer["choices"] == served.post(CHAT)["choices"]
+    empty = served.post(CHAT, logit_bias=[], chat_template_kwargs=[], tools={})
+    assert answer["choices"] == empty["choices"] == served.post(CHAT)["choices"]
 
 
 def test_the_other_routes(served):
@@ -263,6 +268,8 @@ def test_a_message_that_cannot_be_read_is_refused(served, path, message, cause):
         (CHAT, {"generation_config": {"do_sample": True}}, "generation_config must be a string"),
         (CHAT, settings(min_length="long"), "generation_config.min_length"),
         (CHAT, settings(num_beams=2) | {"logprobs": True}, "do not go with"),
+        (CHAT, settings(num_beams=2) | {"temperature": 1e300}, "temperature must be from"),
+        (CHAT, settings(num_beams=2, do_sample=True, suppress_tokens=list(range(512))), "forbid every token"),
         (CHAT, {"n": 65}, "less than or equal to 64"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"logit_bias": {"512": 1}}, "outside the vocabulary"),
