@@ -1,13 +1,14 @@
 """Reads a picture, or the pages of a document."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
 from PIL import ExifTags, Image
 
-from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, require_positive, unreadable
+from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaLimits, UndrawnWarning, require_positive, unreadable
 from keenvl.processing.media.pdf import Pdf
 from keenvl.processing.media.pictures import (
     borrowing,
@@ -24,17 +25,22 @@ THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF directory's NewSubfileType.
 
 
 class Pages(Iterator[Image.Image]):
-    """Decodes one page at each step. `len` is the document's page count, which is known before any is decoded."""
+    """Decodes one page at each step. `len` is the document's page count, which is known before any is decoded.
+
+    Attributes:
+        with_text: Set it to have each later page of a PDF carry its text layer, as `info["text"]`.
+    """
 
     def __init__(
         self,
         name: str,
         count: int,
-        read: Callable[[int], Image.Image],
+        read: Callable[[int, bool], Image.Image],
         measure: Callable[[int], list[Size]],
         resources: ExitStack,
     ) -> None:
         self.name = name
+        self.with_text = False
         self._count, self._read, self._measure, self._resources = count, read, measure, resources
         self._indices = iter(range(count))
 
@@ -45,7 +51,11 @@ class Pages(Iterator[Image.Image]):
         if (index := next(self._indices, None)) is None:
             self.close()
             raise StopIteration
-        return self._read(index)
+        page = self._read(index, self.with_text)
+        if undrawn := page.info.get("undrawn"):
+            message = f"Page {index + 1} of {self.name} is not drawn in full. {' '.join(undrawn)}"
+            warnings.warn(message, UndrawnWarning, stacklevel=2)
+        return page
 
     def sizes(self) -> list[list[Size]]:
         """The sizes that each page may have before `longest_edge`. A page has none if only decoding tells."""
@@ -93,6 +103,9 @@ def load_pages(
     Raises:
         MediaError: At once for a file that cannot be opened, and from `next` for a bad page. The pages after a bad one
             can still be read.
+
+    Warns:
+        UndrawnWarning: A page of a PDF lacks something. Its `info["undrawn"]` lists the causes and their remedies.
     """
     require_positive(dpi=dpi, longest_edge=longest_edge)
     with ExitStack() as resources:
@@ -101,7 +114,7 @@ def load_pages(
             size = array_size(source, name)
             limits.check("max_pixels", math.prod(size), name)
             return Pages(
-                name, 1, lambda _: _shrink(from_array(source, name), longest_edge), lambda _: [size], ExitStack()
+                name, 1, lambda *_: _shrink(from_array(source, name), longest_edge), lambda _: [size], ExitStack()
             )
 
         if isinstance(source, Image.Image):
@@ -115,7 +128,7 @@ def load_pages(
                 return Pages(
                     name,
                     pdf.page_count,
-                    lambda at: pdf.render(at, dpi, longest_edge),
+                    lambda at, with_text: pdf.render(at, dpi, longest_edge, with_text),
                     lambda at: [pdf.size(at, dpi)],
                     resources.pop_all(),
                 )
@@ -126,7 +139,7 @@ def load_pages(
         def page_name(index: int) -> str:
             return f"page {index + 1} of {name}" if len(frames) > 1 else name
 
-        def read(index: int) -> Image.Image:
+        def read(index: int, _with_text: bool) -> Image.Image:
             return _shrink(decode_picture(image, page_name(index), limits, frames[index]), longest_edge)
 
         def measure(index: int) -> list[Size]:

@@ -9,6 +9,10 @@ class MediaError(ValueError):
     """A picture, document or video cannot be read. The message names the file and the cause."""
 
 
+class UndrawnWarning(UserWarning):
+    """A page of a PDF could not be drawn in full. The message names the page, the cause and the remedy."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class MediaLimits:
     """Bounds on untrusted media, each checked before the work that it bounds.

@@ -19,6 +19,11 @@ POINTS_PER_INCH = 72
 BLOCK_BYTES, OVERLAP_BYTES = 2**16, 64
 PDF_BODY = re.compile(rb"%PDF-\d|\d\s+\d+\s+obj\b|\bendobj\b|(?<!\S)xref\s+\d")
 PAGES_PER_OPENING = 16  # PDFium keeps the data of every page that it has drawn until the document is closed.
+MAX_TEXT_CHARACTERS = 50_000  # A dense newspaper page has about 30,000.
+XFA_FORM = (
+    "It only stands in for an XFA form, which PDFium cannot lay out:"
+    " open the form in Adobe Acrobat Reader or Firefox, and print it to a new PDF."
+)
 
 _pdfium_lock = threading.RLock()  # PDFium is not thread-safe, even across documents.
 
@@ -39,7 +44,7 @@ class Pdf:
         with self._pdfium(name):
             return self._scale(self._document.get_page_size(index), dpi, None, name)[1]
 
-    def render(self, index: int, dpi: float, longest_edge: int | None) -> Image.Image:
+    def render(self, index: int, dpi: float, longest_edge: int | None, with_text: bool) -> Image.Image:
         name = self._page_name(index)
         with self._pdfium(name) as pdfium:
             self._rendered += 1
@@ -53,6 +58,10 @@ class Pdf:
                     pictures = page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE])
                     if not all(self._decodes(picture, pdfium) for picture in pictures):
                         raise unreadable(name, "a picture on it is damaged")
+                if self._document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
+                    image.info["undrawn"] = [XFA_FORM]
+                if with_text:
+                    image.info["text"] = _text_of(page)
                 return image
 
     def close(self) -> None:
@@ -103,6 +112,13 @@ class Pdf:
                 if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
                     raise unreadable(name, "it is password-protected") from None
                 raise unreadable(name, f"the PDF is damaged or has no pages ({error})") from error
+
+
+def _text_of(page: Any) -> str:
+    """In the order of drawing, which is how writers keep columns apart. PDFium sorts only within a line."""
+    with closing(page.get_textpage()) as layer:
+        text = layer.get_text_range(count=min(layer.count_chars(), MAX_TEXT_CHARACTERS))
+    return text.replace("\r\n", "\n").replace("\ufffe", "")  # U+FFFE marks a word that was split between lines.
 
 
 def _is_whole(file: IO[bytes]) -> bool:
