@@ -172,16 +172,14 @@ def draw_chart(figures: list[dict[str, Any]], path: str | Path) -> None:
 
     chart = Figure(figsize=(6.4, 4), layout="constrained")
     axes = chart.subplots()
-    for work, label, style in (("plain", "Text", "o-"), ("schema", "With a JSON Schema", "s")):
-        points = sorted((it for it in figures if it["work"] == work and it["requests"]), key=lambda it: it["clients"])
-        axes.plot([it["median_s"] for it in points], [it["requests_per_s"] for it in points], style, label=label)
-        for it in points:
-            place = it["median_s"], it["requests_per_s"]
-            axes.annotate(str(it["clients"]), place, xytext=(4, -13), textcoords="offset points", fontsize=9)
+    points = sorted((it for it in figures if it["work"] == "plain" and it["requests"]), key=lambda it: it["clients"])
+    axes.plot([it["median_s"] for it in points], [it["requests_per_s"] for it in points], "o-")
+    for it in points:
+        place = it["median_s"], it["requests_per_s"]
+        axes.annotate(str(it["clients"]), place, xytext=(4, -13), textcoords="offset points", fontsize=9)
     axes.set(xlabel="Median time to the last token, s", ylabel="Requests/s", xlim=(0, None), ylim=(0, None))
     axes.set_title(f"{figures[0]['shape']} on {figures[0]['device']}, by number of clients")
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
     chart.savefig(path)
 
 

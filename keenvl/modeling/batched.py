@@ -15,7 +15,8 @@ from keenvl.engine.runner import Runner
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.runnable import Runnable
 
-SPARSE_STEP_TOKENS = 8192  # every step reads all experts, and nobody watches a stream here
+# Nobody watches a stream here, so steps are long. Every step of a mixture reads all its experts.
+DENSE_STEP_TOKENS, SPARSE_STEP_TOKENS = 4096, 8192
 _BATCHING_OPTIONS = ("max_batch_tokens", "max_memory_percent", "max_requests_per_batch", "seed")
 
 
@@ -79,6 +80,6 @@ class Batched(PreTrainedModel, GenerationMixin):
         sources = generation_config, self.generation_config
         named = filter(None, (getattr(source, "continuous_batching_config", None) for source in sources))
         config = continuous_batching_config or next(named, ContinuousBatchingConfig())
-        defaults = {"max_batch_tokens": SPARSE_STEP_TOKENS} if self.model.decoder.spec.sparse_layers else {}
+        defaults = {"max_batch_tokens": SPARSE_STEP_TOKENS if self.model.decoder.spec.sparse_layers else DENSE_STEP_TOKENS}
         engine = OfflineEngine(self, kwargs.pop("tokenizer", None), **defaults | _engine_options(config))
         return engine.stream(inputs, generation_config, kwargs, record_timestamps)
