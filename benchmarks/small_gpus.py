@@ -19,7 +19,7 @@ from transformers import AutoModelForImageTextToText
 from benchmarks.generate import peak_gib, time_generate
 from benchmarks.train import time_lora
 from benchmarks.workloads import build, spread_routing
-from keenvl.cli.loading import QUANTIZATIONS
+from keenvl.loading import QUANTIZATIONS
 from keenvl.modeling.checkpoint.placement import hit_rate
 
 # The precision, the GPU memory allowed, and whether to time QLoRA too.

@@ -8,10 +8,10 @@ import typer
 from torch import Tensor
 from transformers import DynamicCache, TextStreamer
 
-from keenvl.cli.loading import Choice, context_length
 from keenvl.engine.grammar import THOUGHT_END, Form, vocabulary_of
 from keenvl.engine.params import room_in_context
 from keenvl.integrations.families import family_names, model_classes
+from keenvl.loading import Choice, context_length
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.processing.any_model import chat_inputs
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from keenvl.cli.options import Adapter, GpuMemory, ModelOption, Quantize
+from keenvl.cli.options import Adapter, GpuMemory, ModelOption, Quantize, default_model
 
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
 _COMMANDS = '"/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves.'
@@ -41,14 +41,14 @@ def ask(
     """Answer one question about pictures, documents or videos."""
     from keenvl.cli.attachments import attachment, looks_like_file
     from keenvl.cli.conversation import Conversation
-    from keenvl.cli.loading import Choice
+    from keenvl.loading import Choice
 
     *files, question = arguments
     if looks_like_file(question):
         raise ValueError(f'The last argument is the question, and {question} looks like a file. Add a question, or "".')
     attachments = [attachment(file) for file in files]
     form = None if schema is None else _read_schema(schema)
-    conversation = Conversation(Choice.of(model, adapter), max_new_tokens, quantize, gpu_memory)
+    conversation = Conversation(Choice.of(model, adapter, default_model), max_new_tokens, quantize, gpu_memory)
     if form is None:
         conversation.say(attachments, question)
     else:
@@ -66,10 +66,10 @@ def chat(
     """Hold a conversation. "/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves."""
     from keenvl.cli.attachments import attachment, typed_sources
     from keenvl.cli.conversation import Conversation
-    from keenvl.cli.loading import Choice
+    from keenvl.loading import Choice
 
     attachments = [attachment(file) for file in files or ()]
-    conversation = Conversation(Choice.of(model, adapter), max_new_tokens, quantize, gpu_memory)
+    conversation = Conversation(Choice.of(model, adapter, default_model), max_new_tokens, quantize, gpu_memory)
     conversation.model  # noqa: B018 (a model that cannot load should end the command, not one turn)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so bad bytes fail their own turn, not the reading of lines

@@ -10,7 +10,7 @@ from transformers.modeling_utils import _get_resolved_checkpoint_files
 from transformers.utils import CHAT_TEMPLATE_DIR, list_repo_templates
 
 from keenvl.bundling import add_code, has_code
-from keenvl.cli.loading import load_config
+from keenvl.loading import load_config
 from keenvl.modeling.checkpoint.reading import open_tensors
 from keenvl.saving import HIDDEN_PREFIX, replacing, tidy
 

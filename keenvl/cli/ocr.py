@@ -54,7 +54,7 @@ def ocr(
     """Turn documents into Markdown. Run the same command again to resume."""
     import torch.distributed
 
-    from keenvl.cli.loading import Choice
+    from keenvl.loading import Choice
     from keenvl.ocr.inputs import Inputs
     from keenvl.ocr.journal import open_journals
     from keenvl.ocr.reading import Reader

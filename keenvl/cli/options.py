@@ -9,6 +9,15 @@ SMALL_MODEL, LARGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct", "baidu/ERNIE-4
 LARGE_MODEL_GIB = 64
 
 
+def default_model() -> str:
+    import torch
+
+    roomy = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] >= LARGE_MODEL_GIB * 2**30
+    name = LARGE_MODEL if roomy else SMALL_MODEL
+    typer.echo(f"Using {name}", err=True)
+    return name
+
+
 def _finite(gib: float | None) -> float | None:
     if gib is not None and not math.isfinite(gib * 2**30):
         raise typer.BadParameter(f"{gib} is not an amount of memory.")

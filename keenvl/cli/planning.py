@@ -5,8 +5,8 @@ import math
 import torch
 from rich.table import Table
 
-from keenvl.cli.loading import QUANTIZATIONS, load_config
 from keenvl.integrations.families import model_classes
+from keenvl.loading import QUANTIZATIONS, load_config
 from keenvl.modeling.checkpoint.placement import GIB, Footprint, free_bytes, gib, plan
 from keenvl.modeling.checkpoint.quantizer import PackingConfig, packing_config
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from keenvl.cli.options import GpuMemory, ModelOption, Quantize
+from keenvl.cli.options import GpuMemory, ModelOption, Quantize, default_model
 
 _NEEDED = "fastapi", "llguidance", "prometheus_client", "uvicorn"
 
@@ -61,8 +61,8 @@ def serve(
         raise ValueError("The API key is empty.")
     _check_address(host, port)
 
-    from keenvl.cli.loading import default_model, load_config, load_model, with_named_adapters
     from keenvl.integrations.auto_processor import AutoProcessor
+    from keenvl.loading import load_config, load_model, with_named_adapters
     from keenvl.processing.media.limits import MediaLimits
     from keenvl.server import process
     from keenvl.server.app import create_app

@@ -6,7 +6,7 @@ import torch
 from huggingface_hub.utils import filter_repo_objects
 
 from keenvl.cli import copying
-from keenvl.cli.loading import load_config
+from keenvl.loading import load_config
 
 TEMPLATE = "additional_chat_templates/terse.jinja"
 

@@ -3,7 +3,8 @@ import base64
 import pytest
 import torch
 
-from keenvl.cli import conversation, loading
+from keenvl import loading
+from keenvl.cli import conversation
 from keenvl.cli.attachments import attachment
 from keenvl.processing.media.pdf import Pdf
 from tests.processing.helpers import blank_pdf
@@ -32,7 +33,7 @@ def said(monkeypatch, tmp_path):
             turns.append([*(item[item["type"]] for item in attachments), text])
 
     monkeypatch.setattr(conversation, "Conversation", Listener)
-    monkeypatch.setattr(loading.Choice, "of", lambda model, adapter: None)
+    monkeypatch.setattr(loading.Choice, "of", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     return turns
 

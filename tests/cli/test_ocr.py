@@ -100,7 +100,7 @@ def test_a_page_that_ends_is_not_flagged(ocr, tiny, out, tmp_path, monkeypatch):
     source, model = write(tmp_path / "one.png"), tiny.load()
     tokens = model.generate(**tiny.inputs([turn({"type": "image", "image": source})]), max_new_tokens=5)
     model.generation_config.eos_token_id = [int(tokens[0, -1])]  # at the limit, but by its own choice
-    monkeypatch.setattr("keenvl.cli.loading.load_model", lambda *arguments, **options: model)
+    monkeypatch.setattr("keenvl.loading.load_model", lambda *arguments, **options: model)
     code, err = ocr(source)
     assert (code, outputs(out)) == (0, {"one.md": texts(tiny, source)[0] + "\n"})
     assert "0 flagged" in err
@@ -129,7 +129,7 @@ def test_what_is_read_again(ocr, out, tmp_path, monkeypatch):
     sources = [write(tmp_path / f"{name}.png") for name in "abc"]
     ocr(*sources)
     with monkeypatch.context() as patch:
-        patch.setattr("keenvl.cli.loading.load_model", None)
+        patch.setattr("keenvl.loading.load_model", None)
         assert ocr(*sources) == (0, "Documents finished earlier: 3\n")
     write(sources[0], seed=1)
     (out / "b.md").unlink()
@@ -217,7 +217,7 @@ def test_a_folder_gives_what_is_read_when_named(tmp_path):
 def test_a_stopped_run_resumes_to_the_same_sample(ocr, tiny, out, tmp_path, monkeypatch, stored_pages):
     model = tiny.load()
     model.generation_config.do_sample = True
-    monkeypatch.setattr("keenvl.cli.loading.load_model", lambda *arguments, **options: model)
+    monkeypatch.setattr("keenvl.loading.load_model", lambda *arguments, **options: model)
     sources = write(tmp_path / "first.png"), write(tmp_path / "second.pdf", 3)
     ocr(*sources, out=tmp_path / "unbroken")
     added, add = [], journal.Journal.add

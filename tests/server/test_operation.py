@@ -18,8 +18,8 @@ import pytest
 import torch
 from peft import PeftModel
 
-from keenvl.cli.loading import load_config, load_model
 from keenvl.engine.loop import Loop
+from keenvl.loading import load_config, load_model
 from tests.cli.test_adapters import save_adapter
 from tests.engine.test_steering import SCHEMAS
 from tests.server.conftest import tool_processor

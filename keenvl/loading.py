@@ -1,6 +1,7 @@
-"""Choosing and loading the model that a command runs."""
+"""Choosing and loading the model that a command or `keenvl.ocr` runs."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,11 @@ from typing import Any
 
 import torch
 import transformers
-import typer
 from huggingface_hub.errors import StrictDataclassError
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 
-from keenvl.cli.options import LARGE_MODEL, LARGE_MODEL_GIB, SMALL_MODEL
 from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.families import family_names, model_classes
 from keenvl.modeling.checkpoint.options import settle_dtype
@@ -29,13 +28,6 @@ QUANTIZATIONS = {
         for kind in ("nf4", "fp4")
     },
 }
-
-
-def default_model() -> str:
-    roomy = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] >= LARGE_MODEL_GIB * GIB
-    name = LARGE_MODEL if roomy else SMALL_MODEL
-    typer.echo(f"Using {name}", err=True)
-    return name
 
 
 def _is_adapter(name: str) -> bool:
@@ -149,7 +141,7 @@ class Choice:
     config: Any
 
     @classmethod
-    def of(cls, model: str | None, adapter: str | None, default: Callable[[], str] = default_model) -> "Choice":
+    def of(cls, model: str | None, adapter: str | None, default: Callable[[], str]) -> "Choice":
         if model is not None and _is_adapter(model):
             if adapter is not None:
                 raise ValueError(f"{model} is an adapter too. With --adapter, --model is the base model.")
@@ -167,7 +159,7 @@ class Choice:
             if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
                 raise ValueError(f"{name} is a {config.model_type} model, which does not answer about pictures.")
             notice = f"{name} runs on transformers' class: keenvl has none for the model type {config.model_type!r}."
-            typer.echo(notice, err=True)
+            print(notice, file=sys.stderr)
         return cls(name, adapter, config)
 
     def load_processor(self) -> Any:
