@@ -87,7 +87,8 @@ class Engine:
         Args:
             inputs: The processor's output for one conversation, or a list of token ids.
             **settings: Fields of `GenerationConfig`, as for `generate`; and `seed`, `logprobs`, `adapter`, `schema`,
-                `logit_bias`, `frequency_penalty`, `presence_penalty`, `logits_processor` and `skip_special_tokens`.
+                `logit_bias`, `frequency_penalty`, `presence_penalty`, `logits_processor`, `stop_when` and
+                `skip_special_tokens`.
         """
         request = self._read(inputs, self._settings(generation_config, settings), next(self._numbers))
         self._warm_up(request.params.adapter)

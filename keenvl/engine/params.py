@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -38,7 +38,7 @@ _OFF: dict[str, tuple[object, ...]] = {
 CONFIG_FIELDS = frozenset(vars(GenerationConfig()))
 _PENALTIES = "frequency_penalty", "presence_penalty"
 _OWN_DEFAULTS = {
-    **dict.fromkeys(("seed", "adapter", "logprobs", "schema", "logit_bias", *_PENALTIES)),
+    **dict.fromkeys(("seed", "adapter", "logprobs", "schema", "logit_bias", "stop_when", *_PENALTIES)),
     "logits_processor": (),
     "skip_special_tokens": True,
 }
@@ -120,6 +120,7 @@ class SamplingParams:
     seed: int | None
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...]
+    stop_when: Callable[[list[int]], bool] | None
     logprobs: int | None  # how many alternatives to report
     adapter: str | None
     skip_special_tokens: bool
@@ -188,6 +189,8 @@ class Settings:
                 whole(name, values[name], least)
         if (values.get("logprobs") or 0) > self._vocabulary:
             raise ValueError(f"logprobs={values['logprobs']} is more than this model's {self._vocabulary} tokens.")
+        if (rule := values.get("stop_when")) is not None and not callable(rule):
+            raise TypeError(f"stop_when must be a function of the answer's token ids, not {rule!r:.60}.")
         for name in _PENALTIES:
             _check_offset(name, values.get(name) or 0)
         if not isinstance(bias := values.get("logit_bias") or {}, Mapping):
@@ -232,6 +235,7 @@ class Settings:
             seed=None if own["seed"] is None else int(own["seed"]),
             stop_tokens=self._stop_tokens,
             stop_strings=self.stop_strings,
+            stop_when=own["stop_when"],
             logprobs=None if own["logprobs"] is None else int(own["logprobs"]),
             adapter=own["adapter"],
             skip_special_tokens=bool(own["skip_special_tokens"]),

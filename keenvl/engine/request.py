@@ -116,6 +116,8 @@ class Request:
 
         is_full = len(result.generated_tokens) == self.params.max_new_tokens
         has_stopped = is_complete or token in self.params.stop_tokens
+        if not has_stopped and self.params.stop_when is not None:
+            has_stopped = bool(self.params.stop_when(result.generated_tokens))
         if self.detokenizer is not None:
             text, found = self.detokenizer.add(token, has_stopped or is_full)
             result.text, has_stopped = (result.text or "") + text, has_stopped or found

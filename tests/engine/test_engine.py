@@ -98,6 +98,13 @@ def test_a_stop_string_ends_the_answer_and_is_left_out(ernie, engine, stops, tex
     assert (len(result.generated_tokens) < len(ids)) == bool(text)
 
 
+def test_a_rule_of_the_callers_ends_the_answer(engine):
+    result = engine.submit([5], stop_when=lambda ids: sum(ids) > 140, **saying([60, 70, 80, 90])).result()
+    assert (result.generated_tokens, result.finish_reason) == ([60, 70, 80], "stop")
+    with pytest.raises(TypeError, match="stop_when must be a function"):
+        engine.submit([5], stop_when="end")
+
+
 def test_a_special_token_can_be_a_stop_string(ernie, engine):
     tokenizer = ernie.processor.tokenizer
     ids = [*tokenizer.encode("Hello", add_special_tokens=False), tokenizer.eos_token_id]
