@@ -30,13 +30,15 @@ from benchmarks.workloads import build
 from keenvl.cli.options import SMALL_MODEL
 from keenvl.engine.request import Request, Token
 from keenvl.ocr.journal import FOLDER, open_journals
-from keenvl.ocr.reading import LONGEST_EDGE, Reader
-from keenvl.ocr.report import Report
+from keenvl.ocr.options import Options
+from keenvl.ocr.progress import Progress
+from keenvl.ocr.reading import Reader
+from keenvl.ocr.recipes import Recipe
+from keenvl.ocr.run import read_into
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 from tests.support.processor_files import write_processor_files
 
 A4_AT_200_DPI = 1654, 2339
-DEFAULT_LIMIT = 4096
 SENTENCES = ["The harbour opens at seven.", "Twelve crates arrived on Monday.", "The total due is 81.50 euros."]
 
 
@@ -77,7 +79,7 @@ class EndAt:
         Request.receive = self._receive
 
 
-class Quiet(Report):
+class Quiet(Progress):
     def say(self, message: str) -> None:
         """Every page would be flagged for reaching its length."""
 
@@ -90,7 +92,7 @@ def speed(folder: Path, arguments: argparse.Namespace) -> None:
     model.generation_config = GenerationConfig(do_sample=True, temperature=0.2, top_p=0.9, top_k=0)
     (folder / "processor").mkdir()
     model.config.image_token_id = write_processor_files("lightonocr", folder / "processor")["image_token_id"]
-    processor = LightOnOCRProcessor.from_pretrained(folder / "processor", size={"longest_edge": LONGEST_EDGE})
+    processor = LightOnOCRProcessor.from_pretrained(folder / "processor", size={"longest_edge": Recipe.longest_edge})
 
     one_page = pypdfium2.PdfDocument(scan([(" ".join(SENTENCES) + "\n") * 48], 30))
 
@@ -104,7 +106,7 @@ def speed(folder: Path, arguments: argparse.Namespace) -> None:
         start = time.perf_counter()
         journals = open_journals({source: Path(source.name)}, folder, "jsonl", {})
         with EndAt(lengths):
-            Reader(model, processor, "", DEFAULT_LIMIT, Quiet()).read(journals)
+            read_into(journals, Reader(model, processor, Options(), Options().recipe(model.config, processor)), Quiet())
         seconds = time.perf_counter() - start
         pages = [json.loads(line) for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
         assert [page["tokens"] for page in pages] == lengths

@@ -8,6 +8,7 @@ from keenvl.export import export_gguf
 from keenvl.integrations.auto import register, unregister
 from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.lora import lora_config
+from keenvl.ocr.api import ocr
 from keenvl.processing import (
     Collator,
     MediaError,
@@ -31,6 +32,7 @@ __all__ = [
     "load_pages",
     "load_video",
     "lora_config",
+    "ocr",
     "register",
     "unregister",
 ]

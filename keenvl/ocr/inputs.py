@@ -1,11 +1,13 @@
-"""Finding the documents among a command's files and folders."""
+"""Finding the documents among files and folders, and choosing their pages."""
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from keenvl.ocr.output import FIGURE_LINK
 from keenvl.processing.media.limits import DEFAULT_LIMITS, MediaError
 from keenvl.processing.media.pdf import Pdf
 from keenvl.processing.media.sources import HEAD_BYTES, HEIC, PDF, PICTURE, open_source
@@ -20,7 +22,7 @@ _OUTPUT_SUFFIXES = {".md", ".jsonl"}
 
 def _is_document(file: Path) -> bool:
     if file.suffix.lower() in DOCUMENT_SUFFIXES:
-        return True
+        return file.is_file() or not file.exists()  # a broken link is reported, and a pipe would wait for good
     if file.suffix in _OUTPUT_SUFFIXES or not file.is_file():
         return False
     try:
@@ -30,6 +32,26 @@ def _is_document(file: Path) -> bool:
             return media.content in (PICTURE, HEIC, PDF)
     except MediaError:
         return False
+
+
+@dataclass(frozen=True)
+class PageRanges:
+    spans: tuple[range, ...]
+
+    @classmethod
+    def of(cls, pages: str | int | Iterable[int]) -> "PageRanges":
+        text = ",".join(map(str, pages)) if isinstance(pages, Iterable) and not isinstance(pages, str) else str(pages)
+        spans = []
+        for part in text.split(","):
+            found = re.fullmatch(r"\s*([0-9]+)\s*(-\s*([0-9]*)\s*)?", part)
+            last = found and (found[3] or sys.maxsize - 1 if found[2] else found[1])
+            if not (found and last and 1 <= int(found[1]) <= int(last)):
+                raise ValueError(f"Pages count from 1, and are given as in 1-5,9,12-. {part!r:.40} is no such range.")
+            spans.append(range(int(found[1]), int(last) + 1))
+        return cls(tuple(spans))
+
+    def among(self, count: int) -> list[int]:
+        return sorted({number for span in self.spans for number in range(span.start, min(span.stop, count + 1))})
 
 
 @dataclass
@@ -69,7 +91,10 @@ class Inputs:
             visited.add(real)
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for file in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+                relative = file.relative_to(root)
+                if FIGURE_LINK.fullmatch("/".join(relative.parts[-2:])):  # an earlier run's
+                    continue
                 if _is_document(file):
-                    self._add(file, file.relative_to(root))
+                    self._add(file, relative)
                 else:
                     self.skipped += 1

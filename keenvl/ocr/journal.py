@@ -8,10 +8,14 @@ import itertools
 import json
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from keenvl.ocr.output import FAILED, SUFFIXES, Format, Page, render
 
@@ -80,7 +84,7 @@ class Journal:
         self._written = header["written"]
         if header["made_from"] == self.made_from:
             self.is_finished = any("finished" in entry for entry in entries) and (self.folder / self.output).is_file()
-            pages = [Page(*(entry[key.name] for key in fields(Page))) for entry in entries if "page" in entry]
+            pages = [Page.from_record(entry) for entry in entries if "page" in entry]
             self.pages = {page.page: page for page in pages}
 
     def add(self, page: Page) -> None:
@@ -88,9 +92,11 @@ class Journal:
         if FAILED not in page.flags:
             if not self._is_started:
                 self._store()
+            for link, png in page.figures.items():
+                self._replace((self.folder / self.output).parent / link, png)
             with self._path.open("ab") as file:
-                file.write(_lines([asdict(page)]))
-        self.pages[page.page] = page
+                file.write(_lines([page.to_record()]))
+        self.pages[page.page] = replace(page, figures={})
 
     def write_output(self) -> None:
         """Unless every page failed. The text then leaves the journal, unless some did."""
@@ -121,21 +127,33 @@ class Journal:
 
     def _store(self) -> None:
         """Afresh, which drops a torn last line, or the pages of other settings."""
-        kept = [asdict(page) for page in self.pages.values() if FAILED not in page.flags]
+        kept = [page.to_record() for page in self.pages.values() if FAILED not in page.flags]
         self._replace(self._path, _lines([self._header, *kept]))
         self._is_started = True
 
     def _replace(self, target: Path, content: bytes) -> None:
-        partial = self._path.with_suffix(f".{os.getpid()}.partial")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{self._path.stem}.partial")  # beside it, since a link may lead to another disk
         try:
             with partial.open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            target.parent.mkdir(parents=True, exist_ok=True)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when its process ends, however it ends."""
+    (folder / FOLDER).mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / FOLDER / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise OSError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
+    with held:
+        yield
 
 
 def open_journals(
@@ -147,17 +165,34 @@ def open_journals(
     stored = {(found[0]["source"], found[0]["format"]): found for found in map(_read, files)}
     taken = {records[0]["output"].casefold() for records in stored.values()}  # some file systems ignore case
 
-    def new_name(source: Path, relative: Path) -> str:
-        names = _names(relative.with_suffix(""), source, format)
+    def is_file(name: Path) -> bool:
+        return name.as_posix().casefold() in taken or (os.path.lexists(folder / name) and not (folder / name).is_dir())
+
+    def free_folder(wanted: Path) -> Path:
+        found = Path()
+        for part in wanted.parts:
+            while is_file(found / part):
+                part += "_"
+            found /= part
+        return found
+
+    places = {source: free_folder(relative.parent) / relative.name for source, relative in documents.items()}
+    paths = [*places.values(), *(Path(records[0]["output"]) for records in stored.values())]
+    taken |= {parent.as_posix().casefold() for path in paths for parent in path.parents}
+
+    def new_name(source: Path) -> str:
+        names = _names(places[source].with_suffix(""), source, format)
         name = next(name for name in names if name.casefold() not in taken and not os.path.lexists(folder / name))
         taken.add(name.casefold())
         return name
 
     journals = []
-    for source, relative in documents.items():
+    for source in documents:
         records, status = stored.get((str(source), format)), source.stat()
-        name = records[0]["output"] if records else new_name(source, relative)
+        name = records[0]["output"] if records else new_name(source)
         made_from = {"size": status.st_size, "modified_ns": status.st_mtime_ns, **settings}
+        if not source.is_file():  # nothing says whether a pipe holds what it held
+            made_from["modified_ns"] = time.time_ns()
         journals.append(Journal(folder, source, format, name, made_from))
         if records:
             journals[-1].resume(records)

@@ -1,19 +1,27 @@
 """A page's result, and the text of a document's output file."""
 
+import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
-
-import numpy as np
+from typing import Any, Literal
 
 Format = Literal["markdown", "jsonl"]
 SUFFIXES: dict[Format, str] = {"markdown": ".md", "jsonl": ".jsonl"}
-TOKEN_LIMIT, LOOP, FAILED = "token_limit", "loop", "failed"
+TOKEN_LIMIT, LOOP, UNDRAWN, UNCONVERTED, FAILED = "token_limit", "loop", "undrawn", "unconverted", "failed"
+FIGURE_LINK = re.compile(r"figures/[0-9a-f]{16}\.png")
+_PAGE_COMMENT = re.compile(r"^<!-- page (\d+)(?:: ([a-z_, ]+))? -->$", re.MULTILINE)
 
-# A few empty table rows repeat too, so a loop has to be long.
-LOOP_TOKENS, LOOP_REPEATS, LONGEST_PERIOD = 256, 4, 512
+Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the page's sides
+
+
+@dataclass(frozen=True)
+class Block:
+    kind: str
+    box: Box
+    text: str
 
 
 @dataclass(frozen=True)
@@ -22,25 +30,49 @@ class Page:
     text: str
     tokens: int
     flags: list[str]
+    notes: list[str] = field(default_factory=list)  # the flags' causes and remedies
+    blocks: list[Block] = field(default_factory=list)
+    figures: dict[str, bytes] = field(default_factory=dict, repr=False)  # PNG files, by their links in `text`
+
+    def to_record(self) -> dict[str, Any]:
+        extras = {"notes": self.notes, "blocks": list(map(asdict, self.blocks))}
+        record = {"page": self.page, "text": self.text, "tokens": self.tokens, "flags": self.flags}
+        return record | {name: value for name, value in extras.items() if value}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Page":
+        blocks = [Block(block["kind"], tuple(block["box"]), block["text"]) for block in record.get("blocks", ())]
+        return cls(record["page"], record["text"], record["tokens"], record["flags"], record.get("notes", []), blocks)
 
 
-def has_loop(tokens: Sequence[int]) -> bool:
-    ids = np.asarray(tokens)
-    for period in range(1, min(LONGEST_PERIOD, len(ids) // LOOP_REPEATS) + 1):
-        repeats = (ids[period:] == ids[:-period]).tobytes()
-        if b"\1" * (max(LOOP_TOKENS, LOOP_REPEATS * period) - period) in repeats:
-            return True
-    return False
+def figure_link(png: bytes) -> str:
+    """Named by its content, so that no figure replaces another."""
+    return f"figures/{hashlib.sha256(png).hexdigest()[:16]}.png"
 
 
 def _markdown(page: Page, is_alone: bool) -> str:
-    if is_alone and not page.flags:
+    if is_alone and page.page == 1 and not page.flags:
         return page.text
     flags = f": {', '.join(page.flags)}" if page.flags else ""
     return f"<!-- page {page.page}{flags} -->\n\n{page.text}".rstrip()
 
 
+def to_markdown(pages: Sequence[Page]) -> str:
+    return "\n\n".join(_markdown(page, len(pages) == 1) for page in pages) + "\n"
+
+
 def render(source: Path, pages: Sequence[Page], format: Format) -> str:
     if format == "markdown":
-        return "\n\n".join(_markdown(page, len(pages) == 1) for page in pages) + "\n"
-    return "".join(json.dumps({"source": str(source), **asdict(page)}, ensure_ascii=False) + "\n" for page in pages)
+        return to_markdown(pages)
+    return "".join(json.dumps({"source": str(source), **page.to_record()}, ensure_ascii=False) + "\n" for page in pages)
+
+
+def parse(content: str, format: Format) -> list[Page]:
+    """The pages of an output. Markdown keeps only their numbers, texts and flags."""
+    if format == "jsonl":
+        return [Page.from_record(json.loads(line)) for line in content.split("\n") if line.strip()]
+    first, *rest = _PAGE_COMMENT.split(content)
+    pages = [Page(1, first.strip(), 0, [])] if first.strip() or not rest else []
+    for number, flags, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        pages.append(Page(int(number), text.strip(), 0, flags.split(", ") if flags else []))
+    return pages

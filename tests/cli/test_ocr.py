@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,13 @@ from PIL import Image
 
 from keenvl.ocr import journal, reading
 from keenvl.ocr.inputs import Inputs
-from keenvl.ocr.output import Page, has_loop
-from keenvl.ocr.reading import DPI, LONGEST_EDGE, Reader
+from keenvl.ocr.output import Page, render
+from keenvl.ocr.reading import Reader
 from keenvl.processing import MediaError, load_pages
 from keenvl.processing.media.pdf import Pdf
 from tests.support.tiny import picture, turn
+
+DPI, LONGEST_EDGE = 200, 1540
 
 
 @pytest.fixture
@@ -104,14 +107,6 @@ def test_a_page_that_ends_is_not_flagged(ocr, tiny, out, tmp_path, monkeypatch):
     code, err = ocr(source)
     assert (code, outputs(out)) == (0, {"one.md": texts(tiny, source)[0] + "\n"})
     assert "0 flagged" in err
-
-
-def test_loops():
-    prose = list(range(1000, 1400))
-    assert has_loop(prose + [7, 8, 9] * 90 + prose)
-    assert has_loop(prose * 4)
-    assert not has_loop(prose * 3 + [7, 8, 9] * 80)
-    assert not has_loop([])
 
 
 def test_same_names_stay_apart_within_a_run_and_across_runs(ocr, tiny, out, tmp_path):
@@ -305,9 +300,105 @@ def test_a_mistake_gets_one_line(ocr, tmp_path):
         (ocr(tmp_path / "empty"), "no PDF or picture"),
         (ocr(source, out=source), "is a file"),
         (ocr(source, model=tmp_path), "not a folder with a config.json"),
+        (ocr(source, "--pages", "3-1"), "'3-1' is no such range"),
+        (ocr(source, "--dpi", "nan"), "`dpi` must be a positive number"),
+        (ocr(source, "--report", source), "an .html file"),
+        (ocr(source, "--raw", "--figures"), "one or the other"),
     ]:
         assert (code, err.count("\n")) == (1, 1)
         assert cause in err
+
+
+def test_chosen_pages(ocr, tiny, out, tmp_path):
+    source = write(tmp_path / "book.pdf", 4)
+    assert ocr(source, "--pages", "4-,2", "--format", "jsonl")[0] == 0
+    found = [json.loads(line) for line in outputs(out)["book.jsonl"].split("\n")[:-1]]
+    assert [(page["page"], page["text"]) for page in found] == list(enumerate(texts(tiny, source), start=1))[1::2]
+    assert "4 pages" in ocr(source, "--format", "jsonl")[1]
+    code, err = ocr(source, "--pages", "5")
+    assert (code, "its last is page 4" in err, list(outputs(out))) == (1, True, ["book.jsonl"])
+
+
+def test_folders_and_outputs_that_want_one_name(ocr, out, tmp_path):
+    folder = tmp_path / "scans"
+    for name in ("notes.png", "notes.md/scan.png", "early.png", "mine/scan.png"):
+        write(folder / name)
+    os.mkfifo(folder / "pipe.pdf")
+    out.mkdir()
+    (out / "mine").write_text("a file of the user's")
+    assert ocr(folder)[0] == 0
+    write(folder / "early.md" / "late.png")
+    assert ocr(folder)[0] == 0
+    tag = hashlib.sha256(bytes(folder / "notes.png")).hexdigest()[:12]
+    expected = {f"notes-{tag}.md", "notes.md/scan.md", "early.md", "early.md_/late.md", "mine", "mine_/scan.md"}
+    assert set(outputs(out)) == expected
+
+
+def test_no_rename_leaves_its_folder(ocr, out, tmp_path, monkeypatch):
+    """Any folder may be a link to another disk."""
+    renames, replace = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda old, new: renames.append((old, new)) or replace(old, new))
+    ocr(write(tmp_path / "scans" / "2024" / "fax.png").parent.parent)
+    assert out / "2024" / "fax.md" in [new for _, new in renames]
+    assert all(old.parent == new.parent for old, new in renames)
+
+
+def test_a_pipe_is_always_read(ocr, tiny, out, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for seed in range(2):
+        source = write(tmp_path / "a.pdf", 2, seed)
+        os.utime(pipe, ns=(0, 0))
+        threading.Thread(target=pipe.write_bytes, args=[source.read_bytes()], daemon=True).start()
+        assert (ocr(pipe)[0], outputs(out)) == (0, {"pipe.md": markdown(tiny, source)})
+
+
+def test_a_second_run_is_refused(ocr, out, tmp_path):
+    source = write(tmp_path / "a.png")
+    with journal.locked(out):
+        assert ocr(source) == (1, f"keenvl: Another run is writing to {out}. Wait for it, or choose another --out.\n")
+    assert ocr(source)[0] == 0
+
+
+def test_figures_are_saved_beside_the_output_and_not_read_as_documents(ocr, tmp_path, monkeypatch):
+    source = write(tmp_path / "scans" / "2024" / "a.png")
+    folder, out = source.parent.parent, source.parent.parent / "text"
+    monkeypatch.setattr(reading, "without_thought", lambda *_, **__: "![image](image_1.png)100,200,500,1000")
+    assert ocr(folder, "--figures", "--format", "jsonl", out=out)[0] == 0
+    page = json.loads((out / "2024" / "a.jsonl").read_text())
+    (block,) = page["blocks"]
+    assert (page["text"], block["kind"], block["box"]) == (f"![image]({block['text']})", "picture", [0.1, 0.2, 0.5, 1])
+    with Image.open(source) as whole, Image.open(out / "2024" / block["text"]) as figure:
+        width, height = whole.size
+        assert figure.tobytes() == whole.crop((width // 10, height // 5, width // 2, height)).tobytes()
+    assert "finished earlier: 1\n" in (err := ocr(folder, "--figures", "--format", "jsonl", out=out)[1])
+    assert "pages/s" not in err
+
+
+@pytest.mark.parametrize("format", ["markdown", "jsonl"])
+def test_the_report_has_earlier_runs_flagged_pages_first_and_text_as_text(ocr, out, tmp_path, format):
+    source, report = write(tmp_path / "<b>.pdf", 3), tmp_path / "new" / "report.html"
+    ocr(source, "--format", format)
+    texts = ["</pre><script>alert(1)</script>", "&amp; 中文\u2028", "<img src=x>"]
+    pages = [Page(at, f"{text}.", 1, ["loop"] * (at == 3)) for at, text in enumerate(texts, start=1)]
+    (out / next(iter(outputs(out)))).write_text(render(source, pages, format), encoding="utf-8")
+    assert ocr(source, "--format", format, "--report", report) == (0, "Documents finished earlier: 1\n")
+
+    tags, shown, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = lambda text: shown.append(text) if tags and tags[-1][0] == "pre" and text.strip() else None
+    parser.feed(report.read_text(encoding="utf-8"))
+    assert shown == [f"\n{texts[at]}." for at in (2, 0, 1)]
+    assert [found["src"][:23] for tag, found in tags if tag == "img"] == ["data:image/jpeg;base64,"] * 3
+    assert {"script", "b"}.isdisjoint(tag for tag, _ in tags)
+
+
+def test_a_page_that_is_not_drawn_in_full_is_flagged(ocr, out, tmp_path, monkeypatch):
+    image = Image.new("RGB", (70, 50))
+    image.info["undrawn"] = ["Install a font."]
+    monkeypatch.setattr(Pdf, "render", lambda *_: image)
+    code, err = ocr(source := write(tmp_path / "a.pdf"))
+    assert (code, outputs(out)["a.md"].splitlines()[0]) == (0, "<!-- page 1: token_limit, undrawn -->")
+    assert f"Check page 1 of {source}: token_limit, undrawn. Install a font.\n" in err
 
 
 def test_ranks_share_the_documents_and_outlast_a_failure(tiny, out, tmp_path):
@@ -331,7 +422,7 @@ def test_ranks_share_the_documents_and_outlast_a_failure(tiny, out, tmp_path):
 def test_the_cache_stays_within_gpu_memory(ernie, monkeypatch):
     monkeypatch.setattr("torch.cuda.memory_allocated", lambda device: 4 * 2**30)
     monkeypatch.setattr(reading, "free_bytes", lambda device: 60 * 2**30)
-    share = reading.Reader(ernie.model, ernie.processor, "", 4, None, gpu_memory=10)._batching().max_memory_percent
+    share = Reader(ernie.model, ernie.processor, None, None, gpu_memory=10)._batching().max_memory_percent
     assert share * 60 == pytest.approx(0.8 * (10 - 4))
     with pytest.raises(ValueError, match="leaves none of --gpu-memory"):
-        reading.Reader(ernie.model, ernie.processor, "", 4, None, gpu_memory=3)._batching()
+        Reader(ernie.model, ernie.processor, None, None, gpu_memory=3)._batching()

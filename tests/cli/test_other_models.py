@@ -10,8 +10,7 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers.video_utils import VideoMetadata
 
 import keenvl
-from keenvl.ocr.reading import DPI, LONGEST_EDGE
-from tests.cli.test_ocr import outputs, write
+from tests.cli.test_ocr import DPI, LONGEST_EDGE, outputs, write
 from tests.support.media import numbered_film
 from tests.support.processor_files import write_processor_files
 from tests.support.tiny import TEXT, Tiny, picture, randomise, turn

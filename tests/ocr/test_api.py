@@ -1,0 +1,133 @@
+import threading
+from random import Random
+
+import pytest
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+import keenvl
+from keenvl.ocr import reading
+from keenvl.ocr.inputs import PageRanges
+from keenvl.ocr.loops import has_loop, is_looping
+from keenvl.ocr.recipes import without_thought
+from tests.cli.test_ocr import markdown, texts, write
+
+
+@pytest.fixture
+def tiny(tiny_of):
+    return tiny_of("lightonocr")
+
+
+def test_documents_come_in_order_from_any_kind_of_source(tiny, tmp_path):
+    book, scan = write(tmp_path / "book.pdf", 3), write(tmp_path / "scans" / "one.png", seed=5)
+    sources = [str(book), tmp_path / "missing.pdf", scan.parent, book.read_bytes(), keenvl.load_image(scan)]
+    first, missing, *others = keenvl.ocr(iter(sources), tiny.folder, max_new_tokens=5)
+    assert [document.markdown for document in (first, *others)] == [markdown(tiny, book), markdown(tiny, scan)] * 2
+    assert [(page.page, page.text) for page in first.pages] == list(enumerate(texts(tiny, book), start=1))
+    assert (first.source, others[0].source) == (str(book), scan)
+    with pytest.raises(keenvl.MediaError, match=r"missing\.pdf"):
+        _ = missing.markdown
+
+
+def test_one_source_and_a_loaded_model(tiny, tmp_path):
+    book = write(tmp_path / "book.pdf", 3)
+    with book.open("rb") as file:
+        for source in (book, str(book), book.read_bytes(), file):
+            (document,) = keenvl.ocr(source, tiny.model, tiny.processor, max_new_tokens=5, pages=range(2, 9))
+            assert [page.text for page in document.pages] == texts(tiny, book)[1:]
+
+
+def test_mistakes_raise_at_the_call(tiny, ernie):
+    with pytest.raises(TypeError, match="needs its processor"):
+        keenvl.ocr("a.pdf", tiny.model)
+    with pytest.raises(ValueError, match="gives no boxes"):
+        keenvl.ocr("a.pdf", ernie.model, ernie.processor, figures=True)
+    for pages in ("", "0", "-3", "2-1", "1,,2", "one", [], [0], [1.5], 0):
+        with pytest.raises(ValueError, match="no such range"):
+            keenvl.ocr("a.pdf", tiny.model, tiny.processor, pages=pages)
+
+
+def test_page_ranges():
+    assert PageRanges.of(" 9 , 1 - 3,2,11-").among(12) == [1, 2, 3, 9, 11, 12]
+    assert PageRanges.of(f"2-{10**30}").among(3) == [2, 3]
+    assert PageRanges.of(2).among(3) == [2]
+
+
+def test_dpi_lifts_the_limit_of_size(tiny, tmp_path, monkeypatch):
+    sizes, inputs = [], reading.Reader._inputs
+    monkeypatch.setattr(reading.Reader, "_inputs", lambda self, image: sizes.append(image.size) or inputs(self, image))
+    Image.new("RGB", (720, 72)).save(source := tmp_path / "wide.pdf")  # 10 inches by 1
+    for dpi in (None, 30, 300):
+        list(keenvl.ocr(source, tiny.model, tiny.processor, max_new_tokens=1, dpi=dpi))
+    assert sizes == [(1540, 154), (300, 30), (3000, 300)]
+
+
+def test_leaving_early_leaves_no_thread(tiny, tmp_path):
+    before = set(threading.enumerate())
+    sources = [write(tmp_path / "a.png"), write(tmp_path / "b.pdf", 3)]
+    documents = keenvl.ocr(sources, tiny.model, tiny.processor, max_new_tokens=5)
+    next(documents)
+    documents.close()
+    assert [thread for thread in set(threading.enumerate()) - before if "read-ahead" in thread.name] == []
+
+
+def test_loops():
+    prose = list(range(1000, 1400))
+    assert has_loop(prose + [7, 8, 9] * 90 + prose)
+    assert has_loop(prose * 4)
+    assert not has_loop(prose * 3 + [7, 8, 9] * 80)
+    assert not has_loop([])
+    for seed in range(20):
+        random = Random(seed)
+        tokens = prose[: random.randrange(400)] + list(range(period := random.randrange(1, 200))) * (900 // period + 1)
+        stop = next(count for count in range(len(tokens) + 1) if is_looping(tokens[:count]))
+        assert has_loop(tokens[:stop])
+        assert not has_loop(tokens[: stop - 32])
+
+
+@pytest.mark.parametrize("classes", ["keenvl", "transformers"])
+@pytest.mark.parametrize(("lead", "flags"), [(0.1, ["token_limit"]), (99.0, ["token_limit", "loop"])])
+def test_a_loop_is_stopped_early_and_flagged_only_if_sampling_loops_too(
+    tiny, tmp_path, monkeypatch, classes, lead, flags
+):
+    model, lengths = tiny.model if classes == "keenvl" else tiny.stock, []
+    monkeypatch.setattr(model.generation_config, "sequence_bias", [[[70], lead]])
+    monkeypatch.setattr(model.generation_config, "eos_token_id", None)
+    monkeypatch.setattr(reading, "has_loop", lambda tokens: lengths.append(len(tokens)) or has_loop(tokens))
+    with model.lm_head.register_forward_hook(lambda module, inputs, scores: torch.zeros_like(scores)):
+        (document,) = keenvl.ocr(write(tmp_path / "a.png"), model, tiny.processor, max_new_tokens=270)
+    assert (lengths, document.pages[0].flags) == ([256, 270], flags)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "text"),
+    [
+        ("Read.", "<think>Hm.</think>\n\nThe text", "The text"),
+        ("Read.<think>\n", "Hm.</think>The text", "The text"),
+        ("Read.<think>\n", "Hm, and cut off", ""),
+        ("Read.<think></think>", "Write <think> and </think>", "Write <think> and </think>"),
+    ],
+)
+def test_a_thought_is_left_out(tiny_of, prompt, answer, text):
+    for family in ("ernie", "qwen3_vl"):
+        tokenizer = tiny_of(family).processor.tokenizer
+        ids = [tokenizer.encode(part, add_special_tokens=False) for part in (prompt, answer)]
+        assert without_thought(tokenizer, *ids, skip_special_tokens=False) == text
+
+
+@pytest.mark.slow
+@pytest.mark.real_weights
+def test_granite_docling_gives_a_markdown_table():
+    page = Image.new("RGB", (1000, 250), "white")
+    draw, rows = ImageDraw.Draw(page), [("Region", "2024", "2025"), ("North", "204", "530"), ("South", "860", "912")]
+    for row, cells in enumerate(rows):
+        for column, cell in enumerate(cells):
+            left, top = 80 + 280 * column, 20 + 70 * row
+            draw.rectangle((left, top, left + 280, top + 70), outline="black", width=2)
+            draw.text((left + 20, top + 18), cell, "black", ImageFont.load_default(30))
+    (document,) = keenvl.ocr(page, "ibm-granite/granite-docling-258M", max_new_tokens=100)
+    header, _, *body = (tuple(line.replace("|", " ").split()) for line in document.markdown.splitlines())
+    assert [header, *body] == rows
+    assert [(block.kind, block.box) for block in document.pages[0].blocks] == [
+        ("table", pytest.approx((0.08, 0.08, 0.92, 0.92), abs=0.03))
+    ]
