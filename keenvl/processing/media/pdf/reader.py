@@ -4,14 +4,14 @@ import io
 import math
 import re
 import threading
-import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import IO, Any
 
 from PIL import Image
 
 from keenvl.processing.media.limits import MediaLimits, unreadable
+from keenvl.processing.media.pdf.typefaces import Typefaces
 from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.sources import MediaFile
 
@@ -19,11 +19,6 @@ POINTS_PER_INCH = 72
 BLOCK_BYTES, OVERLAP_BYTES = 2**16, 64
 PDF_BODY = re.compile(rb"%PDF-\d|\d\s+\d+\s+obj\b|\bendobj\b|(?<!\S)xref\s+\d")
 PAGES_PER_OPENING = 16  # PDFium keeps the data of every page that it has drawn until the document is closed.
-MAX_TEXT_CHARACTERS = 50_000  # A dense newspaper page has about 30,000.
-XFA_FORM = (
-    "It only stands in for an XFA form, which PDFium cannot lay out:"
-    " open the form in Adobe Acrobat Reader or Firefox, and print it to a new PDF."
-)
 
 _pdfium_lock = threading.RLock()  # PDFium is not thread-safe, even across documents.
 
@@ -33,9 +28,14 @@ class Pdf:
         self._media, self._limits = media, limits
         self._document: Any = None
         self._rendered = 0
+        self._present: dict[bytes, set[str]] = {}
         if not _is_whole(media.file):  # PDFium would draw the lost pages blank, or read an older version.
             raise unreadable(media.name, "the file is cut short")
         with self._pdfium(media.name) as pdfium:
+            from keenvl.processing.media.pdf.substitutes import Substitutes
+
+            self._typefaces = Typefaces()
+            self._substitutes = Substitutes(self._typefaces)
             self.page_count = len(self._open(pdfium))
 
     def size(self, index: int, dpi: float) -> Size:
@@ -46,23 +46,23 @@ class Pdf:
 
     def render(self, index: int, dpi: float, longest_edge: int | None, with_text: bool) -> Image.Image:
         name = self._page_name(index)
-        with self._pdfium(name) as pdfium:
+        with self._pdfium(name) as pdfium, self._substitutes.offered(), ExitStack() as resources:
+            from keenvl.processing.media.pdf.page import Page
+
             self._rendered += 1
             if self._rendered % PAGES_PER_OPENING == 0:
                 self._open(pdfium)
-            with closing(self._document[index]) as page:
-                scale, _ = self._scale(page.get_size(), dpi, longest_edge, name)
-                with closing(page.render(scale=scale, rev_byteorder=True)) as bitmap:
-                    image = bitmap.to_pil().convert("RGB")
-                if image.getcolors(1):  # Blank, unless PDFium has silently left out a scan.
-                    pictures = page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE])
-                    if not all(self._decodes(picture, pdfium) for picture in pictures):
-                        raise unreadable(name, "a picture on it is damaged")
-                if self._document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
-                    image.info["undrawn"] = [XFA_FORM]
-                if with_text:
-                    image.info["text"] = _text_of(page)
-                return image
+            loaded = resources.enter_context(closing(self._document[index]))
+            scale, _ = self._scale(loaded.get_size(), dpi, longest_edge, name)
+            page = Page(loaded, resources, self._present)
+            if self._substitutes.choose(page.glyphs.lacking):
+                resources.close()
+                self._present.clear()
+                page = Page(resources.enter_context(closing(self._open(pdfium)[index])), resources, self._present)
+            image = page.draw(scale, self._typefaces, name, self._limits)
+            if with_text:
+                image.info["text"] = page.text()
+            return image
 
     def close(self) -> None:
         with _pdfium_lock:
@@ -83,16 +83,6 @@ class Pdf:
         self._limits.check("max_pixels", width * height, name)
         return scale, (width, height)
 
-    def _decodes(self, picture: Any, pdfium: Any) -> bool:
-        try:
-            if 0 < math.prod(picture.get_px_size()) <= self._limits.max_pixels:
-                picture.get_bitmap().close()
-                if picture.get_filters()[:1] == ["FlateDecode"]:  # PDFium gives black for what it cannot inflate.
-                    zlib.decompressobj().decompress(picture.get_data(), 1)
-        except (pdfium.PdfiumError, zlib.error):
-            return False
-        return True
-
     def _open(self, pdfium: Any) -> Any:
         self.close()
         self._document = pdfium.PdfDocument(self._media.file)
@@ -112,13 +102,6 @@ class Pdf:
                 if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
                     raise unreadable(name, "it is password-protected") from None
                 raise unreadable(name, f"the PDF is damaged or has no pages ({error})") from error
-
-
-def _text_of(page: Any) -> str:
-    """In the order of drawing, which is how writers keep columns apart. PDFium sorts only within a line."""
-    with closing(page.get_textpage()) as layer:
-        text = layer.get_text_range(count=min(layer.count_chars(), MAX_TEXT_CHARACTERS))
-    return text.replace("\r\n", "\n").replace("\ufffe", "")  # U+FFFE marks a word that was split between lines.
 
 
 def _is_whole(file: IO[bytes]) -> bool:

@@ -1,0 +1,5 @@
+"""Renders PDFs. The modules that need pypdfium2 are imported when a PDF is opened."""
+
+from keenvl.processing.media.pdf.reader import Pdf
+
+__all__ = ["Pdf"]
