@@ -112,6 +112,7 @@ def test_chinese_in_a_font_that_is_not_embedded(name, install, tmp_path):
     data = document(FOUR_CODES, cid_font(name), extra=[to_unicode(CHINESE)])
     reported(data, "发票金额.*(SimSun|YaHei|宋体).*not embedded.*fonts-noto-cjk")
     (tmp_path / "damaged.ttf").write_bytes(bytes(10_000))
+    (tmp_path / "removed.ttf").symlink_to(tmp_path / "nothing")
     install(CHINESE[:3], "most.ttf")
     assert 3 <= squares(reported(data, "'额' are left out")) < 4
     install(CHINESE)

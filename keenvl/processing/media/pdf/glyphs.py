@@ -70,7 +70,7 @@ class Glyphs:
             code, is_unmapped = raw.FPDFText_GetUnicode(layer, index), raw.FPDFText_HasUnicodeMapError(layer, index)
             if code < 0x80 and not is_unmapped:  # PDFium falls back on a font of its own for ASCII.
                 continue
-            if font := font_of.get(address(raw.FPDFText_GetTextObject(layer, index))):
+            if font := font_of.get(address(raw.FPDFText_GetTextObject(layer, index)), 0):
                 if is_unmapped:
                     unmapped[font].add(code)
                 elif code <= sys.maxunicode and chr(code).isalnum():  # A lost bullet is not worth an alarm.

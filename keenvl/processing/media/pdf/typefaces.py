@@ -9,6 +9,7 @@ from pathlib import Path
 from PIL import ImageFont
 
 STYLED = re.compile(r"bold|italic|oblique|light|thin|black|medium|condensed|mono", re.IGNORECASE)
+SUFFIXES = (".ttf", ".ttc", ".otf", ".otc")
 NO_CHARACTER = "\U0010ffff"
 
 
@@ -50,7 +51,9 @@ class Typefaces:
 
 def _font_files() -> list[Path]:
     """Plain styles first, and of those the largest, which tend to have the most characters."""
-    paths = [path for folder in font_folders() for path in folder.rglob("*.[oOtT][tT][fFcC]") if os.path.isfile(path)]  # noqa: PTH113
+    # `os.walk` passes over what it may not read, as a container's user may not read the home folder.
+    found = (Path(parent, name) for folder in font_folders() for parent, _, names in os.walk(folder) for name in names)
+    paths = [path for path in found if path.suffix.lower() in SUFFIXES and os.access(path, os.R_OK)]
     paths.sort(key=lambda path: (bool(STYLED.search(path.name)), -path.stat().st_size, path))
     try:
         import font_roboto
