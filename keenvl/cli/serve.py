@@ -1,5 +1,6 @@
 """`keenvl serve`."""
 
+import os
 import socket
 from contextlib import closing
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ import typer
 from keenvl.cli.options import GpuMemory, ModelOption, Quantize, default_model
 
 _NEEDED = "fastapi", "llguidance", "prometheus_client", "uvicorn"
+_KEY_VARIABLE = "KEENVL_API_KEY"
 
 
 def _check_address(host: str, port: int) -> None:
@@ -36,7 +38,7 @@ def serve(
     model: ModelOption = None,
     host: Annotated[str, typer.Option(help="Set --api-key before you change this.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
-    api_key: Annotated[str | None, typer.Option(envvar="KEENVL_API_KEY", help="Clients must send it.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar=_KEY_VARIABLE, help="Clients must send it.")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="What requests call the model.")] = None,
     adapter: Annotated[
         list[str] | None, typer.Option(metavar="NAME=DIR", help="A PEFT adapter, served as model NAME. Repeatable.")
@@ -57,6 +59,7 @@ def serve(
     """Serve a model over the OpenAI API, to many clients at once."""
     if not all(map(find_spec, _NEEDED)):
         raise ImportError('Serving needs `pip install "keenvl[serve]"`.')
+    api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key  # typer takes an empty one for unset
     if api_key is not None and not api_key.strip():
         raise ValueError("The API key is empty.")
     _check_address(host, port)
