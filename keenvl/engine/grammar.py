@@ -12,6 +12,7 @@ from typing import Any
 
 THOUGHT_START, THOUGHT_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+BEFORE_ARGUMENTS = ', "arguments": '
 # With free white space, a model that is unsure writes nothing else. These also replace a schema's own options, which
 # could let it pass unenforced.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
@@ -79,7 +80,7 @@ class Vocabulary:
             answers.append("value")
             rules.append(f"value: {_json_rule(form.schema)}")
         for index, (name, arguments) in enumerate(form.tools.items()):
-            opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+            opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}{BEFORE_ARGUMENTS}'
             calls.append(f'{json.dumps(opening, ensure_ascii=False)} arguments_{index} "}}"')
             rules.append(f"arguments_{index}: {_json_rule(arguments)}")
         if calls:

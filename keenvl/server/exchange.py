@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from keenvl.server.chat import ChatRequest
 from keenvl.server.completions import CompletionRequest
 from keenvl.server.errors import ApiError
+from keenvl.server.generation import Generation
 from keenvl.server.limits import Queue, parse_object
 from keenvl.server.metrics import Metrics
 from keenvl.server.responses import ResponseRequest
@@ -70,10 +71,17 @@ class Exchange(Response):
         body = self._kind.model_validate(parse_object(text, "The body"))
         return body, body.job()
 
+    async def _start(self, data: bytearray) -> tuple[Body, Generation]:
+        service = self._service
+        async with service.read_ahead:
+            body, job = await service.on_worker(self._read, data)
+            if not service.is_search(job):
+                return body, await service.start(job)
+        async with service.search_turn:  # its first token comes with its last, and the engine's requests must not wait
+            return body, await service.start(job)
+
     async def _answer(self, data: bytearray) -> None:
-        async with self._service.read_ahead:
-            body, job = await self._service.on_worker(self._read, data)
-            generation = await self._service.start(job)
+        body, generation = await self._start(data)
         began, metrics = time.perf_counter(), self._metrics
         metrics.first_token.observe(began - self._arrival)
         metrics.answering += 1
@@ -115,6 +123,7 @@ class Exchange(Response):
 
 
 def check_content_type(request: Request) -> None:
-    """A web page can post a form to any address without asking it first, but not JSON."""
-    if "json" not in request.headers.get("content-type", "json").partition(";")[0].lower():
+    """A web page can post a form to any address without asking it first, or a body of no type, but not JSON."""
+    undeclared = "" if "origin" in request.headers else "json"
+    if "json" not in request.headers.get("content-type", undeclared).partition(";")[0].lower():
         raise ApiError(415, "The body must be JSON, with Content-Type: application/json.")

@@ -26,7 +26,7 @@ class Choice:
     answer: Answer
     parser: Parser | None
     special_tags: Mapping[int, str]  # which the parser needs, and the tokens' text leaves out
-    stop_tokens: frozenset[int]
+    stop_tokens: Mapping[int, str]  # with what each adds to the tokens' text that is no part of the answer
     many_calls: bool
     deadline: float  # of `time.monotonic`
     running: Callable[[], int]  # how many answers the engine is working on
@@ -61,10 +61,11 @@ class Choice:
         parser, was_thinking = self.parser, self.parser is not None and self.parser.is_thinking
         reason = token.finish_reason or ("length" if time.monotonic() > self.deadline else None)
         delta = Delta(self.index, finish_reason=reason)
+        text = (token.text or "").removesuffix(self.stop_tokens.get(token.id, ""))
         if parser is None:
-            delta.content = token.text or ""
+            delta.content = text
         else:
-            parser.add((token.text or "") + self.special_tags.get(token.id, ""), reason is not None, delta)
+            parser.add(text + self.special_tags.get(token.id, ""), reason is not None, delta)
             if parser.calls and (reason == "stop" or (reason is None and not self.many_calls)):
                 delta.finish_reason = "tool_calls"
         self.tokens += 1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from keenvl.engine.grammar import CALL_END, CALL_START, THOUGHT_END, THOUGHT_START
+from keenvl.engine.grammar import BEFORE_ARGUMENTS, CALL_END, CALL_START, THOUGHT_END, THOUGHT_START
 from keenvl.engine.request import Token
 from keenvl.engine.steering import Thought, thought_after
 from keenvl.server.conversation import Conversation
@@ -24,6 +24,8 @@ _TAGGED: dict[str, Any] = {
         "content": {},
     },
 }
+# A call as the grammar lays it out. No JSON string holds a line break, so a tag inside one is not taken for these.
+_ENFORCED_CALL = {"open": f"{CALL_START}\n", "close": f"\n{CALL_END}", "content": "json", "repeats": True}
 
 
 class ToolCall(NamedTuple):
@@ -70,11 +72,9 @@ class Markup:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._own = tokenizer, getattr(tokenizer, "response_template", None)
         written = json.dumps([it for name, it in (self._own or _TAGGED)["fields"].items() if name != "content"])
-        self.special_tags = {
-            token: added.content
-            for token, added in tokenizer.added_tokens_decoder.items()
-            if added.special and added.content in written.replace("\\", "")
-        }
+        written = written.replace("\\", "")
+        self.special_tokens = {token: it.content for token, it in tokenizer.added_tokens_decoder.items() if it.special}
+        self.special_tags = {token: text for token, text in self.special_tokens.items() if text in written}
         chat_template = str(tokenizer.chat_template)
         self.calls_in_json = CALL_START in chat_template and "<function=" not in chat_template
 
@@ -89,6 +89,8 @@ class Markup:
         if conversation.form and thought is Thought.OVER:
             absent.update(_THOUGHT_FIELDS)
         fields = {name: it for name, it in template["fields"].items() if name not in absent}
+        if conversation.form and conversation.form.tools:
+            fields[_CALLS] = _ENFORCED_CALL
         if not (self._own or conversation.form or conversation.tools or thought is not Thought.OVER):
             return None
         return Parser(template | {"fields": fields}, opening, conversation)
@@ -100,6 +102,7 @@ class Parser:
     def __init__(self, template: dict[str, Any], opening: str, conversation: Conversation) -> None:
         self._parser: ResponseParser | None = ResponseParser(template, opening, tools=conversation.tools)
         call = template["fields"].get(_CALLS, {})
+        self._is_enforced = call is _ENFORCED_CALL
         openers = [call["open"]] if isinstance(call.get("open"), str) else call.get("open", [])
         self._call_start = call.get("open_pattern") or "|".join(map(re.escape, openers))
         self._thought, self._content = _Trimmer(True), _Trimmer(conversation.form is not None)
@@ -150,7 +153,10 @@ class Parser:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if not (isinstance(name, str) and isinstance(arguments, dict)):
             raise TypeError("A call has a name, and an object of arguments.")
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        if self._is_enforced:  # as written, since a number may not survive being a float
+            text = self._call_text.partition(BEFORE_ARGUMENTS)[2].rstrip().removesuffix("}")
+        else:
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         (name + text).encode()  # an escape may have spelt a lone surrogate
         self.calls += 1
         return ToolCall(f"call_{uuid.uuid4().hex[:24]}", self.calls - 1, name, text)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -14,13 +15,9 @@ from keenvl.engine.api import Engine
 from keenvl.engine.params import CONFIG_FIELDS
 
 _ENGINE_ONLY = "schema", "logit_bias", "frequency_penalty", "presence_penalty", "logprobs"
-_SEARCH_FIELDS = "num_beams", "guidance_scale"
+NO_SEARCH = {"num_beams": 1, "guidance_scale": 1}
 # Beams are sampled with `torch.multinomial`, for which one NaN is fatal to a CUDA device, and so to every request.
 _TEMPERATURES, _LARGEST_SCORE = (1e-3, 1e3), 1e25
-
-
-def is_search(settings: Mapping[str, Any]) -> bool:
-    return any(settings.get(name, 1) != 1 for name in _SEARCH_FIELDS)
 
 
 def _check_scores(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -36,6 +33,9 @@ class Searches:
         self._model, self._tokenizer, self._engine = model, tokenizer, engine
         self._thread = ThreadPoolExecutor(1, "keenvl-search")
 
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
     def submit(self, inputs: Mapping[str, Any], **settings: Any) -> Answer:
         if "adapter" in settings or settings.get("logprobs") == 0 or any(map(settings.get, _ENGINE_ONLY)):
             raise ValueError(f"num_beams and guidance_scale do not go with adapters, {', '.join(_ENGINE_ONLY)}.")
@@ -43,7 +43,7 @@ class Searches:
             raise ValueError(
                 "With num_beams or guidance_scale, temperature must be from {} to {}.".format(*_TEMPERATURES)
             )
-        plain = {name: value for name, value in settings.items() if name not in _SEARCH_FIELDS}
+        plain = {name: value for name, value in settings.items() if name != "max_time"} | NO_SEARCH
         request = self._engine._read(inputs, self._engine._settings(None, plain), 0)  # for its checks and stopping rule
         is_cancelled = threading.Event()
         answer = Answer(request, lambda _: is_cancelled.set())
@@ -52,7 +52,9 @@ class Searches:
 
         def search() -> None:
             try:
-                for token in self._generate(inputs, options, request.params.seed, is_cancelled):
+                tokens = self._generate(inputs, options, request.params.seed, is_cancelled)
+                request.params = replace(request.params, max_new_tokens=len(tokens))  # `max_time` may have cut it
+                for token in tokens:
                     wake(answer._put(received := request.receive(token, None, None)))
                     if received.finish_reason is not None:
                         return

@@ -20,7 +20,7 @@ from keenvl.server.fields import Sampling
 from keenvl.server.generation import Choice, Generation
 from keenvl.server.prompts import Prompt, PromptReader, ids_of
 from keenvl.server.reply import Markup
-from keenvl.server.searches import Searches, is_search
+from keenvl.server.searches import NO_SEARCH, Searches
 
 WORKERS = min(8, max(2, os.cpu_count() or 1))
 # Requests that are parsed and have no token yet. The others wait as their bodies, which are far smaller.
@@ -51,11 +51,13 @@ class Service:
         self._searches = Searches(model, processor.tokenizer, self.engine)
         self._workers = ThreadPoolExecutor(WORKERS, "keenvl-prepare")
         self.read_ahead = asyncio.Semaphore(READ_AHEAD)
+        self.search_turn = asyncio.Lock()
         for adapter in self.models.values():  # so that no client waits for an adapter's graphs
-            self.engine.submit([0], max_new_tokens=1, adapter=adapter).result()
+            self.engine.submit([0], max_new_tokens=1, adapter=adapter, **NO_SEARCH).result()
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
+        self._searches.close()
         self.engine.close()
 
     def find(self, model: str | None) -> str:
@@ -63,6 +65,12 @@ class Service:
             message = f"There is no model {model!r:.200}. This server is pinned to {', '.join(self.models)}."
             raise ApiError(404, message, "model_not_found", "model")
         return model or self.name
+
+    def is_search(self, job: Job) -> bool:
+        """Whether the request, or else the checkpoint, asks for beams or guidance."""
+        own, defaults = job.sampling.generation_config, self._model.generation_config
+        given = (getattr(defaults if getattr(own, name) is None else own, name) for name in NO_SEARCH)
+        return any(value not in (None, 1) for value in given)
 
     async def on_worker(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
@@ -80,13 +88,18 @@ class Service:
             raise
         return generation
 
+    def _spelling(self, token: int, job: Job) -> str:
+        """Of a special token, if the job keeps those in its text."""
+        return "" if job.sampling.skip_special_tokens else self._markup.special_tokens.get(token, "")
+
     def _submit(self, job: Job, generation: Generation, is_abandoned: threading.Event) -> None:
         defaults = self._model.generation_config
         settings = {"max_new_tokens": self.context} | job.sampling.settings(defaults, job.max_tokens, job.logprobs)
         if (adapter := self.models[generation.model]) is not None:
             settings["adapter"] = adapter
-        seed, deadline = settings.pop("seed", None), time.monotonic() + settings.pop("max_time", math.inf)
-        submit = self._searches.submit if is_search(settings) else self.engine.submit
+        seed, submit, deadline = settings.pop("seed", None), self._searches.submit, math.inf
+        if not self.is_search(job):
+            submit, deadline = self.engine.submit, time.monotonic() + settings.pop("max_time", math.inf)
 
         for prompt in job.prompts:
             inputs, conversation = self._reader.read(prompt), prompt if isinstance(prompt, Conversation) else None
@@ -102,7 +115,7 @@ class Service:
                     answer=answer,
                     parser=parser,
                     special_tags=self._markup.special_tags if job.sampling.skip_special_tokens else {},
-                    stop_tokens=answer._request.params.stop_tokens,
+                    stop_tokens={it: self._spelling(it, job) for it in answer._request.params.stop_tokens},
                     many_calls=conversation is None or conversation.many_calls,
                     deadline=deadline,
                     running=lambda: self.engine.stats().running,

@@ -35,12 +35,13 @@ def served(qwen):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Makes a server's model want to say a text, and then stop."""
+    """Makes a server's model want to say a text, or some tokens, and then stop."""
 
     def install(server, text):
         engine = server.service.engine
         tokenizer, submit = engine._tokenizer, type(engine).submit
-        wanted = [*tokenizer(text, add_special_tokens=False).input_ids, tokenizer.eos_token_id]
+        ids = tokenizer(text, add_special_tokens=False).input_ids if isinstance(text, str) else text
+        wanted = [*ids, tokenizer.eos_token_id]
 
         def scripted(inputs, **settings):
             return submit(engine, inputs, **settings, suppress_tokens=None, logits_processor=[prefers(wanted)])

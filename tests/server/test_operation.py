@@ -1,6 +1,7 @@
 """The command, its flags, and the server under load."""
 
 import copy
+import gc
 import json
 import random
 import signal
@@ -9,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -20,6 +22,7 @@ from peft import PeftModel
 
 from keenvl.engine.loop import Loop
 from keenvl.loading import load_config, load_model
+from keenvl.server.service import READ_AHEAD
 from tests.cli.test_adapters import save_adapter
 from tests.engine.test_steering import SCHEMAS
 from tests.server.conftest import tool_processor
@@ -57,7 +60,7 @@ def test_a_request_chooses_its_adapter(run_command, tiny_of, tmp_path, family, q
 def test_a_key_an_origin_and_a_dtype(run_command, qwen, monkeypatch):
     dtypes, step = set(), Loop.step
     monkeypatch.setattr(Loop, "step", lambda loop: dtypes.add(loop._specs[0].dtype) or step(loop))
-    monkeypatch.setenv("KEENVL_API_KEY", "secret")
+    monkeypatch.setenv("KEENVL_API_KEY", "secret\n")  # as a file that holds it ends
 
     def visit(server):
         for call in (server.chat, server.client.models.list):
@@ -76,9 +79,11 @@ def test_a_key_an_origin_and_a_dtype(run_command, qwen, monkeypatch):
 def test_no_web_page_may_call_by_default(served):
     answer = served.http.post(f"{served.url}/v1/{CHAT}", data={"a": 1}, headers={"Origin": "https://app.example"})
     assert (answer.status_code, "access-control-allow-origin" in answer.headers) == (415, False)
+    undeclared = served.http.post(f"{served.url}/v1/completions", content="{}", headers={"Origin": "null"})
+    assert undeclared.status_code == 415
 
 
-def test_a_mistake_gets_one_line(keenvl_command, qwen, tmp_path):
+def test_a_mistake_gets_one_line(keenvl_command, qwen, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         outcomes = {"already in use": keenvl_command("serve", "--model", qwen.folder, "--port", port)}
@@ -88,6 +93,8 @@ def test_a_mistake_gets_one_line(keenvl_command, qwen, tmp_path):
         "key is empty": ["--model", qwen.folder, "--api-key", ""],
     }.items():
         outcomes[cause] = keenvl_command("serve", "--port", port, *flags)
+    monkeypatch.setenv("KEENVL_API_KEY", "")
+    outcomes["API key is empty"] = keenvl_command("serve", "--port", port, "--model", tmp_path)
     for cause, (code, _, err) in outcomes.items():
         assert (code, err.count("\n"), cause in err) == (1, 1, True), err
 
@@ -142,6 +149,31 @@ def test_slow_preprocessing_holds_up_no_one_and_may_be_abandoned(served, monkeyp
     may_end.set()
     wait_until(lambda: len(answers) == 2)
     assert answers[1].result(30).finish_reason == "cancelled"
+
+
+def test_waiting_searches_hold_up_no_other_request(served, monkeypatch):
+    may_end, generate = threading.Event(), served.service._searches._generate
+    monkeypatch.setattr(served.service._searches, "_generate", lambda *given: may_end.wait(30) and generate(*given))
+    count, beams = READ_AHEAD + 1, {"generation_config": '{"num_beams": 2}'}
+    with ThreadPoolExecutor(count) as clients:
+        try:
+            answers = [clients.submit(served.text, max_tokens=2, extra_body=beams) for _ in range(count)]
+            wait_until(lambda: served.metric("requests_waiting") == count)
+            assert served.text(timeout=10)
+        finally:
+            may_end.set()
+    assert len({answer.result() for answer in answers}) == 1
+
+
+def test_a_server_that_has_closed_keeps_no_model(qwen):
+    model = qwen.load()
+    with serving(model, qwen.processor) as server:
+        server.chat(image_item(PNG), response_format=FORMAT, n=2)
+        server.chat(extra_body={"generation_config": '{"num_beams": 2}'})
+    weight = weakref.ref(model.get_input_embeddings().weight)
+    del model, server
+    gc.collect()
+    assert weight() is None
 
 
 def test_health_fails_when_the_engine_has_stopped(qwen, monkeypatch):

@@ -1,5 +1,6 @@
 """Thoughts, tool calls and structured output."""
 
+import functools
 import json
 import random
 from pathlib import Path
@@ -120,6 +121,34 @@ def test_a_required_call_is_valid(served):
     valid = {("wait", "{}"), *(("zoom", f'{{"x": {x}}}') for x in (1, 2, 3))}
     assert all(len(calls) == 1 and calls[0] in valid and reason == "tool_calls" for _, _, calls, reason in answers)
     assert len({calls[0] for _, _, calls, _ in answers}) > 1
+
+
+@pytest.mark.parametrize("written", ['{"x": "<tool_call>{}</tool_call>"}', '{"x": [1e999, 0.12345678901234567890]}'])
+def test_enforced_json_comes_as_it_was_written(served, qwen, script, written):
+    options = {"tools": [{"type": "function", "function": {"name": "zoom", "parameters": {"type": "object"}}}]}
+    encode = functools.partial(qwen.processor.tokenizer.encode, add_special_tokens=False)
+    spelt = [token for character in written for token in encode(character)]  # a string cannot hold a tag's own token
+    before, after = map(encode, CALL.split(CALLED[1]))
+    script(served, [*before, *spelt, *after])
+    assert whole_and_streamed(served, **options, tool_choice="required") == (
+        None,
+        None,
+        [("zoom", written)],
+        "tool_calls",
+    )
+    script(served, spelt)
+    assert whole_and_streamed(served, **options, response_format={"type": "json_object"}) == (None, written, [], "stop")
+
+
+def test_kept_special_tokens_leave_out_the_one_that_ends_the_answer(served, script):
+    kept = {"extra_body": {"skip_special_tokens": False}}
+    script(served, "a<|vision_pad|>b")
+    assert whole_and_streamed(served, **kept, stop="bc") == (None, "a<|vision_pad|>b", [], "stop")
+    script(served, CALL)
+    assert whole_and_streamed(served, **kept) == (None, None, [CALLED], "tool_calls")
+    script(served, "12")
+    number = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"type": "integer"}}}
+    assert served.text(**kept, response_format=number) == "12"
 
 
 def test_parse(served, script):

@@ -103,9 +103,24 @@ def test_generation_config_means_what_it_does_in_generate(served, qwen, options)
     assert served.text(image_item(PNG), "Hi", extra_body=settings(**options)) == expected
 
 
+def test_a_checkpoint_may_ask_for_beams(qwen):
+    model, inputs = qwen.load(), qwen.inputs([turn("Hello")])
+    model.generation_config.num_beams = 3
+    tokens = [model.generate(**inputs, max_new_tokens=8, num_beams=beams)[0, -8:] for beams in (3, 1)]
+    searched, greedy = qwen.processor.batch_decode(tokens, skip_special_tokens=True)
+    with serving(model, qwen.processor) as server:
+        assert server.text() == searched != greedy == server.text(extra_body=settings(num_beams=1))
+
+
 def test_max_time_cuts_an_answer(served):
     answer = served.chat(max_tokens=2000, extra_body=settings(max_time=1e-3))
     assert (answer.choices[0].finish_reason, answer.usage.completion_tokens < 2000) == ("length", True)
+
+
+@pytest.mark.parametrize("search", [{"num_beams": 2}, {"guidance_scale": 1.5}])
+def test_max_time_ends_a_search_with_what_it_has(served, search):
+    answer = served.chat(max_tokens=2000, extra_body=settings(max_time=0.5, **search))
+    assert (answer.choices[0].finish_reason, 1 < answer.usage.completion_tokens < 2000) == ("length", True)
 
 
 def test_an_answer_may_fill_the_context_and_cached_tokens_are_counted(served):
@@ -160,6 +175,7 @@ def test_the_other_routes(served):
     with refused("Not Found", 404):
         served.client.get("/nothing", cast_to=object)
     assert '"ready"' in served.http.post(f"{served.url}/load_model", json={"model": NAME}).text
+    assert served.http.head(f"{served.url}/health").status_code == 200
     reset = served.http.post(f"{served.url}/reset", headers={"x-request-id": "mine"})
     assert (reset.status_code, reset.headers["x-request-id"]) == (200, "mine")
     assert served.http.get(f"{served.url}/openapi.json").status_code == 200
