@@ -44,7 +44,9 @@ def _as_items(content: Any) -> list[dict[str, Any]]:
 
 def _decode_arguments(arguments: Any) -> Any:
     """Templates walk them as a mapping."""
-    return parse_object(arguments or "{}", "It") if isinstance(arguments, str) else arguments
+    if arguments in ("", "null"):  # as some languages write that there are none
+        return {}
+    return parse_object(arguments, "It") if isinstance(arguments, str) else arguments
 
 
 Content = Annotated[list[dict[str, Any]], BeforeValidator(_as_items)]
@@ -64,13 +66,19 @@ class Replayed(Fields):
         return {name: value for name, value in given.items() if value or name in cls.model_fields}
 
 
-class CalledFunction(Replayed):
+class OfCall(Fields):
+    """A template reads only a call's id, name and arguments, so whatever else a client keeps there is its own."""
+
+    model_config = ConfigDict(extra="ignore", coerce_numbers_to_str=True)
+
+
+class CalledFunction(OfCall):
     name: str
-    arguments: Arguments
+    arguments: Arguments = Field(default_factory=dict)
 
 
-class Call(Replayed):
-    without_effect = LABELS - {"id"}
+class Call(OfCall):
+    without_effect = frozenset({"type"})
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -91,7 +99,7 @@ class Message(Replayed):
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
     tool_calls: list[Call] | None = None
-    tool_call_id: str | None = None
+    tool_call_id: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True, exclude={"content", "reasoning"})

@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape."""
 
 import logging
+import re
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 
 logger = logging.getLogger("uvicorn.error")
 _LONGEST_MESSAGE = 2000  # some quote the request
+_UNION_MEMBER = re.compile(r"\[|^constrained-")  # pydantic's names for them, in an error's place
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -47,7 +49,7 @@ class ApiError(Exception):
 def _invalid(error: ValidationError) -> ApiError:
     """Of a union's many complaints, the one that got furthest is likeliest to be about what was meant."""
     problem = max(error.errors(include_url=False, include_input=False), key=lambda it: len(it["loc"]))
-    place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+    place = ".".join(str(part) for part in problem["loc"] if not _UNION_MEMBER.search(str(part)))
     if problem["type"] == "extra_forbidden":
         return ApiError(400, f"keenvl serve cannot read {place}.", param=place)
     cause = problem["msg"].removeprefix("Value error, ").rstrip(".")

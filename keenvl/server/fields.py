@@ -9,6 +9,7 @@ from transformers import GenerationConfig, WatermarkingConfig
 from keenvl.server.limits import MAX_CHOICES, parse_object
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+CountOrOff = Annotated[int, Field(ge=-1, lt=2**31)]
 Length = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Factor = Annotated[float, Field(gt=0, le=1e6)]
@@ -63,7 +64,7 @@ class Generating(Fields):
         "max_cache_len", "max_length", "max_matching_ngram_size", "num_assistant_tokens",
         "num_assistant_tokens_schedule", "output_attentions", "output_hidden_states", "output_logits", "output_scores",
         "pad_token_id", "prefill_chunk_size", "prompt_lookup_num_tokens", "return_dict_in_generate",
-        "speculation_type", "target_lookbehind", "transformers_version", "use_cache",
+        "speculation_type", "synced_gpus", "target_lookbehind", "transformers_version", "use_cache",
     })  # fmt: skip
     neutral: ClassVar = {
         "num_beam_groups": (1,),
@@ -74,12 +75,12 @@ class Generating(Fields):
     min_new_tokens: Count | None = None
     min_length: Count | None = None
     max_time: Factor | None = None
-    eos_token_id: Count | Tokens | None = None
+    eos_token_id: CountOrOff | Tokens | None = None
     stop_strings: Stops | None = None
     seed: int | None = None
     do_sample: bool | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
-    top_k: Count | None = None
+    top_k: CountOrOff | None = None
     top_p: Share | None = None
     min_p: Share | None = None
     top_h: Share | None = None
@@ -114,7 +115,7 @@ def _decode_settings(given: Any) -> dict[str, Any]:
 
 
 class StreamOptions(Fields):
-    without_effect = frozenset({"include_obfuscation", "continuous_usage_stats"})
+    model_config = ConfigDict(extra="ignore")  # none changes an answer
     include_usage: bool = False
 
 
@@ -137,7 +138,7 @@ class Sampling(Fields):
     presence_penalty: Offset = 0
     logit_bias: dict[Count, Offset] = Field(default_factory=dict)
     # vLLM's
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_k: CountOrOff | None = None
     min_p: Share | None = None
     repetition_penalty: Factor | None = None
     skip_special_tokens: bool = True

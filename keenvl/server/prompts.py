@@ -17,6 +17,7 @@ LOW_DETAIL_EDGE = 512
 _SLICE_CHARACTERS = 2**15
 _CUT_TOKENS = 8  # that cutting a text in two may add
 _OPTION_GROUPS = "processor_kwargs", "common_kwargs", "text_kwargs", "images_kwargs", "videos_kwargs"
+_FRAME_CHOICES = "do_sample_frames", "fps", "max_frames", "min_frames", "nframes", "num_frames"
 # The server's own to set. A template is a program, and the others would get past the checks here.
 _RESERVED = frozenset({
     "add_generation_prompt", "chat_template", "conversation", "images", "messages", "pad_to_multiple_of",
@@ -52,11 +53,13 @@ class PromptReader:
         if len(conversation.messages) >= self._context:
             raise self._too_long(f"{len(conversation.messages)} messages")
 
-        messages = [it | {"content": list(map(self._read_item, it["content"]))} for it in conversation.messages]
-        has_video = any(_kind(item) == "video" for message in messages for item in message["content"])
-        chooses_frames = not conversation.variables.keys().isdisjoint({"fps", "do_sample_frames"})
-        arguments: dict[str, Any] = {"num_frames": VIDEO_FRAMES} if has_video and not chooses_frames else {}
-        arguments |= conversation.variables | {"tools": conversation.tools or None, "add_generation_prompt": True}
+        chooses_frames = any(map(_chooses_frames, _groups(conversation.variables)))
+        messages = [
+            message | {"content": [self._read_item(item, chooses_frames) for item in message["content"]]}
+            for message in conversation.messages
+        ]
+        arguments = {name: value for name, value in conversation.variables.items() if value is not None}
+        arguments |= {"tools": conversation.tools or None, "add_generation_prompt": True}
         try:
             if characters > self._context:
                 self._check_text(self._processor.apply_chat_template(messages, **arguments))
@@ -98,7 +101,7 @@ class PromptReader:
 
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         for options in _groups(variables):
-            if reserved := sorted(_RESERVED & options.keys()):
+            if reserved := sorted(name for name in _RESERVED if options.get(name) is not None):
                 raise ValueError(f"chat_template_kwargs cannot set {', '.join(reserved)}.")
             if options.keys() & {"padding", "truncation", "max_length"}:
                 length = options.get("max_length")
@@ -108,7 +111,7 @@ class PromptReader:
                     raise ValueError(f"max_length must be a whole number within the context of {self._context}.")
             self._check_sizes(options)
 
-    def _read_item(self, item: dict[str, Any]) -> dict[str, Any]:
+    def _read_item(self, item: dict[str, Any], chooses_frames: bool) -> dict[str, Any]:
         """With its options beside its source, and `detail` among them in the processor's terms."""
         if _kind(item) is None:
             return item
@@ -116,6 +119,9 @@ class PromptReader:
             if isinstance(source := item[key], dict) and "url" in source:
                 item = item | {name: it for name, it in source.items() if name != "url"} | {key: source["url"]}
         self._check_sizes(item)
+        if _kind(item) == "video" and not (chooses_frames or _chooses_frames(item)):
+            # As bounds, since the processor refuses a `num_frames` that does not fit the context, and thins these out.
+            item = item | {"min_frames": VIDEO_FRAMES, "max_frames": VIDEO_FRAMES}
         detail, item = item.get("detail"), {name: value for name, value in item.items() if name != "detail"}
         if detail not in (None, "auto", "high", "original", "low"):
             raise ValueError(f'detail is "auto", "low", "high" or "original", not {detail!r:.60}.')
@@ -165,6 +171,10 @@ def _product(width: Any, height: Any) -> float:
 def _kind(item: dict[str, Any]) -> str | None:
     named = item.get("type") or next((key for key in ITEM_KINDS if key in item), None)
     return ITEM_KINDS.get(named) if isinstance(named, str) else None
+
+
+def _chooses_frames(options: Mapping[str, Any]) -> bool:
+    return any(options.get(name) is not None for name in _FRAME_CHOICES)
 
 
 def _has_options(item: dict[str, Any]) -> bool:

@@ -6,7 +6,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from keenvl.server.conversation import Arguments, Call, Content, Conversing, Format, Message, NamedTool, Replayed
+from keenvl.server.conversation import (
+    Call,
+    CalledFunction,
+    Content,
+    Conversing,
+    Format,
+    Message,
+    NamedTool,
+    OfCall,
+    Replayed,
+)
 from keenvl.server.fields import Alternatives, Fields, Length, Sampling
 from keenvl.server.generation import Generation
 from keenvl.server.reply import Delta, ToolCall
@@ -26,15 +36,11 @@ class _Thought(Replayed):
     content: list[_ThoughtPart] = Field(default_factory=list)
 
 
-class _FunctionCall(Replayed):
-    without_effect = Replayed.without_effect | {"type", "caller"}
+class _FunctionCall(CalledFunction):
     call_id: str
-    name: str
-    arguments: Arguments
 
 
-class _FunctionOutput(Replayed):
-    without_effect = Replayed.without_effect | {"type", "caller", "name"}
+class _FunctionOutput(OfCall):
     call_id: str
     output: Content
 

@@ -17,7 +17,7 @@ from keenvl.server.conversation import Conversation
 from keenvl.server.reply import Delta, Markup
 from tests.engine.test_steering import Line
 from tests.server.conftest import tool_processor
-from tests.server.helpers import NAME, TOOLS, ZOOM, data_uri, image_item, refused, serving
+from tests.server.helpers import CHAT, NAME, TOOLS, ZOOM, data_uri, image_item, refused, serving
 from tests.support.tiny import turn
 
 CALL = '<tool_call>\n{"name": "zoom", "arguments": {"x": 3}}\n</tool_call>'
@@ -192,6 +192,17 @@ def test_a_tool_loop(served, script, prompts):
     script(served, "A cat.")
     assert served.text(messages=messages, tools=TOOLS) == "A cat."
     assert f"Let me see.\n{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>\na cat\n" in prompts[-1]
+
+
+@pytest.mark.parametrize("arguments", ["{}", "", "null", None])
+def test_a_call_is_read_however_a_client_keeps_it(served, prompts, arguments):
+    function = {"name": "wait", "arguments": arguments}
+    said = {"role": "assistant", "tool_calls": [{"id": 1, "call_id": "a", "type": "", "function": function}]}
+    served.post(CHAT, [turn("Go"), said, {"role": "tool", "tool_call_id": 1, "content": "ok"}])
+    call = {"type": "function_call", "call_id": "a", "namespace": "mine", **function}
+    served.post("responses", [turn("Go"), call, {"type": "function_call_output", "call_id": "a", "output": "ok"}])
+    assert prompts[0] == prompts[1]
+    assert '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>' in prompts[0]
 
 
 def test_a_tool_loop_with_responses(served, script, prompts):

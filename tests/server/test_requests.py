@@ -19,6 +19,7 @@ from tests.support.tiny import picture, turn, video
 PDF = data_uri("PDF", *video(2, 30, 30)["video"])
 LONG_PDF = base64.b64encode(blank_pdf(150)).decode()
 GIF = data_uri("GIF", *video(8, 56, 56)["video"], duration=500)
+LONG_GIF = data_uri("GIF", *video(40, 56, 56)["video"], duration=250)
 
 
 def settings(**fields):
@@ -165,7 +166,8 @@ def test_neutral_settings_are_accepted(served):
     neutral = {"n": 1, "logprobs": False, "response_format": {"type": "text"}, "presence_penalty": 0.0, "user": "me"}
     answer = served.post(CHAT, **neutral, tools=TOOLS, tool_choice="none", audio=None, stop=None)
     empty = served.post(CHAT, logit_bias=[], chat_template_kwargs=[], tools={})
-    assert answer["choices"] == empty["choices"] == served.post(CHAT)["choices"]
+    off = served.post(CHAT, **settings(eos_token_id=-1, top_k=-1), chat_template_kwargs={"chat_template": None})
+    assert off["choices"] == answer["choices"] == empty["choices"] == served.post(CHAT)["choices"]
 
 
 def test_the_other_routes(served):
@@ -249,6 +251,30 @@ def test_an_attachment_is_read(served, qwen, path, sent, meant):
     assert usage.get("prompt_tokens", usage.get("input_tokens")) == expected
 
 
+@pytest.mark.parametrize(
+    ("own", "variables", "meant"),
+    [
+        ({}, {}, {"num_frames": 32}),
+        ({"max_frames": 6}, {}, {"max_frames": 6}),
+        ({}, {"max_frames": 6}, {"max_frames": 6}),
+        ({}, {"videos_kwargs": {"fps": 1}}, {"fps": 1}),
+        ({}, {"processor_kwargs": {"fps": 1}}, {"fps": 1}),
+    ],
+)
+def test_a_video_has_32_frames_unless_the_request_chooses(served, qwen, own, variables, meant):
+    item = {"type": "video_url", "video_url": {"url": LONG_GIF}} | own
+    usage = served.post(CHAT, [turn(item)], chat_template_kwargs=variables)["usage"]
+    assert usage["prompt_tokens"] == qwen.inputs([turn({"video": LONG_GIF} | meant)])["input_ids"].shape[1]
+
+
+@pytest.mark.filterwarnings("ignore:Only .* frames")
+def test_a_video_has_fewer_frames_if_those_do_not_fit(served):
+    item = {"type": "video_url", "video_url": {"url": LONG_GIF}}
+    assert 1900 < served.post(CHAT, [turn(item, "1" * 1900)])["usage"]["prompt_tokens"] < 2048
+    with refused("context"):
+        served.post(CHAT, [turn(item | {"num_frames": 32}, "1" * 1900)])
+
+
 @pytest.mark.parametrize("path", [CHAT, "responses"])
 @pytest.mark.parametrize(
     ("message", "cause"),
@@ -283,6 +309,7 @@ def test_a_message_that_cannot_be_read_is_refused(served, path, message, cause):
         (CHAT, {"chat_template_kwargs": {"truncation": True, "max_length": 10**9}}, "within the context"),
         (CHAT, {"generation_config": {"do_sample": True}}, "generation_config must be a string"),
         (CHAT, settings(min_length="long"), "generation_config.min_length"),
+        (CHAT, settings(eos_token_id=-2), "generation_config.eos_token_id: Input should be greater"),
         (CHAT, settings(num_beams=2) | {"logprobs": True}, "do not go with"),
         (CHAT, settings(num_beams=2) | {"temperature": 1e300}, "temperature must be from"),
         (CHAT, settings(num_beams=2, do_sample=True, suppress_tokens=list(range(512))), "forbid every token"),
