@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 import keenvl
 from keenvl import saving
@@ -255,10 +255,15 @@ def test_a_killed_processor_save_loads_as_the_old_or_the_new(tiny, tmp_path):
         assert found.apply_chat_template([turn("Hi")]) == expected.apply_chat_template([turn("Hi")])
 
 
-def test_a_killed_adapter_save_loads_as_the_old_or_the_new(ernie, tmp_path):
-    old, new = ernie.load(), ernie.load()
-    old.add_adapter(LoraConfig(r=2))
-    new.add_adapter(LoraConfig(r=3))
+@pytest.mark.parametrize("by_peft", [False, True])
+def test_a_killed_adapter_save_loads_as_the_old_or_the_new(ernie, tmp_path, by_peft):
+    def adapted(rank):
+        if by_peft:
+            return get_peft_model(ernie.load(), LoraConfig(r=rank))
+        (model := ernie.load()).add_adapter(LoraConfig(r=rank))
+        return model
+
+    old, new = adapted(2), adapted(3)
     old.save_pretrained(tmp_path / "out")
 
     def rank(folder):

@@ -27,6 +27,13 @@ class AutoProcessor:
         return family.processor.from_pretrained(pretrained_model_name_or_path, **kwargs)
 
 
+def stand_in_processor(name_or_path: str | os.PathLike, **kwargs: Any) -> Processor:
+    """For a caller who would get transformers' processor without keenvl, and may pass options that nothing reads."""
+    processor = AutoProcessor.from_pretrained(name_or_path, **kwargs)
+    processor._is_strict = False
+    return processor
+
+
 def _family_of_model(checkpoint: Checkpoint) -> Family:
     model_type = checkpoint.model_config.get("model_type")
     architectures = [name.lower() for name in checkpoint.model_config.get("architectures") or ()]

@@ -1,14 +1,22 @@
 """What PEFT does without asking the model. For a model that is not ours, each wrapper does what it did."""
 
 import functools
+import inspect
+import shutil
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from transformers import AutoModelForImageTextToText
 
 from keenvl.integrations.wrapping import Wrappers
 from keenvl.modeling.checkpoint.former_names import current_adapter_settings, with_current_names
+from keenvl.modeling.ranks import is_sharded
 from keenvl.modeling.tower_adapters import adapt_towers_for, keep_off_towers
+from keenvl.saving import replacing
+
+_MODEL_CARD = "README.md"
+_combined: ContextVar[tuple[str, ...]] = ContextVar("combined", default=())
 
 
 def _is_ours(model: object) -> bool:
@@ -19,12 +27,30 @@ def _is_ours(model: object) -> bool:
 def _choosing_layers(inject: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(inject)
     def wrapped(tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any) -> Any:
-        if _is_ours(model):
-            config = tuner.peft_config[adapter_name]
-            vars(config).update(current_adapter_settings(model.model, vars(config)))
-            if config.peft_type == "LORA" and options.get("state_dict") is None:
-                keep_off_towers(model, config)
-        return inject(tuner, model, adapter_name, *args, **options)
+        if not _is_ours(model):
+            return inject(tuner, model, adapter_name, *args, **options)
+        config = tuner.peft_config[adapter_name]
+        vars(config).update(current_adapter_settings(model.model, vars(config)))
+        if config.peft_type == "LORA" and options.get("state_dict") is None:
+            keep_off_towers(model, config)
+        # An adapter made from others reaches what they reach. TRL makes its reference from the policy's own config.
+        sources = [*_combined.get(), *(name for name, other in tuner.peft_config.items() if other is config)]
+        weights = [name for name, _ in model.named_parameters() if any(f".{it}." in name for it in sources)]
+        result = inject(tuner, model, adapter_name, *args, **options)
+        adapt_towers_for(model, adapter_name, weights, config)
+        return result
+
+    return wrapped
+
+
+def _combining_whole_adapters(combine: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(combine)
+    def wrapped(tuner: Any, adapters: list[str], *args: Any, **options: Any) -> Any:
+        token = _combined.set(tuple(adapters))
+        try:
+            return combine(tuner, adapters, *args, **options)
+        finally:
+            _combined.reset(token)
 
     return wrapped
 
@@ -39,6 +65,27 @@ def _reading_weights(load: Callable[..., Any]) -> Callable[..., Any]:
             weights = with_current_names(base.model, weights)
             adapt_towers_for(base, adapter_name, weights)
         return load(model, weights, adapter_name, *args, **options)
+
+    return wrapped
+
+
+def _saving_in_one_step(save: Callable[..., Any]) -> Callable[..., Any]:
+    """After a failure, the folder holds the adapter that it held before, or this one."""
+
+    @functools.wraps(save)
+    def wrapped(model: Any, save_directory: Any, *args: Any, **options: Any) -> None:
+        given = inspect.signature(save).bind(model, save_directory, *args, **options).arguments
+        # Ranks that gather shards as they save must not wait for each other's turn at the folder.
+        gathers = options.get("state_dict") is None and is_sharded([model])
+        if not _is_ours(model.get_base_model()) or not given.get("is_main_process", True) or gathers:
+            save(model, save_directory, *args, **options)
+            return
+        with replacing(save_directory) as change:
+            if (card := change.latest(_MODEL_CARD)).is_file() and card.parent != change.staging:
+                shutil.copyfile(card, change.staging / _MODEL_CARD)  # PEFT adds to it
+            save(model, str(change.staging), *args, **options)
+            if (change.staging / "adapter_config.json").exists():  # older weights in the other format could be read
+                change.supersede(lambda name: name in ("adapter_model.safetensors", "adapter_model.bin"))
 
     return wrapped
 
@@ -67,9 +114,11 @@ def _allowing_the_auto_class(check: Callable[..., Any]) -> Callable[..., Any]:
 PEFT_WRAPPERS: Wrappers = {
     "peft": {"set_peft_model_state_dict": _reading_weights},
     "peft.auto": {"check_import_allowlist": _allowing_the_auto_class},
+    "peft.tuners.lora.model": {"LoraModel.add_weighted_adapter": _combining_whole_adapters},
     "peft.tuners.tuners_utils": {"BaseTuner.inject_adapter": _choosing_layers},
     "peft.peft_model": {
         "set_peft_model_state_dict": _reading_weights,
+        "PeftModel.save_pretrained": _saving_in_one_step,
         "PeftModel._get_base_model_class": _naming_the_auto_class,
     },
 }

@@ -13,7 +13,7 @@ from transformers import AddedToken, AutoModelForImageTextToText, BatchFeature, 
 from transformers.pipelines import PIPELINE_REGISTRY
 from transformers.pipelines.pt_utils import PipelineIterator
 
-from keenvl.integrations.auto_processor import AutoProcessor
+from keenvl.integrations.auto_processor import stand_in_processor
 from keenvl.integrations.batching import merge_inputs
 from keenvl.saving import replacing
 
@@ -51,6 +51,12 @@ def _is_savable(value: object) -> bool:
     return value is None or isinstance(value, (str, int, float, AddedToken))
 
 
+def _is_users_own(processor: object) -> bool:
+    """A subclass of transformers' processor, whose code ours would not run."""
+    is_stock = type(processor).__module__.startswith(("transformers.", "transformers_modules."))
+    return processor is not None and not is_stock and not is_ours(processor)
+
+
 def _our_processor(processor: Any, config: Any) -> Any:
     """The same settings and tokenizer, in our class. Checkpoints often name one of transformers' processors."""
     if is_ours(processor):
@@ -61,7 +67,7 @@ def _our_processor(processor: Any, config: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         processor.save_pretrained(folder)
-        return AutoProcessor.from_pretrained(folder)
+        return stand_in_processor(folder)
 
 
 class KeenvlPipeline(ImageTextToTextPipeline):
@@ -69,7 +75,7 @@ class KeenvlPipeline(ImageTextToTextPipeline):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         model = args[0] if args else kwargs.get("model")
-        if model is not None and not is_ours(model.config):
+        if model is not None and (not is_ours(model.config) or _is_users_own(kwargs.get("processor"))):
             return ImageTextToTextPipeline(*args, **kwargs)
         return super().__new__(cls)
 

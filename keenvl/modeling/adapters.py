@@ -10,6 +10,7 @@ from torch import nn
 
 from keenvl.modeling.checkpoint.former_names import with_current_names
 from keenvl.modeling.layers.experts import Experts
+from keenvl.modeling.tower_adapters import adapt_towers_for
 from keenvl.modeling.watch import is_adapter_layer
 
 NO_ADAPTER = "__base__"  # as PEFT names it
@@ -32,6 +33,8 @@ def check_adapter_fits(model: Any, state_dict: dict[str, Any], prefix: str, *unu
     state_dict.clear()
     state_dict.update(current)
     names = {name.removeprefix(prefix) for name in state_dict}
+    for adapter in getattr(model, "peft_config", ()):
+        adapt_towers_for(model, adapter, [name for name in names if f".{adapter}." in name])
     if hasattr(model, "peft_config") or any(".lora_" in name for name in names):
         places = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
         refuse_unplaced(names - {name for name, _ in places})

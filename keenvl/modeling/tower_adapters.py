@@ -50,9 +50,9 @@ def keep_off_towers(model: Any, config: Any) -> None:
         config.exclude_modules = own + _OURS + ours
 
 
-def adapt_towers_for(model: Any, adapter: str, weights: Iterable[str]) -> bool:
+def adapt_towers_for(model: Any, adapter: str, weights: Iterable[str], config: Any = None) -> bool:
     """Add the layers that `keep_off_towers` left out and that a stored adapter has `weights` for. True if any."""
-    config = model.peft_config[adapter]
+    config = config or model.peft_config[adapter]
     own, _, ours = str(getattr(config, "exclude_modules", None)).partition(_OURS)
     stored = {name.partition(".lora_")[0].removeprefix("base_model.model.") for name in weights if ".lora_" in name}
     if not (layers := {name for name in stored if ours and re.fullmatch(ours, name)}):

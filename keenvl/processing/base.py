@@ -224,9 +224,8 @@ class Processor(MediaReader, ProcessorMixin):
         return self._read_rows(prompts, fill_in([chat.media for chat in chats], images, videos), options, must_fit)
 
     def _route(self, kwargs: Mapping[str, Any]) -> Options:
-        options = route(
-            kwargs, self._image_options | SOURCE_OPTIONS, self._video_options | SOURCE_OPTIONS, self._fixed_options
-        )
+        known = self._image_options | SOURCE_OPTIONS, self._video_options | SOURCE_OPTIONS
+        options = route(kwargs, *known, self._fixed_options, self._is_strict)
         options.text.update(with_length_defaults(options.text, self.tokenizer.init_kwargs))
         if "return_tensors" not in kwargs:
             options.text.setdefault("return_tensors", self._default_tensor_type)

@@ -52,7 +52,11 @@ class Options:
 
 
 def route(
-    kwargs: Mapping[str, Any], image_options: frozenset[str], video_options: frozenset[str], fixed: Mapping[str, Any]
+    kwargs: Mapping[str, Any],
+    image_options: frozenset[str],
+    video_options: frozenset[str],
+    fixed: Mapping[str, Any],
+    is_strict: bool = True,
 ) -> Options:
     """As in transformers, a plain keyword goes to every modality that knows it, and `images_kwargs` to one.
 
@@ -62,9 +66,8 @@ def route(
     known = {"text_kwargs": TEXT_OPTIONS, "images_kwargs": image_options, "videos_kwargs": video_options}
     plain = _effective({**(kwargs.get("common_kwargs") or {}), **kwargs, "common_kwargs": None}, fixed)
     groups = {name: _effective(plain.pop(name, {}), fixed) for name in known}
-    check_known(plain, TEXT_OPTIONS | image_options | video_options, "this processor")
-    for name, group in groups.items():
-        check_known(group, known[name], f"`{name}`")
+    check_known(plain, TEXT_OPTIONS | image_options | video_options, "this processor", is_strict)
+    groups = {name: check_known(group, known[name], f"`{name}`", is_strict) for name, group in groups.items()}
     return Options(*({key: plain[key] for key in plain.keys() & known[name]} | groups[name] for name in known))
 
 
@@ -95,9 +98,15 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def check_known(options: Mapping[str, Any], known: Collection[str], reader: str) -> None:
+def check_known(
+    options: Mapping[str, Any], known: Collection[str], reader: str, is_strict: bool = True
+) -> dict[str, Any]:
+    """The known options. Any other is an error, or else gives a warning."""
     if unknown := sorted(options.keys() - set(known)):
-        raise TypeError(f"{', '.join(unknown)}: not an option of {reader}, which takes {', '.join(sorted(known))}.")
+        if is_strict:
+            raise TypeError(f"{', '.join(unknown)}: not an option of {reader}, which takes {', '.join(sorted(known))}.")
+        warnings.warn(f"{', '.join(unknown)}: not an option of {reader}, and so ignored.", stacklevel=1)
+    return take(dict(options), [name for name in options if name in known])
 
 
 def take(options: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:

@@ -34,6 +34,7 @@ class MediaReader:
     context_length: int | None
     limits: MediaLimits = DEFAULT_LIMITS
     _caller_truncates = False  # Whether whoever calls it cuts the result to a length that it is not told.
+    _is_strict = True  # False where it stands in for transformers' processor, which passes unknown options by.
 
     # What a family declares.
     image_token: str
@@ -82,11 +83,12 @@ class MediaReader:
         """The item with all the options that apply to it, and a source that is ready to be read."""
         is_picture = item.kind == "image"
         known = self._image_options if is_picture else self._video_options
-        check_known(item.options, known | SOURCE_OPTIONS, "an image item" if is_picture else "a video item")
+        reader = "an image item" if is_picture else "a video item"
+        own = check_known(item.options, known | SOURCE_OPTIONS, reader, self._is_strict)
         settings = dict(options.image if is_picture else options.video)
-        if item.options.keys() & {"fps", "num_frames"}:  # The item's choice replaces the call's, of either kind.
+        if own.keys() & {"fps", "num_frames"}:  # The item's choice replaces the call's, of either kind.
             take(settings, ("fps", "num_frames"))
-        settings |= item.options
+        settings |= own
         source = in_stated_layout(item.source, settings.pop("input_data_format", None))
         if is_picture:
             source = fetched.enter_context(rereadable(source, self.limits))

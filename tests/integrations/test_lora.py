@@ -177,6 +177,40 @@ def test_a_second_adapter_on_the_tower_leaves_the_first_active(tiny_of, tmp_path
     assert_same(tuned(**inputs).logits, stock(**inputs).logits)
 
 
+@pytest.mark.parametrize("family", ["smolvlm", "lightonocr"])
+@pytest.mark.parametrize("way", ["state dict", "combined", "same config"])
+def test_a_tower_adapter_stays_whole_however_it_is_copied(tiny_of, tmp_path, family, way):
+    tiny = tiny_of(family)
+    inputs, config = tiny.inputs(*prompts(family)["pictures"]), LoraConfig(target_modules=["q_proj"], **RANDOM)
+    stock = get_peft_model(copy.deepcopy(tiny.stock), copy.deepcopy(config)).eval()
+    stock.save_pretrained(tmp_path)
+    tuned = get_peft_model(tiny.load(), config).eval()
+    if way == "state dict":
+        tuned.load_state_dict(stock.state_dict())
+    else:
+        tuned.load_adapter(str(tmp_path), "stored")
+        if way == "combined":
+            tuned.add_weighted_adapter(["default", "stored"], [0, 1], "copy", "cat")
+        else:  # as TRL makes a reference
+            tuned.add_adapter("copy", tuned.peft_config["stored"])
+            for name, weight in tuned.named_parameters():
+                if ".stored." in name:
+                    tuned.get_parameter(name.replace(".stored.", ".copy.")).data.copy_(weight)
+        tuned.set_adapter("copy")
+    assert_same(tuned.eval()(**inputs).logits, stock(**inputs).logits)
+    assert tuned.active_peft_config.exclude_modules is None
+
+
+def test_a_position_table_takes_an_adapter(tiny_of, tmp_path):
+    tiny = tiny_of("qwen3_vl")
+    inputs = tiny.inputs(*prompts(tiny.family)["pictures"])
+    stock = get_peft_model(copy.deepcopy(tiny.stock), LoraConfig(target_modules=["pos_embed"])).eval()
+    for weight in trainable(stock).values():
+        weight.data.normal_(std=0.3)
+    stock.save_pretrained(tmp_path)
+    assert_same(PeftModel.from_pretrained(tiny.load(), tmp_path)(**inputs).logits, stock(**inputs).logits)
+
+
 def test_weights_that_fit_nowhere_are_refused_by_name(ernie, tmp_path):
     get_peft_model(copy.deepcopy(ernie.stock), LoraConfig(target_modules=["v_proj", "qkv"])).save_pretrained(tmp_path)
     LoraConfig(target_modules=["v_proj"]).save_pretrained(tmp_path)
@@ -255,3 +289,12 @@ def test_graphs_follow_each_change_of_adapter(ernie, options):
             change(model)
         check()
     assert pair[0].backends_used()["decoding"] == ["cuda_graph"]
+
+
+def test_saving_keeps_the_model_card_and_leaves_no_older_weights(ernie, tmp_path):
+    model = get_peft_model(ernie.load(), LoraConfig(r=2))
+    (tmp_path / "README.md").write_text("My notes.")
+    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, safe_serialization=False)
+    assert {file.name for file in tmp_path.iterdir()} == {"README.md", "adapter_config.json", "adapter_model.bin"}
+    assert "My notes." in (card := (tmp_path / "README.md").read_text()) and "library_name: peft" in card

@@ -93,3 +93,25 @@ def test_a_quantised_pipeline_saves_and_loads_again(tiny, tmp_path):
     again = pipeline(TASK, tmp_path, device_map="cpu")
     assert again.model.is_loaded_in_8bit
     assert again(text=messages, max_new_tokens=3) == pipe(text=messages, max_new_tokens=3)
+
+
+def test_options_that_nothing_reads_are_passed_by_as_transformers_does(tiny_of):
+    tiny = tiny_of("qwen3_vl")
+    answer = pipeline("image-text-to-text", tiny.folder)
+    expected = answer([turn(picture(60, 60), "Hi")], max_new_tokens=3, return_full_text=False)
+    chat = [turn(picture(60, 60) | {"index": 0}, "Hi")]
+    with pytest.warns(UserWarning, match="not an option") as notices:
+        found = answer(chat, max_new_tokens=3, return_full_text=False, do_sample=False, enable_thinking=False)
+    assert found[0]["generated_text"] == expected[0]["generated_text"]
+    assert {"do_sample, enable_thinking", "index"} <= {str(it.message).partition(":")[0] for it in notices}
+
+
+def test_a_users_subclass_of_transformers_processor_is_kept(tiny_of):
+    class Silent(transformers.Qwen3VLProcessor):
+        def post_process_image_text_to_text(self, *args, **kwargs):
+            return ["" for _ in super().post_process_image_text_to_text(*args, **kwargs)]
+
+    tiny = tiny_of("qwen3_vl")
+    answer = pipeline("image-text-to-text", tiny.model, processor=Silent.from_pretrained(tiny.folder))
+    assert answer(text="Hi", max_new_tokens=1)[0]["generated_text"] == "Hi"
+    assert type(answer.processor) is Silent

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 from trl.trainer import sft_trainer
 
 import keenvl
@@ -218,3 +218,26 @@ def test_dpo_loads_its_model_and_its_reference_with_our_classes(tiny_of, tmp_pat
     assert type(trainer.model) is type(trainer.ref_model) is type(tiny.model)
     first, second = losses(trainer)
     assert second < first == pytest.approx(math.log(2), abs=1e-5)
+
+
+@pytest.mark.parametrize("pictures", [True, False])
+@pytest.mark.parametrize("kind", ["dpo", "kto"])
+def test_preference_trainers_score_ernies_stop_token(ernie, kind, pictures, tmp_path):
+    data = rows("completion", (1, 1, 1, 1) if pictures else None)
+    if kind == "dpo":
+        data = [{"chosen": row.pop("completion"), "rejected": [answer("No.")]} | row for row in data]
+    else:
+        data = [row | {"label": index < 2} for index, row in enumerate(data)]
+    trainer, config = (DPOTrainer, DPOConfig) if kind == "dpo" else (KTOTrainer, KTOConfig)
+    made = trainer(str(ernie.folder), args=config(str(tmp_path), **SETTINGS), train_dataset=Dataset.from_list(data))
+    batch = next(iter(made.get_train_dataloader()))
+    for prefix in ("",) if kind == "dpo" else ("", "KL_"):
+        for ids, scored in zip(batch[f"{prefix}input_ids"], batch[f"{prefix}completion_mask"].bool(), strict=True):
+            assert ernie.processor.decode(ids[scored]).endswith((".</s>", "!</s>"))
+
+
+def test_a_template_variable_that_nothing_reads_does_not_stop_training(tiny, tmp_path):
+    data = rows(pictures=None)
+    with pytest.warns(UserWarning, match="reasoning_effort: not an option"):
+        trainer = sft(tiny, tmp_path, [row | {"chat_template_kwargs": {"reasoning_effort": "low"}} for row in data])
+    assert trainer.train_dataset["input_ids"][:] == sft(tiny, tmp_path, data).train_dataset["input_ids"][:]

@@ -48,20 +48,16 @@ class Merger(TowerMLP):
         return super().forward(self.norm(x.view(-1, self.normed_width)).view(-1, self.merged_width), ops)
 
 
-class InterpolatedPositions(nn.Embedding):
+def _stretched(table: Tensor, grids: list[Grid], merge: int) -> Tensor:
     """A square table of position embeddings, stretched over each picture."""
+    side = math.isqrt(len(table))
+    square = table.float().view(1, side, side, -1).permute(0, 3, 1, 2)
 
-    def forward(self, grids: Any, merge: int = 1) -> Tensor:
-        if isinstance(grids, Tensor):  # plain rows of the table
-            return super().forward(grids)
-        side = math.isqrt(len(self.weight))
-        table = self.weight.float().view(1, side, side, -1).permute(0, 3, 1, 2)
+    def stretch(frames: int, rows: int, columns: int) -> Tensor:
+        stretched = F.interpolate(square, (rows, columns), mode="bilinear", align_corners=True)[0].permute(1, 2, 0)
+        return in_merge_order(stretched.to(table.dtype), merge).repeat(frames, 1)
 
-        def stretch(frames: int, rows: int, columns: int) -> Tensor:
-            stretched = F.interpolate(table, (rows, columns), mode="bilinear", align_corners=True)[0].permute(1, 2, 0)
-            return in_merge_order(stretched.to(self.weight.dtype), merge).repeat(frames, 1)
-
-        return torch.cat([stretch(*grid) for grid in grids])
+    return torch.cat([stretch(*grid) for grid in grids])
 
 
 class QwenTower(Tower):
@@ -74,7 +70,7 @@ class QwenTower(Tower):
         kernel = config.temporal_patch_size, config.patch_size, config.patch_size
         convolution = PatchConv3d(config.in_channels, width, kernel, stride=kernel)
         self.patch_embed = PatchEmbedding(convolution, (config.in_channels, *kernel))
-        self.pos_embed = InterpolatedPositions(config.num_position_embeddings, width)
+        self.pos_embed = nn.Embedding(config.num_position_embeddings, width)
         self.blocks = BlockStack(TowerBlock(spec) for _ in range(config.depth))
         self.merger = Merger(config, norm_after_merging=False)
         self.deepstack_merger_list = nn.ModuleList(Merger(config, norm_after_merging=True) for _ in self.taps)
@@ -82,7 +78,9 @@ class QwenTower(Tower):
     @can_return_tuple
     def forward(self, hidden_states: Tensor, grid_thw: Tensor | list[Grid], **options: Any) -> TowerOutput:
         x, grids, merge = self.patch_embed(hidden_states), as_grids(grid_thw), self.spatial_merge_size
-        x = x + self.pos_embed(grids, merge).to(x.device)
+        # Called, and not read, since an adapter or a hook may stand around it.
+        table = self.pos_embed(torch.arange(self.config.num_position_embeddings, device=x.device))
+        x = x + _stretched(table, grids, merge).to(x.device)
         record = self.recording(len(self.blocks), options)
         plan, rotation = within_frames(grids), patch_rotation(self.rope, grids, merge, x.device)
         *states, x = self.blocks.run(x, record, plan, rotation, self.taps)
