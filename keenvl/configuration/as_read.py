@@ -81,6 +81,21 @@ class SavedAsRead(PreTrainedConfig):
 
 def as_stock_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """The same settings, sub-configs shared, in the class of transformers' that ours extends."""
-    stock = object.__new__(next(it for it in type(config).__mro__ if getattr(transformers, it.__name__, None) is it))
-    vars(stock).update({key: value for key, value in vars(config).items() if key not in ("_as_read", "model_type")})
-    return stock
+    return recast(config, next(it for it in type(config).__mro__ if getattr(transformers, it.__name__, None) is it))
+
+
+def recast(config: PreTrainedConfig, kind: Any) -> PreTrainedConfig:
+    result = object.__new__(kind)
+    vars(result).update({key: value for key, value in vars(config).items() if key not in ("_as_read", "model_type")})
+    return result
+
+
+def was_changed_in_depth(config: PreTrainedConfig) -> bool:
+    """Whether the caller chose how many layers there are, and not the checkpoint's config.json."""
+
+    def depths(whole: Any) -> list[int | None]:
+        parts = whole.text_config, whole.vision_config
+        return [getattr(part, name, None) for part in parts for name in ("num_hidden_layers", "depth")]
+
+    read = getattr(config, "_as_read", None)
+    return read is None or depths(type(config)(**copy.deepcopy(read))) != depths(config)

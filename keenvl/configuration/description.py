@@ -1,7 +1,7 @@
 """What the shared decoder needs to know of a family. Families differ in this data and in nothing else."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -113,6 +113,14 @@ def head_width(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def context_of(text: Mapping[str, Any]) -> int:
+    """From a text config's values. Scaling RoPE lengthens the context, whether or not the stated one is raised too."""
+    stated, rope = text["max_position_embeddings"], text.get("rope_parameters") or text.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) not in ("linear", "yarn") or not rope.get("factor"):
+        return stated
+    return max(stated, int(rope["factor"] * (rope.get("original_max_position_embeddings") or stated)))
+
+
 def base_frequencies(theta: float, width: int) -> tuple[float, ...]:
     # Rounded as float32 throughout, like the frequencies that the models were trained with.
     return tuple((1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)).tolist())
@@ -162,7 +170,7 @@ def describe_decoder(
         require(text, use_sliding_window=False)
     return DecoderSpec(
         vocabulary=text.vocab_size,
-        context=text.max_position_embeddings,
+        context=context_of(vars(text)),
         hidden=text.hidden_size,
         norm_eps=text.rms_norm_eps,
         layers=tuple(map(describe_layer, range(len(layers) if layers else text.num_hidden_layers))),

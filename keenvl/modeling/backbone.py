@@ -20,16 +20,17 @@ from keenvl.modeling.decoder import DecoderOutput
 from keenvl.modeling.encoding import Encoding
 from keenvl.modeling.inputs.arguments import (
     OUTPUT_FLAGS,
+    drop_unread,
     one_input,
     read_expert_types,
     read_ids,
     read_token_types,
-    refuse_unread,
 )
 from keenvl.modeling.inputs.prompt import (
     IMAGE,
     KIND_NAMES,
     TEXT,
+    VIDEO,
     Layout,
     override_positions,
     place,
@@ -92,6 +93,22 @@ class Backbone(Encoding):
     def get_encoder(self, modality: str | None = None) -> nn.Module:
         return self.towers[0] if modality in KIND_NAMES.values() else self
 
+    def get_placeholder_mask(
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor,
+        image_features: Tensor | None = None,
+        video_features: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, ...]:
+        """[B, T, 1], for `masked_scatter`: the pictures' places, and beside it the videos' if the family has video."""
+        ids = self._recover_ids(inputs_embeds) if input_ids is None else input_ids.cpu().numpy()
+        kinds, masks = self.token_kinds(ids), []
+        for kind, features in ((IMAGE, image_features), (VIDEO, video_features))[: len(self.pixel_arguments) // 2]:
+            masks.append(torch.from_numpy(kinds == kind)[..., None].to(inputs_embeds.device))
+            if features is not None and (given := features.shape[:-1].numel()) != (room := (kinds == kind).sum()):
+                raise ValueError(f"There are {given} {KIND_NAMES[kind]} features, and the prompt has room for {room}.")
+        return tuple(masks) if len(masks) > 1 else masks[0]
+
     def _recover_ids(self, embeddings: Tensor | None) -> np.ndarray:
         """The special tokens that `embeddings` were looked up from. Other tokens are UNKNOWN."""
         assert embeddings is not None
@@ -111,15 +128,15 @@ class Backbone(Encoding):
         position_ids: Tensor | None,
         media: dict[str, Any],
         after: Cache | None = None,
-        may_be_blind: bool = False,
+        for_forward: bool = False,
     ) -> Layout:
         """Check a prompt and lay it out, without running anything. It follows the tokens that `after` holds.
 
-        If it `may_be_blind` and has no picture at all, its placeholders are ordinary tokens.
+        `for_forward`, it may exceed the context, and if it has no picture at all its placeholders are ordinary tokens.
         """
         ids = self._recover_ids(inputs_embeds) if input_ids is None else read_ids(input_ids, self.vocabulary)
         (rows, new), past = ids.shape, 0 if after is None else after.get_seq_length()
-        real, first_positions = self.decoder.follow(after, ids.shape, attention_mask, position_ids)
+        real, first_positions = self.decoder.follow(after, ids.shape, attention_mask, position_ids, for_forward)
 
         spatial = self.decoder.spec.has_spatial_positions
         media = {name: value for name, value in media.items() if value is not None}
@@ -141,7 +158,7 @@ class Backbone(Encoding):
 
         # A lone token after a cache was generated, and embeddings may hold their pictures already.
         is_plain = not (visuals or is_encoded) and (input_ids is None or (past > 0 and new == 1))
-        if may_be_blind and not (visuals or is_encoded or is_plain) and (self.token_kinds(ids)[real] != TEXT).any():
+        if for_forward and not (visuals or is_encoded or is_plain) and (self.token_kinds(ids)[real] != TEXT).any():
             is_plain = True
             warnings.warn("The input has placeholders and no pixel values, so the model sees no picture.", stacklevel=1)
         if is_plain:
@@ -206,7 +223,7 @@ class Backbone(Encoding):
         cache = decoder.open_cache(kwargs.pop("past_key_values", None) if cache is None else cache, use_cache)
         past = 0 if cache is None else cache.get_seq_length()
         encoded: Any = {}
-        refuse_unread(kwargs)
+        drop_unread(kwargs)
         kwargs |= {name: asked_for(name, kwargs, self.config, decoder.config) for name in OUTPUT_FLAGS}
 
         if prompt is None:

@@ -1,7 +1,7 @@
 """The one decoder that every family uses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MultimodalMoeBaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from keenvl.configuration.description import DecoderSpec, SparseSpec
+from keenvl.configuration.description import DecoderSpec, SparseSpec, context_of
 from keenvl.engine.batch import DeviceBatch
 from keenvl.engine.cache import KVLayer, adopt, commit, ledger_of
 from keenvl.engine.tokens import UNKNOWN
@@ -22,10 +22,10 @@ from keenvl.kernels.operands import AttentionPlan, PageTable, upload
 from keenvl.modeling.inputs.arguments import (
     OUTPUT_FLAGS,
     check_context,
+    drop_unread,
     one_input,
     read_expert_types,
     read_ids,
-    refuse_unread,
     require_packing_positions,
 )
 from keenvl.modeling.inputs.masks import plan_attention, real_columns
@@ -54,7 +54,7 @@ class DecoderLayer(GradientCheckpointingLayer):
     def __init__(self, spec: DecoderSpec, layer: int) -> None:
         super().__init__()
         own, hidden = spec.layers[layer], spec.hidden
-        mlp = own.feed_forward
+        mlp, self.spec = own.feed_forward, own
         self.self_attn = Attention(spec, layer)
         self.mlp = SparseMLP(hidden, mlp) if isinstance(mlp, SparseSpec) else MLP(hidden, mlp)
         self.input_layernorm = RMSNorm(hidden, own.norm_eps)
@@ -66,7 +66,7 @@ class DecoderLayer(GradientCheckpointingLayer):
         if (fused := _fused(self.self_attn, hidden, self.input_layernorm, context)) is not None:
             hidden = fused
         else:
-            hidden = hidden + self.self_attn(self.input_layernorm(hidden, context.ops), context)
+            hidden = hidden + self.self_attn(self.input_layernorm(hidden, context.ops), context)[0]
 
         if not with_logits and (fused := _fused(self.mlp, hidden, self.post_attention_layernorm, context)) is not None:
             return fused
@@ -84,10 +84,25 @@ class DecoderOutput(MultimodalMoeBaseModelOutputWithPast):
 class Decoder(Part):
     def __init__(self, spec: DecoderSpec, config: PreTrainedConfig, backends: Backends) -> None:
         super().__init__()
-        self.spec, self.config, self.backends = spec, config, backends
+        self._spec, self.config, self.backends = spec, config, backends
+        self._stated_context = config.max_position_embeddings
         self.embed_tokens = nn.Embedding(spec.vocabulary, spec.hidden, spec.pad_token_id)
         self.layers = nn.ModuleList(DecoderLayer(spec, layer) for layer in range(len(spec.layers)))
         self.norm = RMSNorm(spec.hidden, spec.norm_eps)
+
+    @property
+    def spec(self) -> DecoderSpec:
+        """It follows what scripts change in a loaded model: they take layers out, or lengthen the context."""
+        layers: Any = self.layers
+        if len(layers) != len(self._spec.layers):
+            if any(layer.mixer.kv_layer is not None for layer in self._spec.layers):
+                raise ValueError("This model's layers share keys and values, so none can be added or taken out.")
+            self._spec = replace(self._spec, layers=tuple(layer.spec for layer in layers))
+            for index, layer in enumerate(layers):
+                layer.self_attn.kv_layer, layer.self_attn.rope = index, self._spec.ropes.index(layer.spec.mixer.rope)
+        if (stated := vars(self.config)["max_position_embeddings"]) != self._stated_context:
+            self._spec, self._stated_context = replace(self._spec, context=context_of(vars(self.config))), stated
+        return self._spec
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embed_tokens
@@ -112,7 +127,12 @@ class Decoder(Part):
         return cache
 
     def follow(
-        self, cache: Cache | None, shape: Sequence[int], attention_mask: Tensor | None, position_ids: Tensor | None
+        self,
+        cache: Cache | None,
+        shape: Sequence[int],
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        may_exceed_context: bool = True,
     ) -> tuple[np.ndarray, np.ndarray]:
         """For [B, T] tokens after those in `cache`: which are not padding, and each row's first position."""
         (rows, new), past = shape, 0 if cache is None else cache.get_seq_length()
@@ -120,7 +140,7 @@ class Decoder(Part):
         if len(first_positions) != rows:
             raise ValueError(f"The cache holds {len(first_positions)} rows, and the input has {rows}.")
         real = real_columns(attention_mask, rows, past + new)
-        check_context(real, position_ids, self.spec.context)
+        check_context(real, position_ids, self.spec.context, may_exceed_context)
         return real[:, past:], first_positions
 
     @torch.compiler.disable
@@ -160,7 +180,7 @@ class Decoder(Part):
         if (places := kwargs.pop("visual_pos_masks", None)) is not None:
             levels = kwargs.pop("deepstack_visual_embeds", None) or ()
             deepstack = [torch.zeros_like(hidden).masked_scatter(places[..., None], it.to(hidden)) for it in levels]
-        refuse_unread(kwargs)
+        drop_unread(kwargs)
         require_packing_positions(kwargs, position_ids)
 
         fields = upload(np.dstack([tokens["position"], tokens["is_visual"]]), hidden.device).flatten(0, 1)

@@ -27,13 +27,19 @@ class _SummedCrossEntropy(torch.autograd.Function):
         d_logits = torch.zeros_like(logits)
         for part in rows.split(ctx.step):
             probabilities = logits[part].softmax(-1, dtype=torch.float32)
+            if torch.is_grad_enabled():  # for a gradient of this gradient, which needs the softmax as it was
+                probabilities = probabilities.clone()
             probabilities[torch.arange(len(part), device=part.device), labels[part]] -= 1
             d_logits[part] = probabilities.mul_(d_loss).to(logits.dtype)
         return d_logits, None, None
 
 
 def next_token_loss(
-    logits: Tensor, labels: Tensor | None, shift_labels: Tensor | None, items_in_batch: Tensor | int | None
+    logits: Tensor,
+    labels: Tensor | None,
+    shift_labels: Tensor | None,
+    items_in_batch: Tensor | int | None,
+    ignore_index: int = IGNORED,
 ) -> tuple[Tensor, Tensor | float]:
     """The mean loss, and this call's share of the batch's labels.
 
@@ -41,11 +47,11 @@ def next_token_loss(
     """
     if shift_labels is None:
         assert labels is not None
-        shift_labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        shift_labels = F.pad(labels[:, 1:], (0, 1), value=ignore_index)
     if shift_labels.shape != logits.shape[:-1]:
         raise ValueError(f"labels are {list(shift_labels.shape)}, but there are logits for {list(logits.shape[:-1])}.")
     targets = shift_labels.flatten().to(logits.device)
-    rows = (targets != IGNORED).nonzero()[:, 0]
+    rows = (targets != ignore_index).nonzero()[:, 0]
     total = (
         max(len(rows), 1) if items_in_batch is None else torch.as_tensor(items_in_batch).to(rows.device).clamp(min=1)
     )
@@ -72,7 +78,8 @@ def router_losses(
 ) -> RouterLosses:
     """`logits` is each sparse layer's [N, E], and `members` marks each modality's real tokens.
 
-    `weights` has each layer's routers, or nothing if their orthogonality is not wanted.
+    `weights` has each layer's routers, or nothing if their orthogonality is not wanted. With one modality, the
+    balance is that of all layers' tokens together, as in transformers.
     """
     stacked = torch.stack([layer.to(logits[0].device) for layer in logits])
     probabilities = stacked.softmax(-1)
@@ -83,7 +90,10 @@ def router_losses(
     def mean(values: Tensor) -> Tensor:
         return (values * shares).sum(2)
 
-    balance = stacked.shape[-1] * (mean(picked) * mean(probabilities)).sum() / len(logits)
+    loads, chances = mean(picked), mean(probabilities)  # [modalities, layers, E]
+    if len(members) == 1:
+        loads = loads.mean(1, keepdim=True)
+    balance = stacked.shape[-1] * (loads * chances).sum() / len(logits)
     z = mean(stacked.logsumexp(-1, keepdim=True).square()).sum() / len(logits)
     apart = sum((_orthogonality(weight).to(z.device) for layer in weights for weight in layer), torch.zeros_like(z))
     return RouterLosses(balance, z, apart / len(logits))

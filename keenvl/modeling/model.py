@@ -18,6 +18,7 @@ from transformers.modeling_outputs import (
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from keenvl.configuration.as_read import recast
 from keenvl.configuration.description import Unsupported
 from keenvl.engine.graphs import Graphs
 from keenvl.kernels.backends import ATTENTION_NAMES
@@ -25,13 +26,13 @@ from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_ou
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.fallback import require_own_quantisation
 from keenvl.modeling.decoder import DecoderLayer, DecoderOutput
-from keenvl.modeling.inputs.arguments import refuse_unread
+from keenvl.modeling.inputs.arguments import drop_unread
 from keenvl.modeling.inputs.prompt import Layout
 from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, TORCH_FUNCTIONS, backend_named, hub_may_load
 from keenvl.modeling.layers.router import CorrectionBias, Router
-from keenvl.modeling.losses import next_token_loss, router_losses
+from keenvl.modeling.losses import IGNORED, next_token_loss, router_losses
 from keenvl.modeling.parallel.model import Splittable
 
 
@@ -57,6 +58,8 @@ class VisionLanguageModel(Splittable):
 
     def __init__(self, config: PreTrainedConfig) -> None:
         require_own_quantisation(config)
+        if not hasattr(config, "describe_decoder"):  # transformers' own
+            config = recast(config, self.config_class)
         super().__init__(config)
         self.model = self.backbone_class(config)
         spec = self.model.decoder.spec
@@ -186,7 +189,7 @@ class VisionLanguageModel(Splittable):
         if prompt is not None and input_ids is not None and cache is not None:
             if prompt.session is not None and prompt.session.can_run(input_ids, cache, logits_to_keep):
                 if prompt.encode_from is not None:
-                    refuse_unread(kwargs)
+                    drop_unread(kwargs)
                     self.model.encode_prompt(prompt, prompt.encode_from)
                 logits = prompt.session.run(prompt, input_ids, cache, logits_to_keep)
                 return CausalLMOutputWithPast(logits=logits, cache=cache)
@@ -218,7 +221,8 @@ class VisionLanguageModel(Splittable):
 
         loss = aux_loss = None
         if labels is not None or kwargs.get("shift_labels") is not None:
-            loss, share = next_token_loss(logits, labels, kwargs.get("shift_labels"), kwargs.get("num_items_in_batch"))
+            counting = kwargs.get("num_items_in_batch"), kwargs.get("ignore_index", IGNORED)
+            loss, share = next_token_loss(logits, labels, kwargs.get("shift_labels"), *counting)
             if hasattr(self, "_loss_function"):  # the user has set `loss_function`
                 loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
             if self.training and not self._adapter_checked:
@@ -243,6 +247,6 @@ class VisionLanguageModel(Splittable):
         visual = torch.zeros_like(real) if out.visual_tokens is None else out.visual_tokens.view_as(real).to(device)
         sparse = [layer.mlp for layer in self.model.decoder.layers if isinstance(layer.mlp, SparseMLP)]
         routers = [[group.gate.weight for group in mlp.groups] for mlp in sparse] if weights[2] else []
-        members = [(real & ~visual).flatten(), (real & visual).flatten()]
+        members = [(real & ~visual).flatten(), (real & visual).flatten()][: len(sparse[0].groups)]
         losses = router_losses(out.router_logits, members, text.num_experts_per_tok, routers)
         return losses.balance, torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum()

@@ -10,6 +10,8 @@ from typing import Any
 from transformers import TokenizersBackend
 from transformers.utils import CHAT_TEMPLATE_DIR, cached_file, list_repo_templates, resolve_revision
 
+from keenvl.configuration.description import context_of
+
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # Alternatives, best first.
@@ -88,7 +90,8 @@ class Checkpoint:
     @property
     def context_length(self) -> int | None:
         text_config = self.model_config.get("text_config") or self.model_config
-        return self.processor_config.get("context_length") or text_config.get("max_position_embeddings")
+        stated = text_config.get("max_position_embeddings")
+        return self.processor_config.get("context_length") or (stated and context_of(text_config))
 
     def chat_template(self) -> str | dict[str, str] | None:
         """The processor's own template, if it has one apart from the tokenizer's."""

@@ -1,8 +1,12 @@
 """Input that cannot give a right answer is refused with its cause."""
 
+import json
+import shutil
+
 import pytest
 import torch
 
+import keenvl
 from keenvl.modeling.vision.blocks import TowerBlock
 from tests.support.tiny import VIDEO_FAMILIES, picture, prompts, turn
 
@@ -28,9 +32,36 @@ def test_pictures_without_enough_placeholders(tiny, inputs):
 
 
 def test_a_prompt_longer_than_the_context(tiny):
-    for run in (tiny.model, tiny.model.generate):
-        with pytest.raises(ValueError, match="2049 tokens, and this model's context holds 2048"):
-            run(torch.full((1, 2049), 5))
+    with pytest.raises(ValueError, match="2049 tokens, and this model's context holds 2048"):
+        tiny.model.generate(torch.full((1, 2049), 5))
+    model, ids = tiny.load(), torch.arange(40, 60)[None]
+    model.config.text_config.max_position_embeddings = 16
+    with pytest.warns(UserWarning, match="context of 16"):
+        torch.testing.assert_close(model(ids).logits, tiny.stock(ids).logits, atol=1e-4, rtol=0)
+    model.config.text_config.max_position_embeddings = 32
+    assert torch.equal(model.generate(ids, max_new_tokens=2), tiny.stock.generate(ids, max_new_tokens=2))
+
+
+@pytest.mark.parametrize("kind", ["linear", "yarn"])
+def test_scaled_rope_lengthens_the_context(tiny_of, tmp_path, kind):
+    tiny, ids = tiny_of("qwen3_vl"), torch.arange(40, 100)[None]
+    folder = shutil.copytree(tiny.folder, tmp_path / "copy")
+    values = json.loads((folder / "config.json").read_text())
+    values["text_config"]["max_position_embeddings"] = 16
+    values["text_config"]["rope_scaling"] |= {"rope_type": kind, "factor": 4.0}
+    (folder / "config.json").write_text(json.dumps(values))
+    model, stock = (type(it).from_pretrained(folder) for it in (tiny.model, tiny.stock))
+    assert torch.equal(model.generate(ids, max_new_tokens=3), stock.generate(ids, max_new_tokens=3))
+    assert model.model.decoder.spec.context == keenvl.AutoProcessor.from_pretrained(folder).context_length == 64
+
+
+def test_a_collators_own_columns_are_passed_by(tiny, inputs):
+    inputs |= {"labels": inputs["input_ids"], "ignore_index": tiny.model.config.image_token_id}
+    extra = {"assistant_masks": inputs["attention_mask"], "sample_id": [7]}
+    with pytest.warns(UserWarning, match="does not read assistant_masks, sample_id") as notices:
+        loss = tiny.model(**inputs, **extra).loss
+    assert len(notices) == 1
+    torch.testing.assert_close(loss, tiny.stock(**inputs, **extra).loss, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +74,7 @@ def test_a_prompt_longer_than_the_context(tiny):
         ({"mm_token_type_ids": torch.zeros(1, 3)}, ValueError, "mm_token_type_ids must have the shape"),
         ({"image_sizes": torch.ones(1, 2)}, ValueError, "does not take image_sizes"),
         ({"images": torch.ones(4, 588)}, TypeError, "does not take images"),
+        ({"is_causal": False}, ValueError, "only with is_causal=True"),
         ({"pixel_values": torch.ones(4, 588)}, ValueError, "without image_grid_thw"),
         ({"image_grid_thw": torch.tensor([[1, 2, 2]])}, ValueError, "without its pixel values"),
     ],

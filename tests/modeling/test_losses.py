@@ -80,3 +80,22 @@ def test_a_loss_function_of_the_users_is_used(ernie):
     model.loss_function = lambda logits, labels, **unused: logits.sum() + labels.sum()
     out = model(ids, labels=ids)
     assert out.loss == out.logits.sum() + 18
+
+
+def test_the_loss_has_a_second_derivative():
+    logits, labels = torch.randn(2, 5, 7, requires_grad=True), torch.randint(7, (2, 5))
+
+    def curvature(loss):
+        (gradient,) = torch.autograd.grad(loss, logits, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), logits)
+
+    expected = curvature(F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
+    torch.testing.assert_close(curvature(losses.next_token_loss(logits, labels, None, None)[0]), expected)
+
+
+def test_one_group_of_experts_has_transformers_balance_loss(tiny_of):
+    tiny = tiny_of("qwen3_vl_moe")
+    inputs = tiny.inputs(*prompts(tiny.family)["padded"])
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"].cumsum(1) <= 1, -100)
+    ours, stock = (model(**inputs, output_router_logits=True) for model in (tiny.model, tiny.stock))
+    torch.testing.assert_close((ours.aux_loss, ours.loss), (stock.aux_loss, stock.loss))

@@ -186,3 +186,81 @@ def test_a_registered_attention_function_is_called(ernie):
     with pytest.warns(UserWarning, match="'counted'"):
         ernie.load(attn_implementation="counted")(torch.tensor([[40, 41]]))
     assert len(calls) == 3
+
+
+def test_get_placeholder_mask(tiny):
+    inputs = tiny.for_stock(richest(tiny))
+    ids, config = inputs["input_ids"], tiny.stock.config
+    model = tiny.load(video_token_id=config.video_token_id) if tiny.family == "ernie" else tiny.model
+    embeddings, expected = model.get_input_embeddings()(ids), (ids == config.image_token_id)[..., None]
+    features = embeddings[expected[..., 0]]
+    if tiny.family != "smolvlm":  # for which transformers has no such method
+        expected = tiny.stock.model.get_placeholder_mask(ids, embeddings, features)
+    for given in (ids, None):
+        assert_same(model.model.get_placeholder_mask(given, embeddings, features), expected)
+    with pytest.raises(ValueError, match="image features, and the prompt has room for"):
+        model.model.get_placeholder_mask(ids, embeddings, features[1:])
+
+
+def test_layers_may_be_hooked_called_and_taken_out(tiny):
+    inputs, results = tiny.inputs(*prompts(tiny.family)["pictures"]), []
+    for model in (tiny.load(), copy.deepcopy(tiny.stock)):
+        model.generate(**inputs, max_new_tokens=1)
+        layers = model.get_decoder().layers
+        dense = layers[1 if tiny.family == "qwen3_vl_moe" else 0].mlp(torch.ones(1, 2, 96))
+        del layers[1]
+        model.config.text_config.num_hidden_layers = 2
+        layers[1].self_attn.layer_idx = 1
+        tokens = model.generate(**inputs, max_new_tokens=3)
+        layers[0].self_attn.register_forward_hook(lambda module, given, out: (out[0] * 2, *out[1:]))
+        results.append((dense, tokens, model(**inputs).logits))
+    assert_same(*results)
+
+
+def test_our_class_takes_transformers_config(tiny):
+    ids, model = torch.tensor([[40, 41, 42]]), type(tiny.model)(copy.deepcopy(tiny.stock.config)).eval()
+    model.load_state_dict(tiny.stock.state_dict())
+    assert_same(model(ids).logits, tiny.stock(ids).logits)
+
+
+def test_a_caller_may_load_the_first_layers_alone(tiny):
+    config, ids = AutoConfig.from_pretrained(tiny.folder), torch.tensor([[40, 41, 42]])
+    config.text_config.num_hidden_layers = 2
+    for name in ("layer_types", "mlp_layer_types"):
+        if kinds := getattr(config.text_config, name, None):
+            setattr(config.text_config, name, kinds[:2])
+    model, report = tiny.load(config=config, output_loading_info=True)
+    assert report["unexpected_keys"] and all(".layers.2." in name for name in report["unexpected_keys"])
+    after_two = tiny.stock(ids, output_hidden_states=True).hidden_states[2]
+    assert_same(model(ids).logits, tiny.stock.lm_head(tiny.stock.get_decoder().norm(after_two)))
+
+
+def test_a_users_own_modules_may_be_missing_or_left_over(tiny, tmp_path):
+    class Scoring(type(tiny.model)):
+        def __init__(self, config):
+            super().__init__(config)
+            self.score = torch.nn.Linear(96, 50)
+            self.post_init()
+
+    model, ids = Scoring.from_pretrained(tiny.folder), torch.tensor([[40, 41, 42]])
+    assert model.score.weight.std().item() == pytest.approx(0.02, rel=0.1)
+    model.model.probe_head = torch.nn.Linear(96, 1)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(Scoring.from_pretrained(tmp_path).score.weight, model.score.weight)
+    assert_same(type(tiny.model).from_pretrained(tmp_path)(ids).logits, tiny.stock(ids).logits)
+
+
+@pytest.mark.parametrize("by_parts", [False, True])
+def test_reentrant_checkpoints_train_blocks_behind_frozen_embeddings(tiny, by_parts):
+    inputs, model, stock = tiny.inputs(*prompts(tiny.family)["pictures"]), tiny.load(), copy.deepcopy(tiny.stock)
+    for part in (model.get_encoder("image"), model.get_decoder()) if by_parts else (model,):
+        part.activation_checkpointing_enable({"use_reentrant": True})
+        assert part.is_activation_checkpointing
+    gradients = []
+    for each in (model, stock):
+        for name, weight in each.named_parameters():
+            weight.requires_grad = name.endswith(("qkv.weight", "v_proj.weight"))
+        with torch.enable_grad():
+            each.train()(**inputs, labels=inputs["input_ids"]).loss.backward()
+        gradients.append({name: weight.grad for name, weight in each.named_parameters() if weight.requires_grad})
+    assert_same(*gradients)

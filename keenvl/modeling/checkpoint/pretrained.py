@@ -15,6 +15,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.integrations.accelerate import expand_device_map, load_offloaded_parameter
 
 from keenvl.bundling import add_code
+from keenvl.configuration.as_read import was_changed_in_depth
 from keenvl.configuration.description import Unsupported
 from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.adapters import refuse_unplaced
@@ -129,7 +130,8 @@ class StoredAsPublished(PreTrainedModel):
         }
         layouts = model._layouts_to_read(is_stored_packed)
         fit = best_fit(list(layouts), as_stored, tied, tensors)
-        fit.raise_for_faults(load_config.pretrained_model_name_or_path, load_config.ignore_mismatched_sizes)
+        is_cut = bool(fit.later) and was_changed_in_depth(model.config)
+        fit.raise_for_faults(load_config.pretrained_model_name_or_path, load_config.ignore_mismatched_sizes, is_cut)
         if fit.misshapen:
             warnings.warn(f"These tensors do not fit, and start at random: {', '.join(fit.misshapen)}", stacklevel=2)
         model._layout_read = layouts[fit.layout]
@@ -140,7 +142,7 @@ class StoredAsPublished(PreTrainedModel):
         places = expand_device_map(device_map, fit.readable) | dict.fromkeys(on_host, "cpu")
         check_fit({name: shard_of(weight) for name, weight in parameters.items()}, places)
 
-        assembled: dict[str, Any] = {name: tensors[name] for name in fit.foreign}  # for transformers to report
+        assembled: dict[str, Any] = {name: tensors[name] for name in fit.foreign + fit.later}  # to be reported
         for name, place in places.items():
             if (
                 name in to_pack

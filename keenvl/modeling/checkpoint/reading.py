@@ -1,5 +1,6 @@
 """Checking a checkpoint against a model before any weight is read, and assembling the parameters from it."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,14 +59,15 @@ class Fit:
     misshapen: list[str]
     unreadable: list[str]
     surplus: list[str]
-    foreign: list[str]  # not under any of the model's own top-level names: a value head, say
+    later: list[str]  # of layers past the model's last
+    foreign: list[str]  # not in any of the model's own parts: a value head, say
 
-    def raise_for_faults(self, source: object, allow_misshapen: bool) -> None:
+    def raise_for_faults(self, source: object, allow_misshapen: bool, allow_later: bool) -> None:
         faults = {
             "missing": self.missing,
             "of the wrong shape": [] if allow_misshapen else self.misshapen,
             "quantised otherwise than config.json says": self.unreadable,
-            "with no place in the model that config.json describes": self.surplus,
+            "with no place in the model that config.json describes": self.surplus + ([] if allow_later else self.later),
         }
         described = [
             f"{len(names)} {fault}: {', '.join(names[:_NAMES_SHOWN])}{', ...' * (len(names) > _NAMES_SHOWN)}"
@@ -76,13 +78,23 @@ class Fit:
             raise ValueError(f"The tensors in {source} do not fit the model. {'; '.join(described)}.")
 
 
+def _part_of(name: str) -> str:
+    return name.removeprefix("model.").partition(".")[0]
+
+
+def _layer_of(name: str) -> str:
+    """The name up to its first number, or nothing if it has none."""
+    return found[0] if (found := re.match(r".*?\.\d+\.", name)) else ""
+
+
 def _fit(layout: Layout, parameters: Mapping[str, Tensor], ties: Mapping[str, str], tensors: Mapping[str, Any]) -> Fit:
-    fit, expected = Fit(layout, [], [], [], [], [], []), set()
+    fit, expected = Fit(layout, [], [], [], [], [], [], []), set()
     # Either of a tied pair stands for both.
     optional = {
         source if all(stored.name in tensors for stored in layout(head, parameters[head])) else head
         for head, source in ties.items()
     }
+    optional |= {name for name in parameters if not name.startswith(("model.", "lm_head."))}  # a subclass's new head
     for name, parameter in parameters.items():
         whole = True
         for stored in layout(name, parameter):
@@ -100,10 +112,11 @@ def _fit(layout: Layout, parameters: Mapping[str, Tensor], ties: Mapping[str, st
                 faults.append(fault)
         if whole:
             fit.readable.append(name)
-    roots = {name.partition(".")[0] for name in expected}
+    parts, layers = set(map(_part_of, expected)), set(map(_layer_of, expected))
     for name in sorted(tensors.keys() - expected):
         if not name.endswith(_OBSOLETE):
-            (fit.surplus if name.partition(".")[0] in roots else fit.foreign).append(name)
+            is_later = _layer_of(name) not in layers
+            (fit.foreign if _part_of(name) not in parts else fit.later if is_later else fit.surplus).append(name)
     return fit
 
 

@@ -1,5 +1,6 @@
 """Reading and checking the arguments of a forward pass."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,29 @@ from keenvl.modeling.inputs.masks import document_spans
 
 # What transformers and its trainers pass to every model, and what changes nothing here.
 _INERT_ARGUMENTS = {
-    "return_dict", "num_items_in_batch", "shift_labels", "cache_position", "tokenizer",
+    "return_dict", "num_items_in_batch", "shift_labels", "ignore_index", "cache_position", "tokenizer",
     "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
+}  # fmt: skip
+_FIXED_ARGUMENTS = {"is_causal": True, "vision_feature_layer": -1}
+# How other models and earlier releases name what the prompt is about.
+_OTHER_MEDIA = {
+    "image", "images", "video", "videos", "audio", "input_features", "image_embeds", "video_embeds",
+    "image_hidden_states",
 }  # fmt: skip
 OUTPUT_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
-def refuse_unread(arguments: dict[str, Any]) -> None:
-    unknown = arguments.keys() - _INERT_ARGUMENTS - set(OUTPUT_FLAGS)
-    if unread := sorted(name for name in unknown if arguments[name] is not None):
-        raise TypeError(f"The model does not take {', '.join(unread)}.")
+def drop_unread(arguments: dict[str, Any]) -> None:
+    """Take out what nothing reads, such as a collator's own columns, unless the answer would be wrong without it."""
+    unknown = sorted(arguments.keys() - _INERT_ARGUMENTS - set(OUTPUT_FLAGS))
+    unread = {name: value for name in unknown if (value := arguments.pop(name)) is not None}
+    for name, supported in _FIXED_ARGUMENTS.items():
+        if (value := unread.pop(name, supported)) != supported:
+            raise ValueError(f"The model runs only with {name}={supported}, not {value}. transformers' class takes it.")
+    if media := sorted(unread.keys() & _OTHER_MEDIA):
+        raise TypeError(f"The model does not take {', '.join(media)}. Pass the output of its own processor.")
+    if unread:
+        warnings.warn(f"The model does not read {', '.join(unread)}.", stacklevel=1)
 
 
 def require_packing_positions(arguments: dict[str, Any], position_ids: Tensor | None) -> None:
@@ -45,15 +59,18 @@ def read_ids(input_ids: Tensor, vocabulary: int) -> np.ndarray:
     return ids
 
 
-def check_context(real: np.ndarray, position_ids: Tensor | None, context: int) -> None:
+def check_context(real: np.ndarray, position_ids: Tensor | None, context: int, may_exceed: bool) -> None:
+    """A forward pass `may_exceed` it, as in measuring or training a model at a greater length."""
     longest = real.sum(axis=1).max()
     if longest > context:  # which packed documents may be, together
         longest = max(real[row, start:stop].sum() for row, start, stop in document_spans(real, position_ids))
     if longest > context:
-        raise ValueError(
-            f"The prompt has {longest} tokens, and this model's context holds {context}. "
-            "Shorten the text, or pass fewer or smaller pictures."
-        )
+        if not may_exceed:
+            raise ValueError(
+                f"The prompt has {longest} tokens, and this model's context holds {context}. "
+                "Shorten the text, or pass fewer or smaller pictures."
+            )
+        warnings.warn(f"The input is longer than this model's context of {context} tokens.", stacklevel=1)
 
 
 def read_token_types(name: str, types: Tensor | None, rows: int, past: int, new: int) -> np.ndarray | None:

@@ -33,9 +33,10 @@ class Attention(Adaptable):
         """Of the query, and of the key and the value unless those are an earlier layer's."""
         return [getattr(self, name) for name in self.widths]
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
+        """A pair, as hooks written for transformers' attention expect."""
         mixed = self._attend(run_projections(x, self.projections, context.ops), context)
-        return run_projections(mixed, (self.o_proj,), context.ops)[0]
+        return run_projections(mixed, (self.o_proj,), context.ops)[0], None
 
     def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""

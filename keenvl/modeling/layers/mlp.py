@@ -2,6 +2,7 @@ from torch import Tensor, nn
 
 from keenvl.configuration.description import DenseSpec
 from keenvl.kernels.operands import DenseWeights
+from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of
@@ -17,8 +18,9 @@ class MLP(Adaptable):
         self.up_proj = nn.Linear(hidden, width, bias=bias)
         self.down_proj = nn.Linear(width, hidden, bias=bias)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.down_proj(context.ops.activate(self.gate_proj(x), "silu", self.up_proj(x)))
+    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
+        ops = REFERENCE if context is None else context.ops
+        return self.down_proj(ops.activate(self.gate_proj(x), "silu", self.up_proj(x)))
 
     def operand(self) -> DenseWeights | None:
         """None unless one kernel can read all three matrices."""

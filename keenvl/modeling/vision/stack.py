@@ -14,6 +14,11 @@ GRAPH_PATCHES, _STEP = 4096, 256  # with more, the host launches a block far fas
 _MOST_SPANS = 8
 
 
+def _is_trained_in_a_checkpoint(block: nn.Module) -> bool:
+    is_checkpointed = block.training and torch.is_grad_enabled() and getattr(block, "gradient_checkpointing", False)
+    return bool(is_checkpointed) and any(weight.requires_grad for weight in block.parameters())
+
+
 class BlockStack(nn.ModuleList):
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
         super().__init__(blocks)
@@ -38,6 +43,8 @@ class BlockStack(nn.ModuleList):
         outputs = []
         record.keep(x)
         for depth, block in enumerate(self):
+            if not x.requires_grad and _is_trained_in_a_checkpoint(block):
+                x = x.detach().requires_grad_()  # a reentrant checkpoint has no backward pass unless its input does
             x = block(x, ops=record.ops, plan=plan, rotation=rotation)
             record.keep(x)
             if depth in taps:
