@@ -270,9 +270,10 @@ def test_a_video_has_32_frames_unless_the_request_chooses(served, qwen, own, var
 @pytest.mark.filterwarnings("ignore:Only .* frames")
 def test_a_video_has_fewer_frames_if_those_do_not_fit(served):
     item = {"type": "video_url", "video_url": {"url": LONG_GIF}}
-    assert 1900 < served.post(CHAT, [turn(item, "1" * 1900)])["usage"]["prompt_tokens"] < 2048
-    with refused("context"):
-        served.post(CHAT, [turn(item | {"num_frames": 32}, "1" * 1900)])
+    text, room = "1" * 1700, 2048 - 2048 // 8  # an eighth is kept for the answer
+    assert len(text) < served.post(CHAT, [turn(item, text)])["usage"]["prompt_tokens"] <= room
+    with refused("of the 32 frames"):
+        served.post(CHAT, [turn(item | {"num_frames": 32}, text)])
 
 
 @pytest.mark.parametrize("path", [CHAT, "responses"])

@@ -28,10 +28,11 @@ def test_a_gap_in_the_positions_does_not_cut_a_masked_row(tiny):
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.filterwarnings("error:The input is longer")
 def test_the_context_limits_each_document_and_not_their_sum(ernie):
     ids, positions = torch.full((1, 2100), 5), torch.arange(2100)[None]
     assert ernie.model(ids, position_ids=positions % 100, logits_to_keep=1).logits.isfinite().all()
-    with pytest.raises(ValueError, match="2050 tokens"):
+    with pytest.warns(UserWarning, match="context of 2048"):
         ernie.model(ids, position_ids=positions % 2050)
 
 
