@@ -117,7 +117,9 @@ def test_a_thought_is_left_out(tiny_of, prompt, answer, text):
 
 @pytest.mark.slow
 @pytest.mark.real_weights
-def test_granite_docling_gives_a_markdown_table():
+def test_granite_docling_gives_a_markdown_table(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # float32 on any machine, as the box depends on rounding
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     page = Image.new("RGB", (1000, 250), "white")
     draw, rows = ImageDraw.Draw(page), [("Region", "2024", "2025"), ("North", "204", "530"), ("South", "860", "912")]
     for row, cells in enumerate(rows):
@@ -128,6 +130,5 @@ def test_granite_docling_gives_a_markdown_table():
     (document,) = keenvl.ocr(page, "ibm-granite/granite-docling-258M", max_new_tokens=100)
     header, _, *body = (tuple(line.replace("|", " ").split()) for line in document.markdown.splitlines())
     assert [header, *body] == rows
-    assert [(block.kind, block.box) for block in document.pages[0].blocks] == [
-        ("table", pytest.approx((0.08, 0.08, 0.92, 0.92), abs=0.03))
-    ]
+    # transformers' class writes <loc_24><loc_31><loc_470><loc_463> for this page, in 500ths of each side.
+    assert [(block.kind, block.box) for block in document.pages[0].blocks] == [("table", (0.048, 0.062, 0.94, 0.926))]
