@@ -19,6 +19,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def float32_cpu(monkeypatch):
+    """No accelerator and no bf16 instructions, so that the default dtype is float32 on any machine."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+
+
 @pytest.fixture(scope="session")
 def tiny_of(tmp_path_factory):
     from tests.support.tiny import write_tiny

@@ -14,6 +14,7 @@ TOKENS = 32
 
 @pytest.mark.slow
 @pytest.mark.real_weights
+@pytest.mark.usefixtures("float32_cpu")
 @pytest.mark.parametrize(
     ("name", "question", "part_of_answer"),
     [
@@ -45,8 +46,6 @@ def test_ids_and_greedy_tokens_are_transformers(keenvl_command, monkeypatch, nam
     model.generate(**by_auto, max_new_tokens=TOKENS)
     transformers.pipeline("image-text-to-text", name, dtype=torch.float32, device="cpu")(chat, max_new_tokens=TOKENS)
 
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # without bf16 instructions, the command takes float32
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     code, out, _ = keenvl_command("ask", INVOICE, question, "--model", name, "--max-new-tokens", TOKENS)
     assert (code, out.strip()) == (0, answer)
     assert sequences == [expected] * 3

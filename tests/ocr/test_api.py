@@ -117,9 +117,8 @@ def test_a_thought_is_left_out(tiny_of, prompt, answer, text):
 
 @pytest.mark.slow
 @pytest.mark.real_weights
-def test_granite_docling_gives_a_markdown_table(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # float32 on any machine, as the box depends on rounding
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+@pytest.mark.usefixtures("float32_cpu")  # the box depends on rounding
+def test_granite_docling_gives_a_markdown_table():
     page = Image.new("RGB", (1000, 250), "white")
     draw, rows = ImageDraw.Draw(page), [("Region", "2024", "2025"), ("North", "204", "530"), ("South", "860", "912")]
     for row, cells in enumerate(rows):
