@@ -49,7 +49,7 @@ class Session:
         self.queued = cache, *self._launch(layout, ids, cache, 1)
 
     def run(self, layout: Layout, ids: Tensor, cache: Cache, logits_to_keep: int) -> Tensor:
-        """`layout` holds this session, and a cycle would keep the cache in memory after the call."""
+        """`layout` is passed, not kept: it refers to `self`, and that cycle would hold the cache after the call."""
         logits, tokens = self.queued[1:] if self.queued else self._launch(layout, ids, cache, logits_to_keep)
         if not cache.get_seq_length():
             ledger_of(cache).weights = layout.weights
