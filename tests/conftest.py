@@ -8,6 +8,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+VARIANTS = ["ernie", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "lightonocr"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -33,9 +35,9 @@ def tiny_of(tmp_path_factory):
     return functools.cache(lambda family: write_tiny(family, tmp_path_factory.mktemp(family)))
 
 
-@pytest.fixture(params=["ernie", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "lightonocr"])
+@pytest.fixture(params=os.environ.get("KEENVL_TINY", "").split() or VARIANTS)
 def tiny(request, tiny_of):
-    """Each family in turn."""
+    """Each family in turn, or the variants that KEENVL_TINY names."""
     return tiny_of(request.param)
 
 

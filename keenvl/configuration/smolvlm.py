@@ -1,4 +1,4 @@
-"""SmolVLM, which is published as `idefics3`."""
+"""SmolVLM, which is published as `idefics3`, and SmolVLM2."""
 
 import transformers
 
@@ -6,8 +6,16 @@ from keenvl.configuration.as_read import SavedAsRead
 from keenvl.configuration.description import DecoderSpec, describe_decoder, require
 
 
-class Idefics3Config(SavedAsRead, transformers.Idefics3Config):
+class _WithLlama(SavedAsRead):
     def describe_decoder(self) -> DecoderSpec:
         text = self.text_config
         require(text, model_type="llama")
         return describe_decoder(text, attention_bias=text.attention_bias, mlp_bias=text.mlp_bias)
+
+
+class Idefics3Config(_WithLlama, transformers.Idefics3Config):
+    pass
+
+
+class SmolVLMConfig(_WithLlama, transformers.SmolVLMConfig):
+    pass

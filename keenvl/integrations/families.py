@@ -7,16 +7,17 @@ from typing import Any
 from keenvl.configuration.ernie import Ernie4_5_VLMoeConfig, FlatErnieConfig
 from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
-from keenvl.configuration.smolvlm import Idefics3Config
+from keenvl.configuration.smolvlm import Idefics3Config, SmolVLMConfig
 from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration
 from keenvl.modeling.families.lighton_ocr import LightOnOcrForConditionalGeneration
 from keenvl.modeling.families.qwen3_vl import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
-from keenvl.modeling.families.smolvlm import Idefics3ForConditionalGeneration
+from keenvl.modeling.families.smolvlm import Idefics3ForConditionalGeneration, SmolVLMForConditionalGeneration
 from keenvl.processing.base import Processor
 from keenvl.processing.ernie import Ernie4_5_VLProcessor
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 from keenvl.processing.qwen3_vl import Qwen3VLProcessor
 from keenvl.processing.smolvlm import Idefics3Processor
+from keenvl.processing.smolvlm2 import SmolVLMProcessor
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ FAMILIES = (
         borrowed=Borrowed(Mistral3Config, architecture="lightonocr", processor="PixtralProcessor"),
     ),
     Family("SmolVLM", {Idefics3Config: Idefics3ForConditionalGeneration}, Idefics3Processor),
+    Family("SmolVLM2", {SmolVLMConfig: SmolVLMForConditionalGeneration}, SmolVLMProcessor),
 )
 
 

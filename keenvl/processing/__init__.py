@@ -8,6 +8,7 @@ from keenvl.processing.media.limits import MediaError, MediaLimits
 from keenvl.processing.media.video import Video, load_video
 from keenvl.processing.qwen3_vl import Qwen3VLProcessor
 from keenvl.processing.smolvlm import Idefics3Processor
+from keenvl.processing.smolvlm2 import SmolVLMProcessor
 
 __all__ = [
     "Collator",
@@ -17,6 +18,7 @@ __all__ = [
     "MediaError",
     "MediaLimits",
     "Qwen3VLProcessor",
+    "SmolVLMProcessor",
     "Video",
     "load_image",
     "load_pages",

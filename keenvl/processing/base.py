@@ -54,6 +54,7 @@ class Processor(MediaReader, ProcessorMixin):
     _delimiters: ClassVar[tuple[str, ...]] = ()  # The tokens around pictures and videos.
     _tokenizer_type: ClassVar[type[TokenizersBackend]] = TokenizersBackend
     _template_knows_video = True
+    _video_is_text = False  # The published template drops a video, so its marker goes in as text.
     _default_tensor_type: str | None = None
 
     _saved_class: str | None = None
@@ -208,7 +209,8 @@ class Processor(MediaReader, ProcessorMixin):
     def _template(self, name: str | None = None, escapes: bool = True) -> Template:
         stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
         protected = (*self._markers, *self._delimiters) if escapes else None
-        return Template(self._resolve_chat_template(name), self.tokenizer, protected, stand_in)
+        video_text = self._marker("video") if self._video_is_text else None
+        return Template(self._resolve_chat_template(name), self.tokenizer, protected, stand_in, video_text)
 
     def _read_chats(
         self, chats: list[RenderedChat], images: Any, videos: Any, options: Options, must_fit: int | None = None

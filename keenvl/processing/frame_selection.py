@@ -50,3 +50,7 @@ def thin_out(
         raise ValueError(f"{problem}. Shorten the prompt, or ask for fewer or smaller frames.")
     warnings.warn(f"{problem}, so they are spaced further apart.", stacklevel=2)
     return spread(clip, most)
+
+
+def clock_time(seconds: float) -> str:
+    return "{:02d}:{:02d}".format(*divmod(int(seconds), 60))

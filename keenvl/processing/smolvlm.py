@@ -22,37 +22,22 @@ EDGE, OVERVIEW = "<fake_token_around_image>", "<global-img>"
 END_OF_TURN = "<end_of_utterance>"
 
 
-class Idefics3Processor(StillsProcessor):
-    """Cuts a picture into square tiles and adds a small copy of the whole. Video frames get the small copy alone."""
+class TilesProcessor(StillsProcessor):
+    """Cuts a picture into square tiles and adds a small copy of the whole."""
 
     image_token = "<image>"
     _markers: ClassVar[dict[str, Kind]] = {"<image>": "image", "<video>": "video"}
     _delimiters = (EDGE, OVERVIEW, END_OF_TURN)
+    _image_processor_type: ClassVar[Any] = Idefics3ImageProcessor
     _image_options = PIXEL_OPTIONS | {"do_image_splitting", "max_image_size"}
     _video_options = _image_options | FRAME_OPTIONS
-    _frame_options: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
-
-    def __init__(
-        self,
-        image_processor: Idefics3ImageProcessor,
-        tokenizer: TokenizersBackend,
-        image_seq_len: int = 169,
-        chat_template: str | None = None,
-        context_length: int | None = None,
-    ) -> None:
-        # As transformers' processor does. granite-docling's tokenizer lacks the last.
-        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
-        special = {token.content for token in added if token.special}
-        missing = [token for token in (EDGE, self.image_token, END_OF_TURN) if token not in special]
-        tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in missing])
-        super().__init__(image_processor, tokenizer, chat_template=chat_template, context_length=context_length)
-        self.image_seq_len = image_seq_len
+    image_seq_len: int
 
     @classmethod
     def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
-        image_processor = build(Idefics3ImageProcessor, checkpoint.image_settings | take(options, cls._image_options))
+        settings = checkpoint.image_settings | take(options, cls._image_options)
         return {
-            "image_processor": image_processor,
+            "image_processor": build(cls._image_processor_type, settings),
             "image_seq_len": checkpoint.processor_config.get("image_seq_len") or _tokens_per_tile(checkpoint),
         }
 
@@ -60,7 +45,7 @@ class Idefics3Processor(StillsProcessor):
         rows, columns = self._tile_grid(size, options)
         tiles = rows * columns + 1
         return PictureLength(
-            tiles * self.image_seq_len, self._count_tokens(_tiled_text(rows, columns, self.image_token)) - tiles
+            tiles * self.image_seq_len, self._count_tokens(tiled_text(rows, columns, self.image_token)) - tiles
         )
 
     def _tile_grid(self, size: Size, options: Mapping[str, Any]) -> tuple[int, int]:
@@ -86,7 +71,7 @@ class Idefics3Processor(StillsProcessor):
             [[self._as_input(image, options)]], **self._stock_options(options), do_pad=False, return_row_col_info=True
         )
         tiles = torch.stack(output["pixel_values"][0])
-        text = _tiled_text(output["rows"][0][0], output["cols"][0][0], self.image_token * self.image_seq_len)
+        text = tiled_text(output["rows"][0][0], output["cols"][0][0], self.image_token * self.image_seq_len)
         return ProcessedMedia("image", text, len(tiles) * self.image_seq_len, tiles)
 
     def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
@@ -100,7 +85,29 @@ class Idefics3Processor(StillsProcessor):
         }
 
 
-def _tiled_text(rows: int, columns: int, tile: str) -> str:
+class Idefics3Processor(TilesProcessor):
+    """A video's frames are pictures without tiles."""
+
+    _frame_options: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
+
+    def __init__(
+        self,
+        image_processor: Idefics3ImageProcessor,
+        tokenizer: TokenizersBackend,
+        image_seq_len: int = 169,
+        chat_template: str | None = None,
+        context_length: int | None = None,
+    ) -> None:
+        # As transformers' processor does. granite-docling's tokenizer lacks the last.
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        special = {token.content for token in added if token.special}
+        missing = [token for token in (EDGE, self.image_token, END_OF_TURN) if token not in special]
+        tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in missing])
+        super().__init__(image_processor, tokenizer, chat_template=chat_template, context_length=context_length)
+        self.image_seq_len = image_seq_len
+
+
+def tiled_text(rows: int, columns: int, tile: str) -> str:
     lines = [
         "".join(f"{EDGE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) for row in range(rows)
     ]

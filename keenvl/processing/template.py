@@ -34,6 +34,7 @@ class Template:
     tokenizer: TokenizersBackend
     protected: Collection[str] | None  # Strings to escape in messages, besides control tokens. None escapes nothing.
     stand_in: tuple[str, str] | None  # For a template that knows no video: its image marker, and a video's, as long.
+    video_text: str | None = None  # Where the template is to take a video's marker as a piece of text.
 
     @property
     def variables(self) -> frozenset[str]:
@@ -111,6 +112,8 @@ class Template:
         return message | {"content": [item if item["type"] == "text" else self._item(item["type"]) for item in content]}
 
     def _item(self, kind: str) -> dict[str, Any]:
+        if kind == "video" and self.video_text:
+            return {"type": "text", "text": self.video_text}
         kind = "image" if self.stand_in else kind
         knows_only_urls = f"{kind}_url" in self.source and not re.search(f"['\"]{kind}['\"]", self.source)
         return {"type": f"{kind}_url", f"{kind}_url": {"url": ""}} if knows_only_urls else {"type": kind}

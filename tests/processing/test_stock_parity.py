@@ -11,7 +11,7 @@ import transformers
 from keenvl import AutoProcessor
 from keenvl.processing import Ernie4_5_VLProcessor
 from tests.processing.helpers import assert_same, image, process, render, user, video
-from tests.support.media import draw, noise
+from tests.support.media import draw, noise, numbered_film
 from tests.support.processor_files import ERNIE_TEMPLATE
 
 STOCK_TEXT = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
@@ -107,6 +107,34 @@ def test_smolvlm(files, seed, options):
     ours, (conversations, _) = AutoProcessor.from_pretrained(files("smolvlm")), random_batch(seed)
     expected = process(stock, conversations, processor_kwargs=STOCK_TEXT | options)
     assert_same(process(ours, conversations, **options), expected)
+
+
+def test_smolvlm2_pictures(files):
+    stock = transformers.SmolVLMProcessor.from_pretrained(files("smolvlm2"))
+    ours, (conversations, _) = AutoProcessor.from_pretrained(files("smolvlm2")), random_batch(0)
+    assert_same(process(ours, conversations), process(stock, conversations, processor_kwargs=dict(STOCK_TEXT)))
+
+
+@pytest.mark.parametrize("count", [2, 25, 130])
+@pytest.mark.parametrize("options", [{}, {"fps": 2, "num_frames": 4}, {"num_frames": 21}], ids=str)
+def test_smolvlm2_videos(files, count, options):
+    stock = transformers.SmolVLMProcessor.from_pretrained(files("smolvlm2"))
+    ours = AutoProcessor.from_pretrained(files("smolvlm2"))
+    frames, metadata = random_video(random.Random(count), count)
+    options = options | {"video_metadata": [metadata | {"duration": count / metadata["fps"]}]}
+    conversation = user(video(frames), "What happens?")
+    expected = process(stock, conversation, processor_kwargs=options | {"do_sample_frames": True})
+    assert_same(process(ours, conversation, **options), expected)
+
+
+def test_smolvlm2_fits_a_video_into_the_context_and_saves_for_stock(files, tmp_path):
+    ours = AutoProcessor.from_pretrained(files("smolvlm2"), context_length=300, num_frames=20)
+    with pytest.warns(UserWarning, match="spaced further apart"):
+        inputs = process(ours, user(video(numbered_film(200)), "What happens?"))
+    assert 200 < inputs.input_ids.shape[1] <= 300 - 300 // 8
+    ours.save_pretrained(tmp_path)
+    for again in (kind.from_pretrained(tmp_path) for kind in (AutoProcessor, transformers.SmolVLMProcessor)):
+        assert (again.video_processor.fps, again.video_processor.num_frames) == (1, 20)
 
 
 @pytest.mark.real_weights

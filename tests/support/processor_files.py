@@ -71,7 +71,7 @@ LIGHTON_TEMPLATE = (
 
 
 def write_processor_files(family, folder):
-    """Write the processor's files for "ernie", "smolvlm", "qwen3_vl" or "lightonocr", and return the special ids.
+    """Write the processor's files for a family, and return the special ids.
 
     Every id is under 512. A `config.json` that names the family is added only if the folder has none.
     """
@@ -80,6 +80,7 @@ def write_processor_files(family, folder):
     write, config = {
         "ernie": (_write_ernie, {"model_type": "ernie4_5_moe_vl"}),
         "smolvlm": (_write_smolvlm, {"model_type": "idefics3"}),
+        "smolvlm2": (_write_smolvlm2, {"model_type": "smolvlm"}),
         "qwen3_vl": (_write_qwen3_vl, {"model_type": "qwen3_vl"}),
         "lightonocr": (
             _write_lightonocr,
@@ -189,7 +190,7 @@ def _write_byte_level_tokenizer(folder, special, plain=(), **config):
     return tokenizer.token_to_id
 
 
-def _write_smolvlm(folder):
+def _write_smolvlm(folder, name="Idefics3", **settings):
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     named = {
         "unk_token": "<|endoftext|>",
@@ -200,19 +201,25 @@ def _write_smolvlm(folder):
     special = [*named.values(), "<global-img>", *tiles, "<fake_token_around_image>", "<image>"]
     id_of = _write_byte_level_tokenizer(folder, special, tokenizer_class="GPT2Tokenizer", **named)
     _write_json(folder / "chat_template.json", chat_template=SMOLVLM_TEMPLATE)
-    _write_json(folder / "processor_config.json", image_seq_len=16, processor_class="Idefics3Processor")
+    _write_json(folder / "processor_config.json", image_seq_len=16, processor_class=f"{name}Processor")
     _write_json(
         folder / "preprocessor_config.json",
         **HALVES,
         size={"longest_edge": 128},
         max_image_size={"longest_edge": 64},
         resample=1,
-        image_processor_type="Idefics3ImageProcessor",
-        processor_class="Idefics3Processor",
+        **settings,
+        image_processor_type=f"{name}ImageProcessor",
+        processor_class=f"{name}Processor",
     )
     return {"image_token_id": id_of("<image>")} | {
         f"{name}_id": id_of(named[name]) for name in ("bos_token", "eos_token", "pad_token")
     }
+
+
+def _write_smolvlm2(folder):
+    sampling = {"fps": 1, "max_frames": 6, "video_size": {"longest_edge": 64}}
+    return _write_smolvlm(folder, "SmolVLM", video_sampling=sampling)
 
 
 def _write_qwen_tokenizer(folder, **config):

@@ -20,6 +20,7 @@ import keenvl
 from tests.support.processor_files import write_processor_files
 
 FAMILIES = ["ernie", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "lightonocr"]
+LATER_FAMILIES = ["smolvlm2"]  # than the first release
 VIDEO_FAMILIES = ["ernie", "qwen3_vl", "qwen3_vl_moe"]
 TEXT = {
     "vocab_size": 512,
@@ -69,11 +70,11 @@ def _ernie(ids, text_ids):
     return transformers.Ernie4_5_VLMoeForConditionalGeneration(config), published
 
 
-def _smolvlm(ids, text_ids):
+def _smolvlm(ids, text_ids, name="Idefics3"):
     text = TEXT | text_ids | {"model_type": "llama", "rope_theta": 500}
     vision = TOWER | {"image_size": 64, "patch_size": 8}
-    config = transformers.Idefics3Config(text_config=text, vision_config=vision, scale_factor=2, **ids)
-    return transformers.Idefics3ForConditionalGeneration(config), None
+    config = getattr(transformers, f"{name}Config")(text_config=text, vision_config=vision, scale_factor=2, **ids)
+    return getattr(transformers, f"{name}ForConditionalGeneration")(config), None
 
 
 def _qwen(ids, text_ids, **experts):
@@ -106,6 +107,7 @@ def _lightonocr(ids, text_ids):
 _BUILDERS = {
     "ernie": _ernie,
     "smolvlm": _smolvlm,
+    "smolvlm2": functools.partial(_smolvlm, name="SmolVLM"),
     "qwen3_vl": _qwen,
     "qwen3_vl_moe": functools.partial(
         _qwen, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=40, mlp_only_layers=[1]
@@ -197,10 +199,10 @@ def prompts(family):
     """Batches of conversations, by name."""
     text, pictures = [turn("What is the total due?")], [turn(picture(120, 60), "and", picture(60, 150, 1), "compare")]
     batches = {"text": [text], "pictures": [pictures], "padded": [text, pictures, [turn(picture(90, 90, 2), "read")]]}
-    if family in VIDEO_FAMILIES:
+    if family in (*VIDEO_FAMILIES, "smolvlm2"):
         batches["video"] = [[turn(video(8), "describe the video")]]
         batches["mixed"] = [[turn(video(), picture(60, 90), video(6, 64, 64), "compare")], text, pictures]
     return batches
 
 
-CASES = [(family, name) for family in FAMILIES for name in prompts(family)]
+CASES = [(family, name) for family in (*FAMILIES, *LATER_FAMILIES) for name in prompts(family)]

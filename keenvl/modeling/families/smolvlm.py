@@ -1,4 +1,4 @@
-"""SmolVLM, and Idefics3, whose architecture it is."""
+"""SmolVLM and SmolVLM2, and Idefics3, whose architecture they have."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from keenvl.configuration.smolvlm import Idefics3Config
+from keenvl.configuration.smolvlm import Idefics3Config, SmolVLMConfig
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
@@ -77,4 +77,9 @@ class SmolVLMBackbone(Backbone):
 
 class Idefics3ForConditionalGeneration(VisionLanguageModel):
     config_class = Idefics3Config
+    backbone_class = SmolVLMBackbone
+
+
+class SmolVLMForConditionalGeneration(VisionLanguageModel):
+    config_class = SmolVLMConfig
     backbone_class = SmolVLMBackbone

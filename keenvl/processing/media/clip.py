@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 
@@ -42,7 +43,10 @@ class Clip:
         """The frame on screen at the start of each of `count` equal spans, or all frames if there are no more."""
         if count >= len(self):
             return list(range(len(self)))
-        return self._positions(np.linspace(self.times[0], self.duration, count, endpoint=False)).astype(int).tolist()
+        return self.on_screen_at(np.linspace(self.times[0], self.duration, count, endpoint=False))
+
+    def on_screen_at(self, moments: ArrayLike) -> list[int]:
+        return self._positions(np.asarray(moments)).astype(int).tolist()
 
     def first_to_last(self, count: int) -> list[int]:
         """`count` evenly spaced frames that include both ends, or all frames if there are no more."""
