@@ -155,7 +155,8 @@ def test_our_adapters_give_the_same_on_transformers_class(tiny, tmp_path, kind):
 
 
 def test_a_name_that_only_the_tower_has_adapts_it(tiny):
-    name = {"smolvlm": "out_proj", "lightonocr": "attention.q_proj"}.get(tiny.family, "qkv")
+    names = dict.fromkeys(("smolvlm", "smolvlm2", "gemma3"), "out_proj") | {"lightonocr": "attention.q_proj"}
+    name = names.get(tiny.family.partition("_")[0], "qkv")
     tuned = get_peft_model(tiny.load(), LoraConfig(target_modules=["q_proj", name], lora_dropout=0.1, use_dora=True))
     in_tower = [it for it in trainable(tuned) if tiny.model.model.decoder_name not in it]
     assert in_tower and all(f".{name}." in it for it in in_tower)

@@ -61,7 +61,7 @@ def test_feature_methods(tiny, budget, monkeypatch):
 
 def test_the_tower_by_itself(tiny):
     arguments = picture_arguments(tiny, tiny.inputs(*prompts(tiny.family)["pictures"]))
-    arguments = [arguments[0][0]] if tiny.family == "smolvlm" else arguments
+    arguments = [arguments[0][0]] if tiny.family.startswith("smolvlm") else arguments
     name = next(iter(tiny.model.model._modules))
     ours, stock = (getattr(model.model, name) for model in (tiny.model, tiny.stock))
     assert ours.dtype == stock.dtype

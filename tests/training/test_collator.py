@@ -18,6 +18,7 @@ from tests.training.helpers import BOX, answer, exchange, rows, tool_rows, with_
 AROUND = {
     "ernie": ("", "</s>"),
     "smolvlm": (" ", "<end_of_utterance>"),
+    "smolvlm2": (" ", "<end_of_utterance>"),
     "qwen3_vl": ("", "<|im_end|>"),
     "qwen3_vl_moe": ("", "<|im_end|>"),
     "lightonocr": ("", "<|im_end|>"),
