@@ -13,12 +13,14 @@ from transformers import GenerationConfig
 
 from keenvl.engine.answer import Answer
 from keenvl.engine.budget import Budget
+from keenvl.engine.drafter import Drafter
 from keenvl.engine.grammar import vocabulary_of
 from keenvl.engine.graphs import current_device
 from keenvl.engine.loop import Loop
+from keenvl.engine.model import Prompt
 from keenvl.engine.params import SETTING_NAMES, SamplingParams, Settings, whole
 from keenvl.engine.read_ahead import ReadAhead, side_by_side
-from keenvl.engine.request import Request, Result
+from keenvl.engine.request import Request, Result, Token
 from keenvl.engine.runner import Runner
 from keenvl.engine.steering import Constraint, Offsets, Steering, thought_after
 from keenvl.engine.text import Detokenizer
@@ -79,7 +81,7 @@ class Engine:
         self._worker = Worker(self._loop)
         self._close = weakref.finalize(self, self._worker.close)  # also at exit, which a thread in native code crashes
         if self._lasts:
-            self._warm_up(adapter=None)
+            self._warm_up(adapter=None, drafts=False)
 
     def submit(self, inputs: Any, generation_config: GenerationConfig | None = None, **settings: Any) -> Answer:
         """Queue a request. Wrong inputs or settings raise here.
@@ -87,11 +89,11 @@ class Engine:
         Args:
             inputs: The processor's output for one conversation, or a list of token ids.
             **settings: Fields of `GenerationConfig`, as for `generate`; and `seed`, `logprobs`, `adapter`, `schema`,
-                `logit_bias`, `frequency_penalty`, `presence_penalty`, `logits_processor`, `stop_when` and
+                `logit_bias`, `frequency_penalty`, `presence_penalty`, `logits_processor`, `stop_when`, `draft` and
                 `skip_special_tokens`.
         """
         request = self._read(inputs, self._settings(generation_config, settings), next(self._numbers))
-        self._warm_up(request.params.adapter)
+        self._warm_up(request.params.adapter, request.drafter is not None)
         self._worker.submit(request, answer := Answer(request, self.cancel))
         return answer
 
@@ -123,13 +125,16 @@ class Engine:
     def __exit__(self, *unused: object) -> None:
         self.close()
 
-    def _warm_up(self, adapter: str | None) -> None:
+    def _warm_up(self, adapter: str | None, drafts: bool) -> None:
         """On the caller's thread, what a stream would pause for or the engine's may not do. Each is done once."""
         model, budget = self._runner.model, self._loop.budget
         with current_device(model.device), torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             version = model.version()
             runner = Runner(model.with_adapter(adapter, version), self._runner.graphs, version)
-            runner.capture_ahead([state.layers for state in self._loop.states], budget.rows, budget.tokens)
+            groups = [state.layers for state in self._loop.states]
+            runner.capture_ahead(groups, budget.rows, budget.tokens)
+            if drafts:
+                runner.capture_ahead(groups, budget.rows, budget.tokens, budget.drafted)
             budget.measure()
 
     def _settings(self, given: GenerationConfig | None, changes: Mapping[str, Any]) -> Settings:
@@ -155,14 +160,17 @@ class Engine:
             ids = prompt.tokens["id"].tolist()
             params = settings.for_request(ids, changes, model.context, fills=self._lasts)
         self._check(params.stop_strings, params.form, changes.get("adapter"))
+        return self._request(prompt, ids, params, number)
 
+    def _request(self, prompt: Prompt, ids: list[int], params: SamplingParams, number: int) -> Request:
         seed = params.seed
         if seed is None:
             seed = (self._base_seed() if params.draw else 0) << 64 | number
         result, detokenizer = Result(f"req_{number}", ids), None
         if self._tokenizer is not None:
             result.text, detokenizer = "", Detokenizer(self._tokenizer, params.stop_strings, params.skip_special_tokens)
-        return Request(prompt, params, result, Random(seed), detokenizer, self._steering(params, ids))
+        drafter = Drafter(params.draft, prompt.text, params.longest_match) if params.draft_tokens else None
+        return Request(prompt, params, result, Random(seed), detokenizer, self._steering(params, ids), drafter)
 
     def _steering(self, params: SamplingParams, prompt: list[int]) -> Steering | None:
         """A schema is compiled here, on the caller's thread."""
@@ -211,6 +219,18 @@ class OfflineEngine(Engine):
 
         are_at_hand = isinstance(inputs, list | tuple)
         return self._drive(read_side_by_side() if are_at_hand else map(read, items), are_at_hand)
+
+    def alone(self, prompt: Prompt, params: SamplingParams) -> Iterator[Token]:
+        """One request's tokens, or its error."""
+        loop = self._loop
+        loop.add(request := self._request(prompt, prompt.tokens["id"].tolist(), params, 0))
+        try:
+            while loop.has_work:
+                yield from (token for _, token in loop.step() if token is not None)
+        finally:
+            loop.abandon()
+        if request.error is not None:
+            raise request.error
 
     def _drive(self, requests: Iterator[Request | Result], are_at_hand: bool) -> Iterator[Result]:
         loop = self._loop

@@ -37,21 +37,27 @@ class Shape(NamedTuple):
     groups: tuple[tuple[int, ...], ...]  # the layers of each page table
     depth: int
     page_size: int
+    has_drafts: bool = False  # or each of `rows` has one token
 
     def rounded_up(self, sequences: int, step: int = 1) -> "Shape":
         """One of few shapes that holds this one, with room for `sequences`, and a multiple of `step` prompt tokens."""
+        if not self.tiles and self.has_drafts:
+            rows = _power_of_two(self.rows) if self.rows <= 64 else _multiple(self.rows, 256)
+            return self._replace(tokens=min(_power_of_two(self.tokens), _multiple(self.tokens, 256)), rows=rows)
         if not self.tiles:
-            rows = self.rows if self.rows <= 4 else min(1 << (self.rows - 1).bit_length(), _multiple(self.rows, 64))
+            rows = self.rows if self.rows <= 4 else min(_power_of_two(self.rows), _multiple(self.rows, 64))
             return self._replace(tokens=rows, rows=rows, wanted=None if self.wanted is None else rows)
         tokens = _multiple(self.tokens, max(step, 32 if self.tokens <= 128 else 64))
-        most = max(sequences, self.wanted or 1)
+        most = sequences if self.has_drafts else max(sequences, self.wanted or 1)
         seats = 1 if most == 1 else next(16 * 4**power for power in range(16) if 16 * 4**power >= most)
         tiles = -(-tokens // QUERY_TILE) + min(seats, tokens) - 1
-        return self._replace(tokens=tokens, rows=min(seats, tokens) if self.rows else 0, tiles=tiles, wanted=seats)
+        wanted = tokens if self.has_drafts else seats
+        return self._replace(tokens=tokens, rows=min(seats, tokens) if self.rows else 0, tiles=tiles, wanted=wanted)
 
     def holds(self, other: "Shape") -> bool:
         same_cache = (self.groups, self.depth, self.page_size) == (other.groups, other.depth, other.page_size)
         same_kind = bool(self.tiles) == bool(other.tiles) and (self.wanted is None) == (other.wanted is None)
+        same_kind &= self.has_drafts == other.has_drafts
         sizes = "tokens", "rows", "tiles", "wanted", "has_visual_tokens"
         is_larger = all((getattr(self, size) or 0) >= (getattr(other, size) or 0) for size in sizes)
         return same_cache and same_kind and is_larger and other.levels in (0, self.levels)
@@ -61,6 +67,10 @@ def _multiple(size: int, step: int) -> int:
     return size + -size % step
 
 
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 @functools.lru_cache(maxsize=256)
 def _sections(shape: Shape) -> tuple[dict[str, tuple[slice, tuple[int, ...]]], int]:
     """Where each array lies, and where the pages begin, which run to the end."""
@@ -68,7 +78,7 @@ def _sections(shape: Shape) -> tuple[dict[str, tuple[slice, tuple[int, ...]]], i
     sizes: dict[str, tuple[int, ...]] = {"ids": (tokens,), "positions": (tokens, 3), "addresses": (shape.depth,)}
     sizes |= {"is_visual": (tokens,), "feature": (tokens,), "wanted": (shape.wanted or 0,)}
     for group in range(len(shape.groups)):
-        sizes |= {f"slots{group}": (tokens,), f"rows{group}": (shape.rows, 2), f"tiles{group}": (shape.tiles, 4)}
+        sizes |= {f"slots{group}": (tokens,), f"rows{group}": (shape.rows, 4), f"tiles{group}": (shape.tiles, 4)}
     # Each begins on 16 bytes, or Triton would compile its kernels again.
     *starts, end = accumulate((_multiple(prod(size), 2) for size in sizes.values()), initial=0)
     places = zip(sizes.items(), starts, strict=True)
@@ -93,7 +103,7 @@ class DeviceBatch:
 
 @dataclass
 class Batch:
-    tokens: np.ndarray  # TOKEN [N]. Sequences with one token go first, to get the decode kernel
+    tokens: np.ndarray  # TOKEN [N]. Sequences that decode go first, to get the decode kernel
     counts: list[int]  # of each sequence's tokens here
     lengths: list[int]  # of each sequence, these tokens included
     stores: Sequence[Tensor]  # for each layer, contiguous [..., 2, G, D]
@@ -103,20 +113,22 @@ class Batch:
     features: Tensor | None = None
     feature: np.ndarray | None = None
     sampled_ids: Tensor | None = None  # those of the first tokens, which have not reached the host
+    decoding: int = 0  # where some have a draft after their token, how many sequences decode
 
     @functools.cached_property
     def shape(self) -> Shape:
-        rows = sum(takewhile((1).__eq__, self.counts))
+        rows = self.decoding or sum(takewhile((1).__eq__, self.counts))
         return Shape(
             tokens=len(self.tokens),
             rows=rows,
             tiles=sum(-(-count // QUERY_TILE) for count in self.counts[rows:]),
-            wanted=None if len(self.wanted) == rows == len(self.tokens) else len(self.wanted),
+            wanted=None if rows == len(self.counts) and len(self.wanted) == len(self.tokens) else len(self.wanted),
             levels=0 if self.features is None else len(self.features),
             has_visual_tokens=bool(self.tokens["is_visual"].any()),
             groups=tuple(group.layers for group in self.pages),
             depth=len(self.stores),
             page_size=self.page_size,
+            has_drafts=bool(self.decoding),
         )
 
     @functools.cached_property
@@ -141,13 +153,10 @@ class Batch:
         if shape.wanted:
             parts["wanted"][: len(self.wanted)] = self.wanted
 
-        lengths = np.array(self.lengths)
-        if rows == count:
-            sequence, columns = np.arange(count), lengths - 1
-        else:
-            counts = np.array(self.counts)
-            sequence, ends = np.arange(len(counts)).repeat(counts), counts.cumsum()
-            columns = np.arange(count) + (lengths - ends)[sequence]
+        lengths, counts = np.array(self.lengths), np.array(self.counts)
+        sequence, ends = np.arange(len(counts)).repeat(counts), counts.cumsum()
+        columns = np.arange(count) + (lengths - ends)[sequence]
+        if has_prompts := rows < len(counts):
             starts = np.flatnonzero((np.arange(count) - (ends - counts)[sequence]) % QUERY_TILE == 0)[rows:]
             starts = starts[np.argsort(-columns[starts])]  # those with the most keys go first
             tiles = np.stack([starts, np.minimum(ends[sequence[starts]] - starts, QUERY_TILE), columns[starts]], 1)
@@ -156,7 +165,13 @@ class Batch:
             slots, decoding = parts[f"slots{group}"], parts[f"rows{group}"]
             slots[:count], slots[count:] = parts["pages"][firsts[sequence] + page] + offset, -1
             decoding[:rows, 0], decoding[:rows, 1] = lengths[:rows], firsts[:rows]
-            if rows < count:
+            if rows:  # rows of padding begin and end where the last real one ends
+                decoding[rows:, 2:], decoding[1:rows, 2], decoding[:rows, 3] = (
+                    ends[rows - 1],
+                    ends[: rows - 1],
+                    ends[:rows],
+                )
+            if has_prompts:
                 parts[f"tiles{group}"][: len(tiles)] = np.column_stack([tiles, firsts[sequence[starts]]])
         return packed
 
@@ -166,9 +181,10 @@ class Batch:
         sequences = list(zip(accumulate(self.counts, initial=0), self.counts, self.lengths, strict=False))
         for group, firsts in enumerate(self._first_pages):
             extents = [Extent(*sequence, first) for sequence, first in zip(sequences, firsts, strict=True)]
-            own = (parts[f"{name}{group}"] for name in ("slots", "rows", "tiles"))
+            own = {name: parts[f"{name}{group}"] for name in ("slots", "rows", "tiles")}
             host = self.stores, self.page_size, extents, packed[_sections(shape)[1] :]
-            tables |= dict.fromkeys(shape.groups[group], PageTable(*host, parts["addresses"], parts["pages"], *own))
+            table = PageTable(*host, parts["addresses"], parts["pages"], **own, has_drafts=shape.has_drafts)
+            tables |= dict.fromkeys(shape.groups[group], table)
         return DeviceBatch(
             ids=parts["ids"],
             positions=parts["positions"],

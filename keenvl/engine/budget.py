@@ -14,6 +14,7 @@ from keenvl.engine.batch import PAGE_SIZE
 from keenvl.engine.graphs import eagerly
 from keenvl.engine.params import whole
 from keenvl.engine.runner import GRAPH_TOKENS, Runner
+from keenvl.kernels.operands import DRAFT_SPAN
 
 GPU_ROWS, CPU_ROWS = 256, 8  # a CPU is bound by arithmetic early, and more rows only delay the first result
 MEMORY_SHARE = 0.8
@@ -101,6 +102,7 @@ class Budget:
             fitting = int((1 - MEMORY_SHARE) * self._free[model.device]) // (model.vocabulary * _BYTES_A_SCORE)
             rows = max(1, min(CPU_ROWS if model.device.type == "cpu" else GPU_ROWS, fitting))
         self.rows, self.tokens = whole("max_requests_per_batch", rows, 1), whole("max_batch_tokens", tokens, 1)
+        self.drafted = max(DRAFT_SPAN, 4 * self.rows)  # tokens in a step, whose scores fit in the room that rows leave
         self.feature_bytes = min(_FEATURE_BYTES, int(self._share * self._free[model.device]) // 32)
         self._most_pages = self._pages_for_now = self._pages_in(self._share)
         if cache_tokens is not None:

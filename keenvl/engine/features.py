@@ -22,17 +22,17 @@ class FeatureCache:
     def gather(self, chunks: Sequence[Chunk], model: Model, weights: Hashable) -> tuple[Tensor, np.ndarray] | None:
         """The features [levels, tokens, H] that a step takes, and each token's index in them or -1."""
         pieces, offset = [], 0
-        for request, count in chunks:
+        for request, count, draft in chunks:
             if (start := request.computed) < request.prompt_length:
                 for picture in request.prompt.pictures:
                     first, stop = picture.columns.searchsorted([start, start + count])
                     if first < stop:
                         pieces.append((request, picture, slice(first, stop), offset - start))
-            offset += count
+            offset += count + len(draft)
         if not pieces:
             return None
 
-        held = (entry for request, _ in chunks for entry in request.features.items())
+        held = (entry for chunk in chunks for entry in chunk.request.features.items())
         found = {digest: features for digest, (made_with, features) in held if made_with == weights}
         missing = {picture.digest: picture for _, picture, _, _ in pieces if picture.digest not in found}
         found |= self._fetch(missing, model, weights)

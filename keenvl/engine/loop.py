@@ -1,26 +1,29 @@
 """The engine's steps: plan, run, sample, hand out the tokens, and recover from whatever fails.
 
 The host queues a step before it reads the tokens of the one before, so the device does not wait for it. A request can
-therefore run one step past its end, and what that gives is dropped.
+therefore run one step past its end, and what that gives is dropped. A draft needs the last token on the host, so a
+request that drafts sits out a step while others keep the device busy, or else the host waits for it.
 """
 
+import functools
 import traceback
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 import numpy as np
 import torch
 
 from keenvl.engine.batch import Batch
 from keenvl.engine.budget import Budget
+from keenvl.engine.choices import Choices
 from keenvl.engine.features import FeatureCache
 from keenvl.engine.graphs import current_device, step_lock
 from keenvl.engine.request import FinishReason, Request, Token
 from keenvl.engine.runner import Runner
-from keenvl.engine.sampler import Sampled
 from keenvl.engine.scheduler import Chunk, Scheduler
+from keenvl.engine.speculation import Speculation
 from keenvl.engine.state import PagedState
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.operands import upload
@@ -40,13 +43,13 @@ class Loop:
         self.states = PagedState.for_layers(self._specs, budget)
         self.scheduler = Scheduler(self.states, budget)
         self._features = FeatureCache(budget.feature_bytes)
-        self._in_flight: Sampled | None = None
+        self._in_flight: Choices | None = None
         self._events: list[Event] = []
         # After a failure:
         self._tokens, self._rows, self._regrow_at = budget.tokens, budget.rows, 0
         self._suspects: deque[list[Request]] = deque()  # groups that run apart, until the one at fault is alone
         self._has_all_memory: Request | None = None
-        self._pages_before = 0
+        self._pages_before = self._draft_again_at = 0
 
     @property
     def runs_ahead(self) -> bool:
@@ -55,6 +58,11 @@ class Loop:
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._events)
+
+    @functools.cached_property
+    def _speculation(self) -> Speculation:
+        model = self._runner.model
+        return Speculation(model.describe_work(), self._specs, model.vocabulary, model.device.type != "cpu")
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -67,12 +75,12 @@ class Loop:
     def _finish(self, request: Request, reason: FinishReason, error: BaseException | None = None) -> None:
         self.scheduler.remove(request)
         request.error, request.history, request.prompt = error, None, replace(request.prompt, pictures=[])
-        request.steering = None
+        request.steering = request.drafter = None
         request.result.end(reason, error)
 
     def step(self) -> list[Event]:
         with current_device(self._runner.model.device), torch.inference_mode(False), torch.no_grad():
-            if self._in_flight is not None and self.runs_ahead and self._in_flight.download.has_arrived:
+            if self._in_flight is not None and self.runs_ahead and self._in_flight.sampled.download.has_arrived:
                 self._receive()
             self._advance()
         if not (self.scheduler.running or self.scheduler.waiting):
@@ -86,14 +94,14 @@ class Loop:
         chunks: list[Chunk] = []
         try:
             self._follow_model()
-            chunks = self.scheduler.plan(self._runner.version.weights, self._tokens, self._rows, self._group())
+            chunks = self._plan()
             sampled = self._run(chunks) if chunks else None
         except torch.AcceleratorError:  # the device is lost to every request
             raise
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # which hold the activations
-            self.scheduler.roll_back()
             self._receive()
+            self.scheduler.roll_back()
             self._recover(chunks, error)
             return
         self.scheduler.commit(chunks)
@@ -115,33 +123,64 @@ class Loop:
 
     # A step
 
-    def _run(self, chunks: Sequence[Chunk]) -> Sampled | None:
+    def _plan(self) -> list[Chunk]:
+        scheduler, weights, group = self.scheduler, self._runner.version.weights, self._group()
+        scheduler.follow(weights)
+        if group is None:
+            scheduler.admit(weights, self._tokens)
+        ready = [request for request in scheduler.running if request.pending and (group is None or request in group)]
+        if not any(request.drafter for request in ready):
+            return scheduler.plan(ready, self._tokens, self._rows)
+
+        drafts = scheduler.steps >= self._draft_again_at and all(state.takes_drafts for state in self.states)
+        if (before := self._in_flight) is not None:
+            decoding = [request for request in ready if request.is_decoding]
+            if before.drafting or (drafts and self._speculation.is_worth_waiting(decoding)):
+                ready = self._without_guessers(ready)
+        most = min(self._tokens // 2, self.budget.drafted)
+        drafting = functools.partial(self._speculation.choose, most=most) if drafts else None
+        return scheduler.plan(ready, self._tokens, self._rows, drafting)
+
+    def _without_guessers(self, ready: list[Request]) -> list[Request]:
+        """Those that can run before the drafting ones' tokens are read; or if that is too little, all, after it."""
+        others = [request for request in ready if request.drafter is None or request.known == request.length]
+        if len(others) == len(ready) or self._speculation.fills_a_step(others):
+            return others
+        self._receive()
+        return [request for request in ready if request in self.scheduler.running]
+
+    def _run(self, chunks: Sequence[Chunk]) -> Choices | None:
         version = self._runner.version
         if self._has_all_memory is not None:
             version = version._replace(replays_decoding=False, replays_prompts=False)
         model = self._runner.model.with_adapter(chunks[0].request.params.adapter, version)
         runner = Runner(model, self._runner.graphs, version)
-        if starting := [request for request, _ in chunks if not request.has_run]:
+        if starting := [request for request, *_ in chunks if not request.has_run]:
             runner.warm_up([request.prompt.pictures[0].visual for request in starting if request.prompt.pictures])
 
         batch = self._batch(chunks)
         batch.features, batch.feature = self._features.gather(chunks, model, version.weights) or (None, None)
         logits = runner.run(batch, shapes_vary=True)[:, 0]
-        sampling = [request for request, count in chunks if request.computed + count == request.length]
-        return Sampled(logits.to(model.device), sampling, model.ops, self._in_flight) if sampling else None
+        if not (sampling := [it for it in chunks if it.request.computed + it.tokens == it.request.length]):
+            return None
+        return Choices(logits.to(model.device), sampling, model.ops, self._in_flight, at_once=self.runs_ahead)
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
-        requests, counts = [request for request, _ in chunks], [count for _, count in chunks]
-        lengths = [request.computed + count for request, count in chunks]
+        requests, counts = [it.request for it in chunks], [it.tokens + len(it.draft) for it in chunks]
+        lengths = [request.computed + count for request, count in zip(requests, counts, strict=True)]
         ahead = [request for request in requests if request.known < request.length]  # these come first
-        decoding = list(takewhile(lambda it: it.computed == it.length - 1 >= it.prompt_length, requests))
-        ids = [0] * len(ahead) + [it.result.generated_tokens[-1] for it in decoding[len(ahead) :]]
-        tokens = [text_tokens(ids, np.array([it.computed + it.position_offset for it in decoding], np.int64))]
-        tokens += [it.tokens(it.computed, it.computed + count) for it, count in chunks[len(decoding) :]]
-        ends = zip(requests, lengths, np.cumsum(counts).tolist(), strict=True)
+        decoding, ids, positions = list(takewhile(lambda it: it.request.is_decoding, chunks)), list[int](), list[int]()
+        for request, _, draft in decoding:
+            ids += (request.result.generated_tokens[-1] if request.known == request.length else 0, *draft)
+            positions += range(first := request.computed + request.position_offset, first + 1 + len(draft))
+        tokens, prompts = [text_tokens(ids, np.array(positions, np.int64))], chunks[len(decoding) :]
+        tokens += [it.tokens(it.computed, it.computed + count) for it, count, _ in prompts]
+        ends = zip(prompts, accumulate(counts[len(decoding) :]), strict=True)
+        ended = [len(ids) + end - 1 for (it, count, _), end in ends if it.computed + count == it.length]
 
         sampled_ids = None
-        if ahead and (before := self._in_flight) is not None:
+        if ahead and self._in_flight is not None:
+            before = self._in_flight.sampled
             rows = [before.row_of[request] for request in ahead]
             in_order = rows == list(range(len(rows)))
             sampled_ids = before.tokens[slice(len(rows)) if in_order else upload(rows, before.tokens.device)]
@@ -153,15 +192,16 @@ class Loop:
             stores=[stores.get(layer, nothing) for layer in range(len(self._specs))],
             pages=[state.pages_of(requests) for state in self.states],
             page_size=self.budget.page_size,
-            wanted=[end - 1 for request, length, end in ends if length == request.length],
+            wanted=[*range(len(ids)), *ended],
             sampled_ids=sampled_ids,
+            decoding=len(decoding) if len(ids) > len(decoding) else 0,
         )
 
     def _receive(self) -> None:
-        sampled, self._in_flight = self._in_flight, None
-        for request, choice in zip(sampled.requests, sampled.read(), strict=True) if sampled else ():
-            if request.result.finish_reason is not None:
-                continue
+        choices, self._in_flight = self._in_flight, None
+        for request, choice in choices or ():
+            if request.known == request.length:
+                self.scheduler.accept(request)
             try:
                 if isinstance(choice, Exception):
                     raise choice
@@ -185,7 +225,7 @@ class Loop:
             self._suspects.popleft()
         return self._suspects[0] if self._suspects else None
 
-    def _note_success(self, sampled: Sampled | None) -> None:
+    def _note_success(self, sampled: Choices | None) -> None:
         if self._has_all_memory is not None:
             if sampled is not None:
                 if self._pages_before:  # so it was the cache that left too little room
@@ -204,7 +244,10 @@ class Loop:
     def _recover(self, chunks: Sequence[Chunk], error: Exception) -> None:
         """Nothing of the step was committed. Change something, so that the next try gets further."""
         running, waiting = self.scheduler.running, self.scheduler.waiting
-        requests = [request for request, _ in chunks if request in running]
+        requests = [request for request, *_ in chunks if request in running]
+        if any(chunk.draft for chunk in chunks):  # which must cost no request more than time
+            self._draft_again_at = self.scheduler.steps + _STEPS_TO_REGROW
+            return
         if not isinstance(error, torch.OutOfMemoryError):
             if self._suspects and chunks:
                 self._suspects.popleft()
@@ -216,9 +259,9 @@ class Loop:
             return
 
         self._features.clear()
-        longest = max((count for _, count in chunks), default=0)
+        longest = max((chunk.tokens for chunk in chunks), default=0)
         if longest > (_SMALL_CHUNK if self._has_all_memory is None else 1):
-            self._resize(sum(count for _, count in chunks) // 2, self._rows)
+            self._resize(sum(chunk.tokens for chunk in chunks) // 2, self._rows)
         elif len(chunks) > 1:
             self._resize(self._tokens, len(chunks) // 2)
         elif requests or (running and not chunks):

@@ -25,6 +25,11 @@ class Prompt:
     tokens: np.ndarray  # TOKEN [T]
     pictures: list[Picture]
 
+    @property
+    def text(self) -> list[int]:
+        """Its ids, less the pictures'."""
+        return np.delete(self.tokens["id"], [column for it in self.pictures for column in it.columns.tolist()]).tolist()
+
 
 class StateSpec(NamedTuple):
     """What a layer keeps for each token."""
@@ -33,6 +38,15 @@ class StateSpec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     window: int | None  # only this many of the latest tokens are read again
+
+
+class Workload(NamedTuple):
+    """What the decoder and the head do for a token of text."""
+
+    dense_bytes: int  # that every step reads
+    expert_bytes: int  # of all routed experts. Those that the host holds count as many as would take the same time
+    picked: float  # the share of those that one token reads
+    multiplied: int  # weights, by one token
 
 
 class Version(NamedTuple):
@@ -71,6 +85,8 @@ class Model(Protocol):
 
     def describe_state(self) -> list[StateSpec | None]:
         """For each layer; None for one that reads another's."""
+
+    def describe_work(self) -> Workload: ...
 
     def read(self, inputs: Mapping[str, Any]) -> Prompt:
         """Check a request and lay it out. This runs nothing, so any thread may do it."""

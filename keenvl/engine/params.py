@@ -4,16 +4,17 @@ import copy
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from keenvl.engine.grammar import Form
-from keenvl.kernels.operands import DrawParams, upload
+from keenvl.kernels.operands import DRAFT_SPAN, DrawParams, upload
 
 # Every field of `GenerationConfig` that is in neither set is refused unless it is off, new ones included.
 _FOLLOWED = {
@@ -22,14 +23,15 @@ _FOLLOWED = {
     "repetition_penalty", "encoder_repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size",
     "bad_words_ids", "renormalize_logits", "forced_bos_token_id", "forced_eos_token_id", "remove_invalid_values",
     "exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens", "sequence_bias",
-    "watermarking_config", "prefill_chunk_size", "continuous_batching_config",
+    "watermarking_config", "prefill_chunk_size", "continuous_batching_config", "prompt_lookup_num_tokens",
+    "max_matching_ngram_size",
 }  # fmt: skip
 # These change no token in `generate` either, or only in a mode that is refused.
 _WITHOUT_EFFECT = {
     "bos_token_id", "pad_token_id", "decoder_start_token_id", "use_cache", "max_cache_len", "compile_config",
     "disable_compile", "low_memory", "return_dict_in_generate", "transformers_version", "_from_model_config",
     "early_stopping", "length_penalty", "diversity_penalty", "num_assistant_tokens", "num_assistant_tokens_schedule",
-    "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind", "max_matching_ngram_size",
+    "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind",
 }  # fmt: skip
 _OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), (1,)),
@@ -38,12 +40,16 @@ _OFF: dict[str, tuple[object, ...]] = {
 CONFIG_FIELDS = frozenset(vars(GenerationConfig()))
 _PENALTIES = "frequency_penalty", "presence_penalty"
 _OWN_DEFAULTS = {
-    **dict.fromkeys(("seed", "adapter", "logprobs", "schema", "logit_bias", "stop_when", *_PENALTIES)),
+    **dict.fromkeys(("seed", "adapter", "logprobs", "schema", "logit_bias", "stop_when", "draft", *_PENALTIES)),
     "logits_processor": (),
     "skip_special_tokens": True,
 }
 SETTING_NAMES = CONFIG_FIELDS | _OWN_DEFAULTS.keys()
 _LEAVE_PROCESSORS_ALONE = {"max_new_tokens", *_OWN_DEFAULTS} - {"logits_processor"}
+_COUNTS = {  # and the least of each
+    **dict.fromkeys(("max_new_tokens", "prefill_chunk_size", "max_matching_ngram_size"), 1),
+    **dict.fromkeys(("seed", "logprobs", "prompt_lookup_num_tokens"), 0),
+}
 _LARGEST_OFFSET = 1e30  # sums of these stay within float32
 
 # These never look at earlier tokens, so one call serves all rows that have the same settings.
@@ -104,6 +110,18 @@ def split_off_draw(processors: Sequence[Any]) -> tuple[list[Any], DrawParams]:
     return rest, DrawParams(**found)
 
 
+def split_processors(processors: Sequence[Any], samples: bool) -> tuple[list[Any], list[Any], DrawParams | None]:
+    """Those that must run for one request, the ones after them that may run for many, and the draw's settings."""
+    needs_history = [at for at, processor in enumerate(processors) if type(processor) not in _IGNORE_HISTORY]
+    own = list(processors[: max(needs_history, default=-1) + 1])
+    shared = list(processors[len(own) :])
+    return (own, *split_off_draw(shared)) if samples else (own, shared, None)
+
+
+def draft_length(wanted: int) -> int:
+    return min(whole("prompt_lookup_num_tokens", wanted, 0), DRAFT_SPAN - 1)
+
+
 class _Shared(list[Any]):
     """Requests that were submitted one by one with equal settings get the same list, and so share its calls."""
 
@@ -117,18 +135,21 @@ class SamplingParams:
     own_processors: Sequence[Any]  # which read this request's tokens
     shared_processors: Sequence[Any]  # after those; one object for all requests with the same settings
     draw: DrawParams | None  # None is greedy
-    seed: int | None
-    stop_tokens: frozenset[int]
-    stop_strings: tuple[str, ...]
-    stop_when: Callable[[list[int]], bool] | None
-    logprobs: int | None  # how many alternatives to report
-    adapter: str | None
-    skip_special_tokens: bool
-    chunk: int | None  # the most prompt tokens in a step
-    form: Form | None
-    logit_bias: Mapping[int, float]
-    frequency_penalty: float
-    presence_penalty: float
+    seed: int | None = None
+    stop_tokens: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    stop_when: Callable[[list[int]], bool] | None = None
+    logprobs: int | None = None  # how many alternatives to report
+    adapter: str | None = None
+    skip_special_tokens: bool = True
+    chunk: int | None = None  # the most prompt tokens in a step
+    form: Form | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    draft_tokens: int = 0  # the most in a step
+    draft: Sequence[int] = ()  # a text that the answer may follow
+    longest_match: int | None = None  # of the answer's last tokens that a draft is looked up by
 
 
 class Settings:
@@ -154,7 +175,7 @@ class Settings:
         self.has_length = config.max_new_tokens is not None or any(lengths)
         if self.own["schema"] is not None:
             self.own["schema"] = Form.of(self.own["schema"])
-        self._check(self.own | {name: getattr(config, name) for name in ("max_new_tokens", "prefill_chunk_size")})
+        self._check(self.own | {name: getattr(config, name, None) for name in _COUNTS if name in CONFIG_FIELDS})
         strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or ()
         if not all(isinstance(string, str) and string for string in strings):
             raise ValueError(f"stop_strings must be text, and none of them empty, not {config.stop_strings!r}.")
@@ -173,18 +194,14 @@ class Settings:
         custom = self.own["logits_processor"] or ()
         if not isinstance(custom, Sequence) or not all(map(callable, custom)):
             raise TypeError(f"logits_processor must be a list of callables, not {custom!r:.60}.")
-        processors = self._processors([0], limit=1)
-        needs_history = [at for at, processor in enumerate(processors) if type(processor) not in _IGNORE_HISTORY]
-        self._own_count = max(needs_history, default=-1) + 1
-        self._shared, self._draw = processors[self._own_count :], None
-        if config.do_sample:
-            self._shared, self._draw = split_off_draw(self._shared)
+        own, self._shared, self._draw = split_processors(self._processors([0], limit=1), bool(config.do_sample))
+        self._own_count = len(own)
         if self._shared and not custom:
             key = device, *map(type, self._shared), repr([_plain(getattr(config, name)) for name in _THEIR_FIELDS])
             self._shared = _shared_in_use.setdefault(key, _Shared(self._shared))
 
     def _check(self, values: Mapping[str, Any]) -> None:
-        for name, least in (("max_new_tokens", 1), ("prefill_chunk_size", 1), ("seed", 0), ("logprobs", 0)):
+        for name, least in _COUNTS.items():
             if values.get(name) is not None:
                 whole(name, values[name], least)
         if (values.get("logprobs") or 0) > self._vocabulary:
@@ -199,6 +216,18 @@ class Settings:
             if whole("A token in logit_bias", token, 0) >= self._vocabulary:
                 raise ValueError(f"logit_bias names token {token}, outside the vocabulary of {self._vocabulary}.")
             _check_offset(f"logit_bias[{token}]", value)
+
+    def _read_draft(self, draft: Any, context: int) -> list[int]:
+        """No answer could follow more of it than the context holds."""
+        try:
+            ids = np.asarray(_plain(draft[:context]))
+        except (TypeError, ValueError, KeyError):
+            ids = None
+        if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise TypeError(f"draft must be a list of token ids, not {draft!r:.60}. Tokenize a text first.")
+        if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).size:
+            raise ValueError(f"draft has token {outside[0]}, outside the vocabulary of {self._vocabulary}.")
+        return ids.tolist()
 
     def _processors(self, prompt: list[int], limit: int) -> list[Any]:
         """Those that `generate` would apply, in its order."""
@@ -227,6 +256,8 @@ class Settings:
                 f"The prompt has {len(prompt)} tokens, which leaves no room within max_length={config.max_length}."
             )
         limit = min(int(limit), room_in_context(len(prompt), context))
+        if (drafted := config.prompt_lookup_num_tokens) is None:
+            drafted = 0 if own["draft"] is None else DRAFT_SPAN
         return SamplingParams(
             max_new_tokens=limit,
             own_processors=self._processors(prompt, limit)[: self._own_count] if self._own_count else (),
@@ -244,4 +275,7 @@ class Settings:
             logit_bias=own["logit_bias"] or {},
             frequency_penalty=float(own["frequency_penalty"] or 0),
             presence_penalty=float(own["presence_penalty"] or 0),
+            draft_tokens=draft_length(drafted),
+            draft=() if own["draft"] is None else self._read_draft(own["draft"], context),
+            longest_match=config.max_matching_ngram_size,
         )

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
+from keenvl.engine.drafter import Drafter
 from keenvl.engine.model import Prompt
 from keenvl.engine.params import SamplingParams
 from keenvl.engine.steering import Steering
@@ -35,6 +36,8 @@ class Result(GenerationOutput):
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # of the prompt, which were not computed again
+    drafted_tokens: int = 0  # that steps checked
+    accepted_tokens: int = 0  # of those, each of which saved a step
 
     def end(self, reason: FinishReason, error: BaseException | None = None) -> None:
         self.finish_reason, self.lifespan = reason, (self.lifespan[0], time.perf_counter())
@@ -51,6 +54,7 @@ class Request:
     random: Random  # gives each draw its seed
     detokenizer: Detokenizer | None
     steering: Steering | None = None
+    drafter: Drafter | None = None
     error: BaseException | None = None
 
     computed: int = 0  # tokens whose state the layers hold
@@ -63,7 +67,7 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.prompt.tokens)
         self.position_offset = int(self.prompt.tokens["next_position"][-1]) - self.prompt_length  # of generated tokens
-        self.next_seed = self.random.getrandbits(63)
+        self._seeds: list[int] = []
         self._digests: list[bytes] = []
 
     @property
@@ -80,6 +84,15 @@ class Request:
         """How many tokens must run before it can sample again."""
         return 0 if self.sampled == self.params.max_new_tokens else self.length - self.computed
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.computed == self.length - 1 >= self.prompt_length
+
+    @property
+    def reads_its_answer(self) -> bool:
+        """Whether its scores depend on the tokens before, beyond the model's own."""
+        return self.steering is not None or bool(self.params.own_processors)
+
     def tokens(self, start: int, stop: int) -> np.ndarray:
         if stop <= self.prompt_length:
             return self.prompt.tokens[start:stop]
@@ -95,9 +108,16 @@ class Request:
             self._digests.append(hashlib.sha256(b"".join([*self._digests[-1:], content])).digest())
         return self.weights, self.params.adapter, self._digests[page]
 
+    def seeds(self, count: int) -> list[int]:
+        """For its next draws. A position has one seed, however often it is tried."""
+        while len(self._seeds) < count:
+            self._seeds.append(self.random.getrandbits(63))
+        return self._seeds[:count]
+
     def note_sampled(self) -> None:
         self.sampled += 1
-        self.next_seed = self.random.getrandbits(63)
+        self.seeds(1)
+        del self._seeds[0]
 
     def receive(self, token: int, logprob: float | None, top_logprobs: dict[int, float] | None) -> Token:
         result, text, is_complete = self.result, None, False
@@ -106,6 +126,8 @@ class Request:
             if (constraint := self.steering.constraint) is not None:
                 constraint.check()
                 is_complete = constraint.is_complete
+        if self.drafter is not None:
+            self.drafter.follow(token)
         result.generated_tokens.append(token)
         result.status = RequestStatus.DECODING
         if result.timestamps is not None:

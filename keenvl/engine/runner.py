@@ -13,7 +13,7 @@ from keenvl.engine.graphs import Graphs, eagerly, may_capture, step_lock
 from keenvl.engine.model import Model, StateSpec, Version
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
-from keenvl.kernels.operands import pinned, upload
+from keenvl.kernels.operands import DRAFT_SPAN, pinned, upload
 
 GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
 _CHEAP_TOKENS = 1024  # a step of so many takes about as long as launching any step eagerly
@@ -83,18 +83,28 @@ class Runner:
 
         return graphs.obtain((shape, model.adapter), work, model.device), on_device, held
 
-    def capture_ahead(self, groups: list[tuple[int, ...]], rows: int, tokens: int) -> None:
-        """Graphs that between them hold any step of up to so many, for a thread that may not capture its own."""
+    def capture_ahead(self, groups: list[tuple[int, ...]], rows: int, tokens: int, drafted: int = 0) -> None:
+        """Graphs that between them hold any step of up to so many, for a thread that may not capture its own.
+
+        With `drafted`, these are for the steps that have drafts, of up to so many tokens in all.
+        """
         graphs, model, layout = self.graphs, self.model, self.version.layout
-        name = layout, model.adapter, rows, tokens
+        name = layout, model.adapter, rows, tokens, drafted
         if not self.version.replays_decoding or name in graphs.prepared:
             return
         blank, _ = model.blank_visuals()
         self.warm_up([blank])
-        decoding, mixed = self.blank_batch([1]), self.blank_batch([1, 2], is_visual=True)
+        first = 2 if drafted else 1
+        decoding, mixed = self.blank_batch([first]), self.blank_batch([first, 2], is_visual=True)
         for batch in (decoding, mixed):
             batch.pages = [batch.pages[0]._replace(layers=layers) for layers in groups]
-        shapes = {decoding.shape._replace(rows=count).rounded_up(count): decoding for count in range(rows, 0, -1)}
+            batch.wanted, batch.decoding = range(first), int(bool(drafted))
+        shapes = {}
+        for count in range(rows, 0, -1):
+            most = min(count * DRAFT_SPAN, count + drafted)
+            for size in {max(count + first - 1, most >> halved) for halved in range(4)}:
+                shapes[decoding.shape._replace(rows=count, tokens=size).rounded_up(count)] = decoding
+        shapes = dict(sorted(shapes.items(), key=lambda item: -item[0].tokens))
         if self.version.replays_prompts:
             with eagerly():
                 levels = graphs.recall(layout, "levels", lambda: len(model.encode([blank])))
@@ -121,7 +131,9 @@ class Runner:
         fitting = [it for it, name in graphs.graphs if name == adapter and it.tokens <= most and it.holds(exact)]
         if not exact.tiles and exact.rows > 1:  # a batch that has begun to grow is likely to go on
             roomy = roomy._replace(rows=sequences)
-        return min(fitting, key=lambda shape: shape.tokens, default=roomy.rounded_up(sequences, _CHEAP_TOKENS // 2))
+        return min(
+            fitting, key=lambda it: (it.tokens, it.rows), default=roomy.rounded_up(sequences, _CHEAP_TOKENS // 2)
+        )
 
     def state_specs(self) -> list[StateSpec | None]:
         return self.graphs.recall(self.version.layout, "state", self.model.describe_state)

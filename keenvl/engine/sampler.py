@@ -12,6 +12,8 @@ from keenvl.engine.steering import steer
 from keenvl.kernels.operands import DrawParams, upload
 from keenvl.kernels.ops import Ops
 
+Choice = tuple[int, float | None, dict[int, float] | None]  # a token, its log-probability, and the likeliest ones
+
 NOT_FINITE_MESSAGE = "The model's scores are not finite: it overflowed, or its input holds a NaN."
 _NO_TOKEN_MESSAGE = "The other settings forbid every token that the schema allows, or the scores are not finite."
 
@@ -45,7 +47,9 @@ class Sampled:
     `before` is the last step's, if its tokens have not been handed out. Only a request that is steered waits for them.
     """
 
-    def __init__(self, logits: Tensor, requests: Sequence[Request], ops: Ops, before: "Sampled | None") -> None:
+    def __init__(
+        self, logits: Tensor, requests: Sequence[Request], seeds: Sequence[int], ops: Ops, before: "Sampled | None"
+    ) -> None:
         self.requests, self.errors = requests, dict[Request, Exception]()
         self.row_of = {request: row for row, request in enumerate(requests)}
         scores = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -57,7 +61,7 @@ class Sampled:
 
         best, self.tokens = scores.max(dim=1)
         if any(draws := [request.params.draw for request in requests]):
-            noise = ops.exponential_noise([request.next_seed for request in requests], scores)
+            noise = ops.exponential_noise(seeds, scores)
             drawn = ops.draw(scores, noise, [draw or DrawParams() for draw in draws])
             is_drawn = None if all(draws) else upload(list(map(bool, draws)), scores.device)
             self.tokens = drawn if is_drawn is None else torch.where(is_drawn, drawn, self.tokens)
@@ -97,8 +101,8 @@ class Sampled:
                 part = processor(None, part)
             scores[index] = part
 
-    def read(self) -> list[tuple[int, float | None, dict[int, float] | None] | Exception]:
-        """For each request its token, that token's log-probability and the likeliest ones; or why it has none."""
+    def read(self) -> list[Choice | Exception]:
+        """For each row its choice, or why it has none."""
         tokens, best, *logprobs = self.download.read()
         choices: list[Any] = []
         for row, request in enumerate(self.requests):

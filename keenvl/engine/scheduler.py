@@ -1,13 +1,13 @@
 """Which requests run in a step, and how many tokens of each.
 
-Every request that is decoding gets its token, and prompts fill what is left of the step, oldest first. A request
-starts when its prompt fits beside the others. If pages run out all the same, the youngest is preempted: it gives up
-its state, keeps its tokens, and later computes that state again.
+Every request that is decoding gets its token and its draft, and prompts fill what is left of the step, oldest first. A
+request starts when its prompt fits beside the others. If pages run out all the same, the youngest is preempted: it
+gives up its state, keeps its tokens, and later computes that state again.
 """
 
 import time
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from transformers.generation.continuous_batching.requests import RequestStatus
@@ -23,6 +23,10 @@ _LOOK_AHEAD = 256  # waiting requests
 class Chunk(NamedTuple):
     request: Request
     tokens: int
+    draft: Sequence[int] = ()  # guessed tokens, which run after those
+
+
+Drafting = Callable[[Sequence[Request]], dict[Request, list[int]]]  # for some of the requests that decode in a step
 
 
 def _next_chunk(request: Request) -> int:
@@ -37,21 +41,22 @@ class Scheduler:
         self._last_turns: dict[str | None, int] = {}  # by adapter
         self.steps = self.preemptions = 0
 
-    def plan(self, weights: Hashable, tokens: int, rows: int, only: Collection[Request] | None = None) -> list[Chunk]:
-        """A step under one adapter, with its state reserved. Chunks of one token come first."""
+    def follow(self, weights: Hashable) -> None:
         for request in self.running:
             if request.weights != weights:
                 request.weights = None
-        if only is None:
-            self._admit(weights, tokens)
-        ready = [request for request in self.running if request.pending and (only is None or request in only)]
+
+    def plan(self, ready: Sequence[Request], tokens: int, rows: int, drafting: Drafting | None = None) -> list[Chunk]:
+        """A step of running requests under one adapter, with its state reserved. Those that decode come first."""
         if not ready:
             return []
         adapter = min((request.params.adapter for request in ready), key=lambda name: self._last_turns.get(name, -1))
         self._last_turns[adapter] = self.steps
         ready = [request for request in ready if request.params.adapter == adapter][:rows]
 
-        left = max(tokens - sum(request.pending == 1 for request in ready), -(-tokens // 2))
+        drafts = drafting([request for request in ready if request.is_decoding]) if drafting else {}
+        taken = sum(request.pending == 1 for request in ready) + sum(map(len, drafts.values()))
+        left = max(tokens - taken, -(-tokens // 2))
         chunks = []
         for request in ready:
             if request not in self.running:  # an older one needed its pages
@@ -61,9 +66,18 @@ class Scheduler:
                 left -= count
             if count and self._reserve(request, request.computed + count):
                 chunks.append(Chunk(request, count))
-        return sorted(chunks, key=lambda chunk: (chunk.tokens > 1, chunk.request.known == chunk.request.length))
+        if drafts:  # last, since no request gives up its pages for a guess
+            chunks = [self._with_draft(chunk, drafts.get(chunk.request)) for chunk in chunks]
+        return sorted(
+            chunks, key=lambda it: (it.tokens > 1, not it.request.is_decoding, it.request.known == it.request.length)
+        )
 
-    def _admit(self, weights: Hashable, tokens: int) -> None:
+    def _with_draft(self, chunk: Chunk, draft: list[int] | None) -> Chunk:
+        request = chunk.request
+        has_room = draft and all(it.reserve(request, request.length + len(draft), False) for it in self._states)
+        return chunk._replace(draft=draft) if draft and has_room else chunk
+
+    def admit(self, weights: Hashable, tokens: int) -> None:
         """No more than the step can work on, so that the later ones find what the earlier have cached by then."""
         if not self.waiting:
             return
@@ -115,8 +129,10 @@ class Scheduler:
         return True
 
     def commit(self, chunks: Sequence[Chunk]) -> None:
-        for request, count in chunks:
+        """Drafts stay beyond `computed` until they are accepted."""
+        for request, count, draft in chunks:
             request.computed, request.has_run = request.computed + count, True
+            request.result.drafted_tokens += len(draft)
             if request.computed == request.length:
                 request.note_sampled()
             elif not request.sampled:
@@ -124,6 +140,13 @@ class Scheduler:
             for state in self._states:
                 state.commit(request)
         self.steps += 1
+
+    def accept(self, request: Request) -> None:
+        """Its last token was drafted, so that token's state is there, and another has been sampled after it."""
+        if request in self.running:  # it may have been preempted since the step
+            request.computed += 1
+        request.note_sampled()
+        request.result.accepted_tokens += 1
 
     def roll_back(self) -> None:
         for state in self._states:

@@ -20,6 +20,8 @@ class LayerState(Protocol):
     step that fails can be run again. A state that is overwritten in place, as a recurrent one is, keeps two copies.
     """
 
+    takes_drafts: bool  # `commit` may stand at any token of the last step, and not only at its end
+
     def resumable(self, request: Request) -> set[int]:
         """The lengths of `request`'s prefixes, 0 included, whose state other requests have left."""
 
@@ -54,6 +56,8 @@ class _Held:
 
 class PagedState:
     """Keys and values in pages. Layers with a window give a page back once no query can see it."""
+
+    takes_drafts = True
 
     def __init__(self, specs: dict[int, StateSpec], budget: Budget) -> None:
         self.pool, self.layers = PagePool(specs, budget), tuple(specs)

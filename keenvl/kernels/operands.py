@@ -13,6 +13,7 @@ from torch import Tensor
 from keenvl.kernels.packing import Weight
 
 QUERY_TILE = 128  # tokens of a prompt that one program attends for
+DRAFT_SPAN = 16  # the most tokens of a decoding sequence in one step: its last, and a draft
 
 
 def pinned(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -150,8 +151,9 @@ class PageTable:
     addresses: Tensor  # [layers]: of the stores
     pages: Tensor  # each page's first slot
     slots: Tensor  # [N]: where each new token goes; -1 for padding
-    rows: Tensor  # [rows, 2]: length and first page of the leading sequences that have one new token; 0 for padding
+    rows: Tensor  # [rows, 4]: length, first page, start and end of the leading sequences, which decode
     tiles: Tensor  # [tiles, 4]: start, tokens, first column and first page of each QUERY_TILE of the others
+    has_drafts: bool = False  # or each of `rows` has one token
 
     def on(self, device: torch.device) -> "PageTable":
         if self.slots.device == device:

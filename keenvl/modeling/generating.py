@@ -25,6 +25,7 @@ from keenvl.modeling.batched import Batched
 from keenvl.modeling.head_start import adds_to_the_prompt, head_start, is_wrapped
 from keenvl.modeling.inputs.masks import real_columns
 from keenvl.modeling.inputs.prompt import TEXT
+from keenvl.modeling.lookup import engine_can_look_up, look_up
 from keenvl.modeling.runnable import Runnable
 from keenvl.modeling.session import Session
 
@@ -210,6 +211,22 @@ class Generating(Batched):
         out = super()._sample(input_ids, choosing, NotedCriteria(stopping_criteria, choosing), settings, **kwargs)
         choosing.check(getattr(out, "sequences", out).shape[1] - input_ids.shape[1])
         return out
+
+    def _assisted_decoding(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        inputs_tensor: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers' loop for an assistant. Prompt lookup takes the engine's drafts where it can."""
+        given = input_ids, logits_processor, stopping_criteria, generation_config
+        is_alone = kwargs.get("assistant_model") is None and not kwargs.get("synced_gpus")
+        if is_alone and engine_can_look_up(self, kwargs.get("prompt"), generation_config):
+            return look_up(self, kwargs["prompt"], *given, kwargs.get("streamer"))
+        return super()._assisted_decoding(*given, inputs_tensor=inputs_tensor, **kwargs)
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
         """True makes the loop check for the end a step late, so the host queues a token while the GPU runs one."""

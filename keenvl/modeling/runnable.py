@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from keenvl.engine.batch import DeviceBatch
-from keenvl.engine.model import Picture, Prompt, StateSpec, Version
+from keenvl.engine.model import Picture, Prompt, StateSpec, Version, Workload
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.adapters import check_adapter_name, under_adapter
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.inputs.prompt import Visual
 from keenvl.modeling.layers.context import is_bare
+from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.ranks import device_of
 
 _PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids")
+_FETCHING = 40  # times as long as reading, for an offloaded expert that is on the GPU about half of the time
 
 
 def _one_row(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,6 +88,22 @@ class Runnable:
             own = StateSpec((2, mixer.kv_heads, mixer.head_width), probe.dtype, device, mixer.window)
             specs.append(own if mixer.kv_layer is None else None)
         return specs
+
+    def describe_work(self) -> Workload:
+        decoder, held, routed = self._backbone.decoder, set[Tensor](), list[Tensor]()
+        for layer in decoder.layers:
+            groups = [list(module.parameters()) for module in layer.modules() if isinstance(module, Experts)]
+            held.update(*groups)
+            routed += groups[0] if groups else []  # the first takes the text
+        weights = *decoder.layers.parameters(), *self._model.lm_head.parameters()
+        dense = [weight for weight in weights if weight not in held]
+        picked = max((it.top_k / it.experts for it in decoder.spec.sparse_layers), default=0)
+        return Workload(
+            dense_bytes=sum(weight.nbytes for weight in dense),
+            expert_bytes=sum(it.nbytes * (1 if it.device.type == self.device.type else _FETCHING) for it in routed),
+            picked=picked,
+            multiplied=sum(map(Tensor.numel, dense)) + int(picked * sum(map(Tensor.numel, routed))),
+        )
 
     def read(self, inputs: Mapping[str, Any]) -> Prompt:
         media = _one_row(inputs)

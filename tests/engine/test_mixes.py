@@ -9,10 +9,11 @@ import keenvl
 from keenvl.engine.loop import Loop
 from keenvl.engine.pages import PagePool
 from keenvl.engine.sampler import Download
+from keenvl.engine.speculation import Speculation
 from keenvl.kernels.reference import ReferenceOps
 from keenvl.modeling.decoder import DecoderLayer
 from keenvl.modeling.runnable import Runnable
-from tests.support.engine import add, alone, assert_no_page_leaks, drain, load_fast, tokens
+from tests.support.engine import add, alone, assert_no_page_leaks, draft_freely, drain, load_fast, tokens
 from tests.support.tiny import VIDEO_FAMILIES, picture, turn, video
 
 LONGEST = 10
@@ -63,7 +64,7 @@ def inject_failures(monkeypatch, draw, engine):
     batch_of = Loop._batch
 
     def poisoned(loop, chunks):
-        if any(request.result.prompt_ids[0] == POISON for request, _ in chunks):
+        if any(request.result.prompt_ids[0] == POISON for request, *_ in chunks):
             raise KeyError("poison")
         return batch_of(loop, chunks)
 
@@ -75,6 +76,8 @@ def run_a_mix(model, requests, expected, seed, monkeypatch, page_size):
     monkeypatch.setattr("keenvl.engine.budget.PAGE_SIZE", page_size)
     monkeypatch.setattr("keenvl.engine.pages._FIRST_TOKENS", 8)
     monkeypatch.setattr("keenvl.engine.scheduler.HEADROOM", draw.choice([1, 1, 128]))
+    monkeypatch.setattr("keenvl.engine.loop._STEPS_TO_REGROW", draw.choice([4, 64]))
+    draft_freely(monkeypatch)
     if seed % 2:
         monkeypatch.setattr(Loop, "runs_ahead", True)
         monkeypatch.setattr(Download, "has_arrived", property(lambda self: draw.random() < 0.2))
@@ -84,6 +87,7 @@ def run_a_mix(model, requests, expected, seed, monkeypatch, page_size):
         max_batch_tokens=draw.choice([5, 17, 64, 2048]),
         max_cache_tokens=draw.choice([12, 20, 500]) * page_size // (1 if page_size < 16 else 4),
     )
+    monkeypatch.setattr(Speculation, "fills_a_step", lambda self, ready: bool(ready) and draw.random() < 0.5)
     inject_failures(monkeypatch, draw, engine)
 
     submitted, cancelled = [], set()
@@ -93,6 +97,8 @@ def run_a_mix(model, requests, expected, seed, monkeypatch, page_size):
         if draw.random() < 0.3:
             settings["eos_token_id"] = draw.choice(answer)
             answer = answer[: answer.index(settings["eos_token_id"]) + 1]
+        if draw.random() < 0.5:
+            settings["draft"] = [it if draw.random() < 0.85 else 5 for it in expected[kind, choice]]
         if draw.random() < 0.1:
             submitted.append((add(engine, [POISON, 5, 6]), None))
         submitted.append((add(engine, requests[kind], **settings), answer))
@@ -113,7 +119,9 @@ def run_a_mix(model, requests, expected, seed, monkeypatch, page_size):
         else:
             assert (result.error, result.generated_tokens) == (None, answer), f"seed {seed}"
     assert_no_page_leaks(engine)
-    return engine.stats().preemptions, sum(request.result.cached_tokens for request, _ in submitted)
+    results = [request.result for request, _ in submitted]
+    counts = [(it.cached_tokens, it.accepted_tokens, it.drafted_tokens - it.accepted_tokens) for it in results]
+    return engine.stats().preemptions, *map(sum, zip(*counts, strict=True))
 
 
 def run_mixes(model, requests, expected, seeds, page_sizes):
@@ -121,9 +129,11 @@ def run_mixes(model, requests, expected, seeds, page_sizes):
     for seed in seeds:
         with pytest.MonkeyPatch.context() as patch:
             counts.append(run_a_mix(model, requests, expected, seed, patch, page_sizes[seed // 2 % len(page_sizes)]))
-    preemptions, cached_tokens = map(sum, zip(*counts, strict=True))
+    preemptions, cached_tokens, accepted, rejected = map(sum, zip(*counts, strict=True))
     assert preemptions
     assert cached_tokens
+    assert accepted
+    assert rejected
 
 
 def test_seeded_mixes(tiny):

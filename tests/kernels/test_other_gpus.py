@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,7 +42,8 @@ def launch_at_ernies_widths():
     for width, causal in ((128, True), (80, False)):
         ops.attend(*blank(3, 1, 256, 16, width), AttentionPlan([Span(0, 0, 256)], causal))
     table = PageTable([blank(64, 2, 4, 128)], 64, [], None, *[integers] * 3, *[integers[None]] * 2)
-    ops.attend_paged(heads[0], heads[1:], rotation, None, table, 0)
+    for has_drafts in (False, True):
+        ops.attend_paged(heads[0], heads[1:], rotation, None, replace(table, has_drafts=has_drafts), 0)
     ops.project(x, [packed], norm)
     ops.unpack(packed)
     ops.feed_forward(x, norm, None, (experts, routing := ops.route(logits, None, 6, 0.0, None)))

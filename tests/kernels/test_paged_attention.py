@@ -17,7 +17,13 @@ BATCHES = {
     "decoding": [(1, 201), (1, 1), (1, 64), (1, 65), (1, 65)],
     "prompts": [(140, 140), (37, 150), (1, 70)],
     "mixed": [(1, 130), (1, 3), (5, 129), (2, 2)],
+    "many": [(1, 3 + row) for row in range(9)],  # which leave the keys unsplit
+    "drafts": [(1, 130), (16, 135), (3, 65), (8, 8)],
+    "a draft": [(7, 194)],
+    "many drafts": [(1 + row, 60 + row) for row in range(7)],
+    "drafts and prompts": [(1, 70), (6, 131), (5, 129), (1, 9)],
 }
+DECODING = {"drafts": 4, "a draft": 1, "many drafts": 7, "drafts and prompts": 2}
 
 
 @pytest.mark.parametrize(
@@ -28,6 +34,12 @@ BATCHES = {
         ("prompts", 128, False, None, False),
         ("prompts", 24, True, 20, True),
         ("mixed", 24, True, None, True),
+        ("many", 24, False, None, True),
+        ("drafts", 128, True, None, False),
+        ("a draft", 24, False, 4, True),
+        ("many drafts", 24, False, 20, True),
+        ("drafts and prompts", 24, True, None, False),
+        ("drafts and prompts", 24, True, 70, True),
     ],
 )
 @pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -43,7 +55,7 @@ def test_new_tokens_are_stored_and_only_a_sequences_own_are_read(draw, backend, 
 
     total = sum(counts)
     described = text_tokens(0, np.zeros(total, int)), list(counts), list(lengths)
-    batch = Batch(*described, [store[:0], store], [Pages((1,), pages)], PAGE, wanted=[0])
+    batch = Batch(*described, [store[:0], store], [Pages((1,), pages)], PAGE, [0], decoding=DECODING.get(name, 0))
     shape = batch.shape.rounded_up(len(counts)) if is_padded else batch.shape
     packed = batch.pack(shape)
     table = batch.view(shape, packed, torch.from_numpy(packed).to(DEVICE), None).tables[1]
@@ -69,5 +81,5 @@ def test_new_tokens_are_stored_and_only_a_sequences_own_are_read(draw, backend, 
     written = np.concatenate([own[len(past) :] for own, past in zip(slots, pasts, strict=True)])
     assert torch.equal(store[written, 1], value[:total])
     assert store.isfinite().flatten(1).any(1).sum() == sum(lengths)
-    if name == "mixed":  # a later layer that shares these keys
+    if name in ("mixed", "drafts"):  # a later layer that shares these keys
         torch.testing.assert_close(ops.attend_paged(query, None, *arguments), out, atol=0, rtol=0)

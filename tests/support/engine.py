@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from keenvl.engine.speculation import Speculation
 from tests.support.tiny import prompts
 
 ON_GPU = torch.cuda.is_available()
@@ -45,6 +46,13 @@ def drain(engine):
             return
         engine._loop.step()
     raise AssertionError("The engine is making no progress.")
+
+
+def draft_freely(monkeypatch):
+    """As if checking a draft cost nothing, so that a short answer from a tiny model has many."""
+    monkeypatch.setattr("keenvl.engine.drafter._PRIOR", (0.9,) * 7)
+    monkeypatch.setattr(Speculation, "_time", lambda *unused: 1)
+    monkeypatch.setattr(Speculation, "is_worth_waiting", lambda self, decoding: sum(it.length for it in decoding) % 4)
 
 
 def assert_no_page_leaks(engine):

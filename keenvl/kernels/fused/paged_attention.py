@@ -1,7 +1,8 @@
 """Attention over paged keys and values, with the QK norm, RoPE and the cache write.
 
-A sequence with one new token cannot fill a GPU, so its keys are split among programs and a second kernel merges their
-sums. Sequences with more take flash attention, a tile of queries at a time. A block of keys never crosses a page.
+A decoding sequence cannot fill a GPU, so its keys are split among programs and a second kernel merges their sums. A
+draft's queries share a program with its sequence's, so checking it reads no key again. Prompts take flash attention, a
+tile of queries at a time. A block of keys never crosses a page.
 """
 
 import torch
@@ -20,9 +21,10 @@ from keenvl.kernels.fused.launch import (
     with_dense_heads,
 )
 from keenvl.kernels.fused.rotary import load_rotated, rotate_token
-from keenvl.kernels.operands import QUERY_TILE, Norm, PageTable, Rotation
+from keenvl.kernels.operands import DRAFT_SPAN, QUERY_TILE, Norm, PageTable, Rotation
 
 MAX_SPLITS = 64
+_DRAFT_SUMS = 8192  # the queries' running sums that fit in a program's registers
 
 
 @triton.jit
@@ -30,25 +32,34 @@ def _store_of(addresses, layer, like):
     return tl.multiple_of(tl.load(addresses + layer).to(like.dtype), 16)
 
 
-@triton.jit(do_not_specialize=["layer", "splits"])
+@triton.jit(do_not_specialize=["layer", "splits", "clears"])
 def _partial_kernel(
     query, key, value, cos, sin, query_norm, key_norm, addresses, layer, query_stride, key_stride, value_stride, eps,
-    rows, pages, sums, levels, splits, scale,
+    rows, pages, sums, levels, out, splits, clears, scale,
     G: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     ADJACENT: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    # Without `cos`, rows may have drafts: their queries are already rotated, and their keys stored.
     release_next(OVERLAP)
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    members = tl.arange(0, BLOCK_Q)  # the query heads that share this key-value head
-    heads = kv_head * GROUP + members
+    members = tl.arange(0, BLOCK_Q)  # the query heads that share this key-value head, for each token in turn
     channels = tl.arange(0, BLOCK_D)[None, :]
-    parts = (row * G * GROUP + heads) * splits + split
     SLOT: tl.constexpr = 2 * G * D
 
     # No kernel writes the page table, so it is read while the one before ends.
-    length, keys = tl.load(rows + 2 * row).to(tl.int32), _store_of(addresses, layer, query) + kv_head * D
-    pages += tl.load(rows + 2 * row + 1)
-    oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
+    length, keys = tl.load(rows + 4 * row).to(tl.int32), _store_of(addresses, layer, query) + kv_head * D
+    pages += tl.load(rows + 4 * row + 1)
+    token, count = row, 1
+    if cos is None:
+        token = tl.load(rows + 4 * row + 2).to(tl.int32)
+        count = tl.load(rows + 4 * row + 3).to(tl.int32) - token
+        members, split = members + split // splits * BLOCK_Q, split % splits
+        if tl.min(members) >= count * GROUP:
+            await_previous(OVERLAP)
+            return
+    live, places = members < count * GROUP, ((token + members // GROUP) * G + kv_head) * GROUP + members % GROUP
+    parts, stored = places * splits + split, live[:, None] & (channels < D)
+    oldest = tl.maximum(length - count + 1 - WINDOW, 0) if WINDOW else 0
     start = oldest // BLOCK_N * BLOCK_N
     share = tl.cdiv(tl.cdiv(length - start, splits), BLOCK_N) * BLOCK_N
     first = start + split * share
@@ -57,10 +68,14 @@ def _partial_kernel(
     newest = tl.load(pages + (length - 1) // PAGE, mask=first < stop, other=0) + (length - 1) % PAGE
     await_previous(OVERLAP)
     if first >= stop:
-        tl.store(levels + parts, float("-inf"), mask=members < GROUP)
+        if splits > 1:
+            tl.store(levels + parts, float("-inf"), mask=live)
+        elif clears:
+            tl.store(out + places[:, None] * D + channels, 0.0, mask=stored)
         return
 
-    cos, sin = cos + row * D, sin + row * D
+    if cos is not None:
+        cos, sin = cos + row * D, sin + row * D
     if key is not None:  # noqa: SIM102 (the first is decided when compiling)
         if stop == length:  # only this program reads the new token, so it alone writes it
             one = tl.zeros((1, 1), tl.int32)
@@ -69,9 +84,12 @@ def _partial_kernel(
             new_value = tl.load(value + row * value_stride + kv_head * D + channels, mask=channels < D)
             tl.store(keys + newest * SLOT + channels, new_key, mask=channels < D)
             tl.store(keys + newest * SLOT + G * D + channels, new_value, mask=channels < D)
-    sources = query + row * query_stride + heads[:, None] * D
-    queries = load_rotated(sources, members[:, None] < GROUP, cos, sin, query_norm, eps, D, BLOCK_D, ADJACENT)
-    queries = queries.to(query.dtype.element_ty)
+    if cos is None:
+        queries = tl.load(query + places[:, None] * D + channels, mask=stored, other=0)
+    else:
+        sources = query + row * query_stride + (kv_head * GROUP + members[:, None]) * D
+        queries = load_rotated(sources, live[:, None], cos, sin, query_norm, eps, D, BLOCK_D, ADJACENT)
+        queries = queries.to(query.dtype.element_ty)
     tl.debug_barrier()
 
     peak = tl.full((BLOCK_Q,), VERY_NEGATIVE, tl.float32)
@@ -86,27 +104,35 @@ def _partial_kernel(
             visible &= block + lanes >= oldest
         filled = visible[:, None] & (channels < D)
         scores = tl.dot(queries, tl.load(tile, mask=filled, other=0).T, input_precision="ieee")
-        scores = tl.where(visible[None, :], scores, float("-inf"))
+        seen = visible[None, :]
+        if cos is None:
+            age = (length - count + members // GROUP)[:, None] - (block + lanes)[None, :]
+            seen &= (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
+        scores = tl.where(seen, scores, float("-inf"))
         weights, fade, peak, total = softmax_step(scores, scale, peak, total)
         values = tl.load(tile + G * D, mask=filled, other=0)
         summed = tl.dot(weights.to(values.dtype), values, summed * fade, input_precision="ieee")
 
-    tl.store(levels + parts, peak + tl.log2(total), mask=members < GROUP)
-    stored = (members[:, None] < GROUP) & (channels < D)
-    tl.store(sums + parts[:, None] * D + channels, summed / total[:, None], mask=stored)
+    total = tl.where(total == 0, 1.0, total)  # a draft's early tokens may see none of the last split
+    summed /= total[:, None]
+    if splits > 1:
+        tl.store(levels + parts, peak + tl.log2(total), mask=live)
+        tl.store(sums + parts[:, None] * D + channels, summed, mask=stored)
+    else:
+        tl.store(out + places[:, None] * D + channels, summed, mask=stored)
 
 
-@triton.jit(do_not_specialize=["splits", "clears"])
+@triton.jit(do_not_specialize=["row_count", "splits", "clears"])
 def _merge_kernel(
-    sums, levels, rows, out, splits, clears,
+    sums, levels, rows, out, row_count, splits, clears,
     Q: tl.constexpr, D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    # A row of padding gets zeros if `clears`. Otherwise its place in `out` is a prompt's.
+    # A token of padding gets zeros if `clears`. Otherwise its place in `out` is a prompt's.
     release_next(OVERLAP)
     head = tl.program_id(0)
     lanes = tl.arange(0, BLOCK_S)[:, None]
     channels = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
-    parts, is_real = head * splits + lanes, tl.load(rows + head // Q * 2) > 0
+    parts, is_real = head * splits + lanes, head // Q < tl.load(rows + 4 * row_count - 1)
     await_previous(OVERLAP)
     if not is_real:
         tl.store(out + head * D + channels, 0.0, mask=(channels < D) & (clears > 0))
@@ -196,22 +222,31 @@ def attend_paged(
     kv_heads, rows, tiles = store.shape[-2], table.rows.shape[0], table.tiles.shape[0]
     shape = kv_heads, heads // kv_heads, width, table.page_size, window or 0
     out, scale = given[0].new_empty(query.shape), score_scale(width)
-    if tiles:
+    if tiles or table.has_drafts:
         launch(_rotate_into_kernel, (tokens,), *inputs, table.slots, out, heads, kv_heads, width, rotation.adjacent)
+    if tiles:
         blocks = attention_tiles(out, dot_width(width), warps=4)
         blocks["BLOCK_N"] = min(blocks["BLOCK_N"], table.page_size)
         grid, tensors = (heads, tiles, QUERY_TILE // blocks["BLOCK_M"]), (table.tiles, table.pages)
         launch(_prompt_kernel, grid, out, table.addresses, layer, *tensors, scale, *shape, dot_width(width), **blocks)
     if rows:
         splits = min(MAX_SPLITS, blocks_of(2 * limits(out.device).processors, rows * kv_heads))
-        sums = out.new_empty((rows, heads, splits, width), dtype=torch.float32)
-        levels = out.new_empty((rows, heads, splits), dtype=torch.float32)
+        group, span, clears = heads // kv_heads, 1, int(not tiles)
+        queries = dot_width(group)
+        if table.has_drafts:
+            inputs = out, *[None] * 6, table.addresses, layer, 0, 0, 0, eps
+            span, queries = DRAFT_SPAN, max(16, min(dot_width(8 * group), _DRAFT_SUMS // dot_width(width)))
+        merged = min(tokens, rows * span) if splits > 1 else 1
+        sums = out.new_empty((merged, heads, splits, width), dtype=torch.float32)
+        levels = out.new_empty((merged, heads, splits), dtype=torch.float32)
         launch(
-            _partial_kernel, (splits, kv_heads, rows),
-            *inputs, table.rows, table.pages, sums, levels, splits, scale, *shape, rotation.adjacent,
-            dot_width(heads // kv_heads), dot_width(width), min(128 // out.element_size(), table.page_size),
-            num_stages=2,
+            _partial_kernel, (splits * blocks_of(min(span, tokens) * group, queries), kv_heads, rows),
+            *inputs, table.rows, table.pages, sums, levels, out, splits, clears, scale, *shape, rotation.adjacent,
+            queries, dot_width(width), min(128 // out.element_size(), table.page_size), num_stages=2,
         )  # fmt: skip
-        grid, clears = (rows * heads, blocks_of(width, 32), 1), int(not tiles)
-        launch(_merge_kernel, grid, sums, levels, table.rows, out, splits, clears, heads, width, MAX_SPLITS, 32)
+        if splits > 1:
+            grid = merged * heads, blocks_of(width, 32), 1
+            launch(
+                _merge_kernel, grid, sums, levels, table.rows, out, rows, splits, clears, heads, width, MAX_SPLITS, 32
+            )
     return out if out.dtype == query.dtype else out.to(query.dtype)

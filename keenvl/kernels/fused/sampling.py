@@ -8,6 +8,7 @@ So the same noise gives the token that masking first would, and most rows need t
 import functools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -98,8 +99,8 @@ def _draw_kernel(scores, noise, settings, winners, V: tl.constexpr, LANES: tl.co
 @functools.lru_cache(maxsize=8)
 def _on_device(params: tuple[DrawParams, ...], vocabulary: int, device: torch.device, stream: object) -> Tensor:
     """A batch keeps its settings from step to step. A copy is valid only on the stream that made it."""
-    rows = [(row.sharpness, min(row.top_k or vocabulary, vocabulary), float(row.top_p)) for row in params]
-    return upload(rows, device, torch.float32)
+    rows = {row: (row.sharpness, min(row.top_k or vocabulary, vocabulary), float(row.top_p)) for row in set(params)}
+    return upload(np.array([rows[row] for row in params], np.float32), device)
 
 
 def draw(scores: Tensor, noise: Tensor, params: Sequence[DrawParams]) -> Tensor:

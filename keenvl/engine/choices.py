@@ -1,0 +1,69 @@
+"""A step's tokens: one for each request, and one more for each token of its draft that it chose too.
+
+A position's token is chosen exactly as it would be without a draft, with that position's own seed, and the draft holds
+only while it agrees. So a draft changes no token. It is kept with the probability that the model gives it, which is the
+most that any exact rule keeps.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from keenvl.engine.request import Request
+from keenvl.engine.sampler import Choice, Sampled
+from keenvl.engine.scheduler import Chunk
+from keenvl.kernels.operands import upload
+from keenvl.kernels.ops import Ops
+
+
+def keeps(drafted: int | None, choice: Choice | Exception) -> bool:
+    return not isinstance(choice, Exception) and choice[0] == drafted
+
+
+class Choices:
+    """`logits` has a row for each of `chunks`, and after it one for each token of that chunk's draft.
+
+    A draft's rows are sampled `at_once`, which saves waiting for the device. But a request whose scores depend on its
+    answer takes them in turn, so that its processors and its schema see only tokens that it keeps.
+    """
+
+    def __init__(self, logits: Tensor, chunks: Sequence[Chunk], ops: Ops, before: "Choices | None", at_once: bool):
+        self.drafting = {chunk.request for chunk in chunks if chunk.draft}
+        self._logits, self._ops = logits, ops
+        self._drafted: list[int | None] = []  # for each row, the token under which the next one was computed
+        self._due: dict[int, Request] = {}  # the rows that count
+        self._rows, requests, seeds = list[int](), list[Request](), list[int]()
+        for request, _, draft in chunks:
+            count = 1 + len(draft) if at_once and not request.reads_its_answer else 1
+            self._due[first := len(self._drafted)] = request
+            self._drafted += (*draft, None)
+            self._rows += range(first, first + count)
+            requests += [request] * count
+            seeds += request.seeds(count)
+        taken = self._take(logits, self._rows)
+        self.sampled: Sampled = Sampled(taken, requests, seeds, ops, before.sampled if before else None)
+
+    @staticmethod
+    def _take(logits: Tensor, rows: list[int]) -> Tensor:
+        in_a_row = rows[-1] - rows[0] == len(rows) - 1
+        return logits[slice(rows[0], rows[-1] + 1) if in_a_row else upload(rows, logits.device)]
+
+    def __iter__(self) -> Iterator[tuple[Request, Choice | Exception]]:
+        """Each request's tokens in their order. It must have received one before the next is asked for."""
+        sampled, rows, due = self.sampled, self._rows, self._due
+        while True:
+            for request, row, choice in zip(sampled.requests, rows, sampled.read(), strict=True):
+                if due.pop(row, None) is None or request.result.finish_reason is not None:
+                    continue
+                yield request, choice
+                if request.result.finish_reason is None and keeps(self._drafted[row], choice):
+                    due[row + 1] = request
+            if not due:
+                return
+            rows, requests = list(due), list(due.values())
+            try:
+                seeds = [request.seeds(1)[0] for request in requests]
+                sampled = Sampled(self._take(self._logits, rows), requests, seeds, self._ops, None)
+            except torch.OutOfMemoryError:  # the next step comes to the same tokens
+                return

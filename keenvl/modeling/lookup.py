@@ -1,0 +1,60 @@
+"""`generate(prompt_lookup_num_tokens=...)` on the engine's drafts, with the processors and criteria that it set up."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
+
+from keenvl.engine.api import OfflineEngine
+from keenvl.engine.model import Picture, Prompt
+from keenvl.engine.params import SamplingParams, draft_length, split_processors
+from keenvl.modeling.head_start import is_wrapped
+from keenvl.modeling.inputs.prompt import Layout
+
+
+def engine_can_look_up(model: Any, layout: Layout | None, settings: GenerationConfig) -> bool:
+    """The engine gives one row's tokens, and neither a cache nor scores."""
+    if not settings.prompt_lookup_num_tokens or settings.use_mtp or settings.assistant_early_exit is not None:
+        return False
+    has_lasting_cache = layout is not None and layout.weights is not None
+    if layout is None or layout.session is None or has_lasting_cache or is_wrapped(model):
+        return False
+    is_one_row = len(layout.tokens) == 1 == settings.num_return_sequences and bool((layout.tokens["id"] >= 0).all())
+    return is_one_row and not torch.is_autocast_enabled(model.model.probe().device.type)
+
+
+def look_up(
+    model: Any,
+    layout: Layout,
+    ids: Tensor,
+    processors: list[Any],
+    criteria: StoppingCriteriaList,
+    settings: GenerationConfig,
+    streamer: Any,
+) -> Tensor:
+    ends = [it.eos_token_id for it in criteria if type(it) is EosTokenCriteria]
+    others = StoppingCriteriaList(it for it in criteria if type(it) not in (EosTokenCriteria, MaxLengthCriteria))
+
+    def with_answer(tokens: list[int]) -> Tensor:
+        return torch.cat([ids, ids.new_tensor([tokens])], dim=1)
+
+    params = SamplingParams(
+        max(1, min(criteria.max_length, settings.max_length) - ids.shape[1]),
+        *split_processors(processors, bool(settings.do_sample)),
+        stop_tokens=frozenset(token for tokens in ends for token in tokens.flatten().tolist()),
+        stop_when=(lambda tokens: bool(others(with_answer(tokens), None))) if others else None,
+        chunk=settings.prefill_chunk_size,
+        draft_tokens=draft_length(settings.prompt_lookup_num_tokens),
+        longest_match=settings.max_matching_ngram_size,
+    )
+    # Nothing outlives the call, so a number stands in for each picture's digest.
+    pictures = [Picture(b"%d" % number, it.visual, it.columns) for number, it in enumerate(layout.placed)]
+    answer = []
+    for token in OfflineEngine(model, max_requests_per_batch=1).alone(Prompt(layout.tokens[0], pictures), params):
+        answer.append(token.id)
+        if streamer is not None:
+            streamer.put(torch.tensor([token.id], device="cpu"))
+    if streamer is not None:
+        streamer.end()
+    return with_answer(answer)
