@@ -23,6 +23,7 @@ def ocr(
     dpi: Annotated[float | None, typer.Option(help="Render PDFs at this resolution, not the model's own.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Keep the model's own markup, such as DocTags.")] = False,
     figures: Annotated[bool, typer.Option("--figures", help="Save the pictures on each page, and link them.")] = False,
+    drafts: Annotated[bool, typer.Option(help="Guess tokens from a PDF's own text. Only the speed changes.")] = True,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write each page beside its text.")
     ] = None,
@@ -36,7 +37,8 @@ def ocr(
     from keenvl.ocr.run import find_inputs, run
     from keenvl.processing.media.limits import UndrawnWarning
 
-    options, inputs = Options(prompt, max_new_tokens, pages, dpi, raw, figures), find_inputs(paths, out, report)
+    options = Options(prompt, max_new_tokens, pages, dpi, raw, figures, drafts)
+    inputs = find_inputs(paths, out, report)
     choice = Choice.of(model, adapter, lambda: DEFAULT_MODEL)
     with warnings.catch_warnings(action="ignore", category=UndrawnWarning):  # the page's flag says it
         if not run(inputs, out, format, report, options, choice, quantize, gpu_memory):

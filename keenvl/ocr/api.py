@@ -46,6 +46,7 @@ def ocr(
     dpi: float | None = None,
     raw: bool = False,
     figures: bool = False,
+    drafts: bool = True,
 ) -> Iterator[Document]:
     """Read documents with a model, many pages at once, and yield them in the order of `sources`.
 
@@ -58,8 +59,9 @@ def ocr(
         dpi: For PDFs, in place of the model's own resolution and limit of size.
         raw: Keep the model's own markup, such as DocTags.
         figures: Crop each picture that the model boxes into its page's `figures`, and link it.
+        drafts: Guess tokens from a PDF's own text and from the answer so far. It changes only the speed.
     """
-    options = Options(prompt, max_new_tokens, pages, dpi, raw, figures)
+    options = Options(prompt, max_new_tokens, pages, dpi, raw, figures, drafts)
     if model is None or isinstance(model, str | os.PathLike):
         choice = Choice.of(None if model is None else os.fspath(model), None, lambda: DEFAULT_MODEL)
         processor = processor or choice.load_processor()

@@ -21,6 +21,7 @@ class Options:
     dpi: float | None = None
     raw: bool = False
     figures: bool = False
+    drafts: bool = True
 
     def __post_init__(self) -> None:
         whole("max_new_tokens", self.max_new_tokens, 1)

@@ -14,6 +14,7 @@ from transformers import BatchFeature, ContinuousBatchingConfig, StoppingCriteri
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
 from keenvl.engine.budget import MEMORY_SHARE, free_bytes
+from keenvl.engine.drafter import draft_of
 from keenvl.engine.read_ahead import ReadAhead
 from keenvl.modeling.checkpoint.placement import GIB
 from keenvl.modeling.model import VisionLanguageModel
@@ -69,6 +70,10 @@ class Reader:
     recipe: Recipe
     gpu_memory: float | None = None  # GiB for the model and its cache together
 
+    @property
+    def _drafts(self) -> bool:
+        return self.options.drafts and isinstance(self.model, VisionLanguageModel)
+
     def read(self, jobs: Iterable[Job]) -> Generator[Event, None, None]:
         """Pages come as they end, in any order."""
         running: dict[str, _Task] = {}
@@ -92,7 +97,7 @@ class Reader:
             nonlocal owed
             for task in tasks(rendered):
                 try:
-                    inputs = self._inputs(task.image)
+                    inputs = {**self._inputs(task.image), **self._draft(task.image)}
                 except ValueError as error:
                     settled.append(task.failed(error))
                     continue
@@ -182,7 +187,7 @@ class Reader:
             if not (chosen := self.options.ranges.among(len(pages))):
                 job.error = f"{pages.name} has none of the chosen pages: its last is page {len(pages)}."
             wanted = set(chosen) - job.done
-            job.name, job.left = pages.name, len(wanted)
+            job.name, job.left, pages.with_text = pages.name, len(wanted), self._drafts
             if not wanted:
                 yield Event(job, None)
             for number in range(1, max(wanted, default=0) + 1):
@@ -198,6 +203,13 @@ class Reader:
         prompt = self.recipe.prompt
         content = [{"type": "image", "image": image}, *([{"type": "text", "text": prompt}] if prompt else [])]
         return chat_inputs(self.processor, [{"role": "user", "content": content}], may_think=False)
+
+    def _draft(self, image: Image.Image) -> dict[str, list[int]]:
+        """Models write a paragraph on one line. A scan has no text, and is drafted from its answer so far."""
+        if not self._drafts:
+            return {}
+        text, vocabulary = " ".join(str(image.info.get("text", "")).split()), self.model.model.vocabulary
+        return {"draft": draft_of(text, self.processor.tokenizer, vocabulary)}
 
     def _receive(self, task: _Task, output: GenerationOutput) -> Event:
         if output.error is not None:

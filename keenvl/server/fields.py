@@ -24,7 +24,15 @@ Stops = Annotated[
     Field(max_length=64),
 ]
 _ONLY_FOR_SAMPLING = "temperature", "top_p", "top_k", "min_p"
-_ABSENT_IF_EMPTY = "chat_template_kwargs", "instructions", "logit_bias", "metadata", "stream_options", "tools"
+_ABSENT_IF_EMPTY = (
+    "chat_template_kwargs",
+    "instructions",
+    "logit_bias",
+    "metadata",
+    "prediction",
+    "stream_options",
+    "tools",
+)
 
 
 class Fields(BaseModel):
@@ -63,7 +71,7 @@ class Generating(Fields):
         "decoder_start_token_id", "disable_compile", "diversity_penalty", "logits_to_keep", "low_memory",
         "max_cache_len", "max_length", "max_matching_ngram_size", "num_assistant_tokens",
         "num_assistant_tokens_schedule", "output_attentions", "output_hidden_states", "output_logits", "output_scores",
-        "pad_token_id", "prefill_chunk_size", "prompt_lookup_num_tokens", "return_dict_in_generate",
+        "pad_token_id", "prefill_chunk_size", "return_dict_in_generate",
         "speculation_type", "synced_gpus", "target_lookbehind", "transformers_version", "use_cache",
     })  # fmt: skip
     neutral: ClassVar = {
@@ -74,6 +82,7 @@ class Generating(Fields):
     max_new_tokens: Length | None = None
     min_new_tokens: Count | None = None
     min_length: Count | None = None
+    prompt_lookup_num_tokens: Count | None = None
     max_time: Factor | None = None
     eos_token_id: CountOrOff | Tokens | None = None
     stop_strings: Stops | None = None
@@ -119,11 +128,25 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+class PredictedText(Fields):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: str | list[PredictedText]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class Sampling(Fields):
     """The part of a request that says how to answer."""
 
     without_effect = frozenset({
-        "metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+        "metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
         "safety_identifier", "service_tier", "store", "user",
     })  # fmt: skip
 
@@ -137,6 +160,7 @@ class Sampling(Fields):
     frequency_penalty: Offset = 0
     presence_penalty: Offset = 0
     logit_bias: dict[Count, Offset] = Field(default_factory=dict)
+    prediction: Prediction | None = None
     # vLLM's
     top_k: CountOrOff | None = None
     min_p: Share | None = None

@@ -136,13 +136,16 @@ class Generation:
         )
 
     def completion_usage(self) -> dict[str, Any]:
-        usage = self.usage
+        usage, results = self.usage, [choice.answer._request.result for choice in self.choices]
+        details, accepted = {"reasoning_tokens": usage.thought}, sum(result.accepted_tokens for result in results)
+        if drafted := sum(result.drafted_tokens for result in results):
+            details |= {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
         return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.completion,
             "total_tokens": usage.prompt + usage.completion,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": usage.thought},
+            "completion_tokens_details": details,
         }
 
     def logprobs(self, tokens: list[Token]) -> list[dict[str, Any]]:

@@ -48,6 +48,7 @@ class Searches:
         is_cancelled = threading.Event()
         answer = Answer(request, lambda _: is_cancelled.set())
         options = {name: value for name, value in settings.items() if name in CONFIG_FIELDS}
+        options.pop("prompt_lookup_num_tokens", None)
         options["max_new_tokens"] = request.params.max_new_tokens
 
         def search() -> None:

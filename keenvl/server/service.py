@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keenvl.engine.api import STEP_TOKENS, Engine
+from keenvl.engine.drafter import draft_of
 from keenvl.engine.grammar import vocabulary_of
 from keenvl.engine.runner import GRAPH_TOKENS
 from keenvl.modeling.adapters import NO_ADAPTER
@@ -100,6 +101,8 @@ class Service:
         seed, submit, deadline = settings.pop("seed", None), self._searches.submit, math.inf
         if not self.is_search(job):
             submit, deadline = self.engine.submit, time.monotonic() + settings.pop("max_time", math.inf)
+            if (prediction := job.sampling.prediction) is not None:
+                settings["draft"] = draft_of(prediction.text, self.engine._tokenizer, self._vocabulary.size)
 
         for prompt in job.prompts:
             inputs, conversation = self._reader.read(prompt), prompt if isinstance(prompt, Conversation) else None
