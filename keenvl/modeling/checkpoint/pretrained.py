@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -40,6 +41,11 @@ class StoredAsPublished(PreTrainedModel):
     layout_names: ClassVar[tuple[str, ...]] = ("transformers_layout",)
     _layout_read = 0
     _tied_copies_read: frozenset[str] = frozenset()
+    _carried: Mapping[str, Tensor] = {}
+
+    def is_carried(self, name: str) -> bool:
+        """Whether a checkpoint's tensor is one that the model does not use, and only writes back when it is saved."""
+        return False
 
     @property
     def layouts(self) -> list[Layout]:
@@ -121,6 +127,7 @@ class StoredAsPublished(PreTrainedModel):
 
         key_mapping = [it for it in load_config.weight_mapping or () if isinstance(it, WeightRenaming)]
         tensors = {rename_source_key(name, key_mapping, [])[0]: tensor for name, tensor in tensors.items()}
+        model._carried = {name: tensors.pop(name)[...] for name in list(tensors) if model.is_carried(name)}
         quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), model.all_tied_weights_keys
         is_stored_packed = quantizer is not None and quantizer.pre_quantized
         to_pack = {} if is_stored_packed else packings_of(model)
@@ -169,6 +176,7 @@ class StoredAsPublished(PreTrainedModel):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Also takes what `save_pretrained` wrote, whole or a shard at a time, as `Trainer` passes it to resume."""
         parameters, given = self.state_dict(), with_current_names(self.model, state_dict)
+        given = {name: tensor for name, tensor in given.items() if not self.is_carried(name)}
         if not assign and given.keys() - parameters.keys():
             read = set()
             for name, parameter in parameters.items():
@@ -239,7 +247,8 @@ class StoredAsPublished(PreTrainedModel):
         write_config(change, self._config_to_save(is_packed, untie))
         self.generation_config.save_pretrained(change.staging)
         layout = self.layouts[self._layout_read if as_read and not is_packed else -1]
-        write_shards(change, stored_tensors(parameters(), layout), max_shard_size, variant)
+        carried = stored_tensors(self._carried.items(), self.transformers_layout)
+        write_shards(change, chain(stored_tensors(parameters(), layout), carried), max_shard_size, variant)
 
     def save_pretrained(
         self,
