@@ -42,10 +42,11 @@ def upload_meanwhile(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class Norm(NamedTuple):
-    """An RMS norm."""
+    """An RMS norm, which scales by `weight + offset`."""
 
     weight: Tensor
     eps: float
+    offset: float = 0.0
 
 
 class Rotation(NamedTuple):
@@ -78,6 +79,7 @@ class DenseWeights(NamedTuple):
     gate: Weight  # [W, H]
     up: Weight  # [W, H]
     down: Weight  # [H, W]
+    activation: str = "silu"
 
 
 class ExpertWeights(NamedTuple):
@@ -85,6 +87,7 @@ class ExpertWeights(NamedTuple):
     down: Weight  # [E, H, W]
     gate_up_lora: LowRank | None = None
     down_lora: LowRank | None = None
+    activation: str = "silu"
 
 
 class DrawParams(NamedTuple):

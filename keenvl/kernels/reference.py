@@ -132,7 +132,8 @@ class ReferenceOps:
             if len(slots) or expert == 0:
                 tokens = slots // routing.ids.shape[1]
                 gate, up = gate_up(expert, x[tokens]).chunk(2, dim=-1)
-                out.index_add_(0, tokens, down(expert, F.silu(gate) * up) * routing.weights.flatten()[slots, None])
+                inner = ACTIVATIONS[weights.activation](gate) * up
+                out.index_add_(0, tokens, down(expert, inner) * routing.weights.flatten()[slots, None])
         return out.to(x.dtype)
 
     def _by_expert(self, weight: Weight, lora: LowRank | None) -> Callable[[int, Tensor], Tensor]:

@@ -152,7 +152,7 @@ FORMATS = [None, ("nf4", True), ("fp4", False), ("int8", False)]
 
 
 def in_format(weight, format):
-    if format is None or weight is None:
+    if format is None or not isinstance(weight, torch.Tensor | tuple):
         return weight
     if hasattr(weight, "_fields"):
         return type(weight)(*(in_format(part, format) for part in weight))
@@ -297,9 +297,36 @@ def test_matrix_vector_feed_forward(draw, with_dense, with_experts, format):
     def reference(x, norm, dense, experts):
         normed = REFERENCE.rms_norm(x, norm)
         if dense:
-            gate, up, down = map(unpack, dense)
+            gate, up, down = map(unpack, dense[:3])
             x = x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
         return x + REFERENCE.experts(normed, routing, experts) if experts else x
 
     out = triton_ops().feed_forward(x, norm, dense, experts and (experts, routing))
     check(out, reference, x, norm, dense, experts)
+
+
+def test_feed_forward_with_gelu_an_offset_norm_a_gated_dense_part_and_no_residual(draw):
+    x, norm, routing = draw(2, 40), Norm(draw(40, std=0.3), 1e-2, 1.0), draw_routing(2, 5, 2)
+    dense = DenseWeights(*draw(2, 18, 40, std=0.16), draw(40, 18, std=0.2), "gelu_pytorch_tanh")
+    experts, logits = draw_experts(draw, 5, 40, 12)._replace(activation=dense.activation), draw(2).float()
+
+    def reference(x, norm, dense, experts):
+        normed = REFERENCE.rms_norm(x, Norm(norm.weight + 1, norm.eps))
+        inner = F.gelu(normed @ dense.gate.T, approximate="tanh") * (normed @ dense.up.T)
+        return (inner @ dense.down.T * logits.sigmoid()[:, None]).to(x.dtype) + REFERENCE.experts(
+            normed, routing, experts
+        )
+
+    check(
+        triton_ops().feed_forward(x, norm, dense, (experts, routing), False, logits), reference, x, norm, dense, experts
+    )
+
+
+def test_grouped_experts_with_gelu(draw):
+    arguments = (
+        draw(9, 24),
+        draw_routing(9, 3, 2),
+        draw_experts(draw, 3, 24, 20)._replace(activation="gelu_pytorch_tanh"),
+    )
+    check_operation("experts", *arguments)
+    check_backward("experts", draw(9, 24), *arguments)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.dequantize import unpack
+from keenvl.kernels.fused.gates import activated, activation_slope
 from keenvl.kernels.fused.grouped import grouped_outer, grouped_product, sum_picks
 from keenvl.kernels.fused.launch import launch
 from keenvl.kernels.fused.routing import Picks, sort_picks
@@ -18,9 +19,10 @@ from keenvl.kernels.packing import Packed, Weight, stored
 
 @triton.jit
 def _gate_kernel(
-    gate_up, ids, out, shares, d_inner, d_gate_up, d_shares, E: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr
+    gate_up, ids, out, shares, d_inner, d_gate_up, d_shares,
+    E: tl.constexpr, W: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    # Forward: out = silu(gate) * up. Backward: the same times the pick's share, and the gradients.
+    # Forward: out = activation(gate) * up. Backward: the same times the pick's share, and the gradients.
     pick = tl.program_id(0).to(tl.int64)
     if tl.load(ids + pick) >= E:
         return
@@ -30,24 +32,26 @@ def _gate_kernel(
         inside, wide = columns < W, pick * 2 * W + columns
         gate = tl.load(gate_up + wide, mask=inside, other=0).to(tl.float32)
         up = tl.load(gate_up + wide + W, mask=inside, other=0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
-        inner = gate * sigmoid * up
+        active = activated(gate, ACTIVATION)
+        inner = active * up
         if d_inner is not None:
             share = tl.load(shares + pick).to(tl.float32)
             incoming = tl.load(d_inner + pick * W + columns, mask=inside, other=0).to(tl.float32)
             products += incoming * inner
-            tl.store(d_gate_up + wide, share * incoming * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
-            tl.store(d_gate_up + wide + W, share * incoming * gate * sigmoid, mask=inside)
+            tl.store(d_gate_up + wide, share * incoming * up * activation_slope(gate, ACTIVATION), mask=inside)
+            tl.store(d_gate_up + wide + W, share * incoming * active, mask=inside)
             inner *= share
         tl.store(out + pick * W + columns, inner, mask=inside)
     if d_inner is not None:
         tl.store(d_shares + pick, tl.sum(products))
 
 
-def _gate(gate_up: Tensor, ids: Tensor, experts: int, backward: tuple[Tensor | None, ...] = (None,) * 4) -> Tensor:
+def _gate(
+    gate_up: Tensor, ids: Tensor, experts: int, activation: str, backward: tuple[Tensor | None, ...] = (None,) * 4
+) -> Tensor:
     picks, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((picks, width))
-    launch(_gate_kernel, (picks,), gate_up, ids, out, *backward, experts, width, 512, num_warps=2)
+    launch(_gate_kernel, (picks,), gate_up, ids, out, *backward, experts, width, activation, 512, num_warps=2)
     return out
 
 
@@ -105,8 +109,9 @@ class _Experts(torch.autograd.Function):
         picks = sort_picks(ids, count)
         gate_up = first.times(x, picks)
         ctx.forms = [(getattr(it.weight, "packing", None), it.lora and it.lora.scale) for it in (first, second)]
+        ctx.activation = weights.activation
         ctx.save_for_backward(x, ids, shares, gate_up, *picks, *tensors)
-        return sum_picks(second.times(_gate(gate_up, ids, count), picks), ids, shares, count)
+        return sum_picks(second.times(_gate(gate_up, ids, count, ctx.activation), picks), ids, shares, count)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -120,7 +125,7 @@ class _Experts(torch.autograd.Function):
         picks, needed, d_out = Picks(order, counts), ctx.needs_input_grad, d_out.contiguous()
         d_inner, d_low = second.back(d_out, picks)
         d_gate_up, d_shares = torch.empty_like(gate_up), torch.zeros_like(shares)
-        weighted_inner = _gate(gate_up, ids, len(counts), (shares, d_inner, d_gate_up, d_shares))
+        weighted_inner = _gate(gate_up, ids, len(counts), ctx.activation, (shares, d_inner, d_gate_up, d_shares))
         of_second = second.gradients(weighted_inner, d_out, d_low, picks, needed[7:])
         d_picks, d_low = first.back(d_gate_up, picks)
         of_first = first.gradients(x, d_gate_up, d_low, picks, needed[4:7])
@@ -132,7 +137,7 @@ def experts(x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool
     device = x.device.type
     tokens = x.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weights.down.dtype)
     if gradients or weights.gate_up_lora or weights.down_lora:
-        pairs = zip(weights[:2], weights[2:], strict=True)
+        pairs = zip(weights[:2], (weights.gate_up_lora, weights.down_lora), strict=True)
         tensors = [tensor for weight, lora in pairs for tensor in (stored(weight), *(lora or (None, None))[:2])]
         return _Experts.apply(tokens.contiguous(), ids, shares, weights, *tensors).to(x.dtype)
 
@@ -158,7 +163,7 @@ def run_groups(
         return _cast(stack, x.dtype)
 
     for group, weights in enumerate(groups):
-        inner = grouped_product(x, floats(weights.gate_up, group), picks, gated=True, group=group)
+        inner = grouped_product(x, floats(weights.gate_up, group), picks, weights.activation, group=group)
         results = grouped_product(inner, floats(weights.down, group), picks, out=results, group=group)
         del inner
     assert results is not None

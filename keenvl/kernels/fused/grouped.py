@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keenvl.kernels.fused.gates import activated
 from keenvl.kernels.fused.launch import blocks_of, dot_width, is_warming_up, launch, power_of_two, stages_that_fit
 from keenvl.kernels.fused.routing import Picks
 
@@ -20,9 +21,10 @@ from keenvl.kernels.fused.routing import Picks
 def _product_kernel(
     x, weights, out, order, counts, group, scale,
     E: tl.constexpr, REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
-    OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATE: tl.constexpr, ADD: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
+    GATED: tl.constexpr = GATE is not None
     # The host launches as many tiles as any routing could need. Each finds its expert from the counts.
     tile = tl.program_id(0) // tl.cdiv(OUT, BLOCK_N)
     experts = tl.arange(0, BLOCK_E)
@@ -54,7 +56,7 @@ def _product_kernel(
         if GATED:
             up = tl.dot(tokens, tl.load(tile_weights + OUT * IN, mask=present, other=0), up, input_precision="ieee")
     if GATED:
-        result *= tl.sigmoid(result) * up
+        result = activated(result, GATE) * up
     targets, written = out + picks[:, None] * OUT + columns[None, :], live[:, None] & (columns[None, :] < OUT)
     result *= scale
     if ADD:
@@ -78,7 +80,7 @@ def grouped_product(
     x: Tensor,
     weights: Tensor,
     picks: Picks,
-    gated: bool = False,
+    gate: str | None = None,
     out: Tensor | None = None,
     add: bool = False,
     scale: float = 1.0,
@@ -86,21 +88,21 @@ def grouped_product(
 ) -> Tensor:
     """`x @ weights[expert].T` for each pick. `x` has a row for each token or each pick; `weights` may be transposed.
 
-    `gated` gives `silu(first half) * second half`. Where `picks` are those of two groups, `group` is the one that has
-    these weights.
+    `gate` names an activation, and gives `gate(first half) * second half`. Where `picks` are those of two groups,
+    `group` is the one that has these weights.
     """
     count, (experts, height, depth) = picks.order.numel(), weights.shape
-    height //= 2 if gated else 1
+    height //= 2 if gate else 1
     out = x.new_empty((count, height)) if out is None else out
     tiles = _FLOAT32_TILES if x.dtype == torch.float32 else _TILES
     # A warm-up compiles every tile, so that no later prompt has to.
     for tile in tiles if is_warming_up() else [next(tile for tile in tiles if count <= tile.most_picks * experts)]:
-        columns, step = min(tile.columns // (2 if gated else 1), dot_width(height)), min(tile.depth, dot_width(depth))
+        columns, step = min(tile.columns // (2 if gate else 1), dot_width(height)), min(tile.depth, dot_width(depth))
         stages = stages_that_fit(x.device, (tile.rows + tile.columns) * step * x.element_size(), most=4)
         launch(
             _product_kernel, ((count // tile.rows + min(experts, count)) * blocks_of(height, columns),),
             x, weights, out, *picks, group, scale, experts, count // x.shape[0], height, depth, *weights.stride()[1:],
-            gated, add, power_of_two(experts), tile.rows, columns, step,
+            gate, add, power_of_two(experts), tile.rows, columns, step,
             num_warps=tile.warps, num_stages=stages,
         )  # fmt: skip
     return out

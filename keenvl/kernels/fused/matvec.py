@@ -14,14 +14,18 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.dequantize import load_weights, reader_of
+from keenvl.kernels.fused.gates import activated
 from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
 from keenvl.kernels.operands import DenseWeights, ExpertWeights, LowRank, Norm, Routing
 from keenvl.kernels.packing import Weight, stored
 
 
 @triton.jit
-def _accumulate(total, rows, levels, x, norm, factor, IN: tl.constexpr, FORMAT: tl.constexpr, OVERLAP: tl.constexpr):
-    """Add `rows * x * norm * factor` to `total` [rows, BLOCK]. The first weights are fetched before `x` is ready."""
+def _accumulate(
+    total, rows, levels, x, norm, factor,
+    OFFSET: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Add `rows * x * (norm + OFFSET) * factor` to `total` [rows, BLOCK]. The first weights come before `x` does."""
     BLOCK: tl.constexpr = total.shape[1]
     for start in tl.static_range(0, IN, BLOCK):
         weights = load_weights(rows, start, levels, IN, BLOCK, FORMAT)
@@ -30,7 +34,8 @@ def _accumulate(total, rows, levels, x, norm, factor, IN: tl.constexpr, FORMAT: 
         columns = start + tl.arange(0, BLOCK)[None, :]
         values = tl.load(x + columns, mask=columns < IN, other=0).to(tl.float32) * factor
         if norm is not None:
-            values *= tl.load(norm + columns, mask=columns < IN, other=0).to(tl.float32)
+            scales = tl.load(norm + columns, mask=columns < IN, other=0).to(tl.float32)
+            values *= scales + OFFSET if OFFSET != 0 else scales
         total += weights * values
     return total
 
@@ -60,7 +65,7 @@ def _load_up(up, rows, HEIGHT: tl.constexpr, RANK: tl.constexpr, START: tl.const
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project_kernel(
-    x, norm, first, second, third, levels, residual, out, tokens, eps,
+    x, norm, first, second, third, levels, residual, out, tokens, eps, OFFSET: tl.constexpr,
     lows, first_up, second_up, third_up, first_scale, second_scale, third_scale,
     R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, RANKS: tl.constexpr,
     IN: tl.constexpr, X_STRIDE: tl.constexpr, STRIDE: tl.constexpr, OUT: tl.constexpr, FORMAT: tl.constexpr,
@@ -82,7 +87,8 @@ def _project_kernel(
         ups += second_scale * _load_up(second_up, outputs - FIRST_END, SECOND_END - FIRST_END, R2, R1, RANKS)
         ups += third_scale * _load_up(third_up, outputs - SECOND_END, OUT - SECOND_END, R3, R1 + R2, RANKS)
     rows, x = weights + lanes[:, None] * STRIDE, x + token * X_STRIDE
-    total = _accumulate(tl.zeros((ROWS, BLOCK), tl.float32), rows, levels, x, norm, 1.0, IN, FORMAT, OVERLAP)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    total = _accumulate(total, rows, levels, x, norm, 1.0, OFFSET, IN, FORMAT, OVERLAP)
     # No load moves ahead of a sum's barrier, so all come first.
     added = 0.0 if residual is None else tl.load(residual + token * OUT + row + lanes).to(tl.float32)
     if lows is not None:
@@ -93,9 +99,9 @@ def _project_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_up_kernel(
-    x, norm, dense_gate, dense_up, experts, levels, ids, out, tokens, eps,
+    x, norm, dense_gate, dense_up, experts, levels, ids, out, tokens, eps, OFFSET: tl.constexpr,
     H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr, FORMAT: tl.constexpr,
-    STRIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    STRIDE: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # A token's output is the dense MLP's inner vector, then each picked expert's.
     release_next(OVERLAP)
@@ -110,14 +116,15 @@ def _gate_up_kernel(
     lanes = tl.arange(0, 2 * ROWS)[:, None]
     rows = tl.where(lanes % 2 == 0, gate, up) + lanes // 2 * STRIDE
     x += token * H
-    total = _accumulate(tl.zeros((2 * ROWS, BLOCK), tl.float32), rows, levels, x, norm, 1.0, H, FORMAT, OVERLAP)
+    total = tl.zeros((2 * ROWS, BLOCK), tl.float32)
+    total = _accumulate(total, rows, levels, x, norm, 1.0, OFFSET, H, FORMAT, OVERLAP)
     gates, ups = _reduce(total, x, norm, eps, H).reshape(ROWS, 2).split()
-    tl.store(out + token * (DENSE + K * W) + row + tl.arange(0, ROWS), gates * tl.sigmoid(gates) * ups)
+    tl.store(out + token * (DENSE + K * W) + row + tl.arange(0, ROWS), activated(gates, ACTIVATION) * ups)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _down_kernel(
-    inner, dense, experts, levels, ids, shares, residual, out, tokens,
+    inner, dense, experts, levels, ids, shares, dense_gate, residual, out, tokens,
     H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr, FORMAT: tl.constexpr,
     DENSE_STRIDE: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -126,14 +133,18 @@ def _down_kernel(
     rows = tl.program_id(0) // tokens * ROWS + tl.arange(0, ROWS)
     inner += token * (DENSE + K * W)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
-    total = _accumulate(total, dense + rows[:, None] * DENSE_STRIDE, levels, inner, None, 1.0, DENSE, FORMAT, OVERLAP)
+    dense += rows[:, None] * DENSE_STRIDE
+    total = _accumulate(total, dense, levels, inner, None, 1.0, 0, DENSE, FORMAT, OVERLAP)
     await_previous(OVERLAP)
+    if dense_gate is not None:
+        total *= tl.sigmoid(tl.load(dense_gate + token))
     for slot in tl.static_range(K):
         weights = experts + (tl.load(ids + token * K + slot).to(tl.int64) * H + rows[:, None]) * STRIDE
         share = tl.load(shares + token * K + slot)
-        total = _accumulate(total, weights, levels, inner + DENSE + slot * W, None, share, W, FORMAT, False)
+        total = _accumulate(total, weights, levels, inner + DENSE + slot * W, None, share, 0, W, FORMAT, False)
     offsets = token * H + rows
-    tl.store(out + offsets, tl.load(residual + offsets).to(tl.float32) + tl.sum(total, axis=1))
+    added = 0.0 if residual is None else tl.load(residual + offsets).to(tl.float32)
+    tl.store(out + offsets, added + tl.sum(total, axis=1))
 
 
 def _tiles(rows: int, heights: list[int], width: int, format: str, step: int = 512) -> dict[str, int]:
@@ -175,29 +186,37 @@ def project(
     # A router or a LoRA factor costs latency, not bandwidth. Read in one step, its rows are in before the input is.
     step = 4096 if sum(heights) <= 256 and format == "float" else 512
     tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, width, format, step)
-    norm_weight, eps = norm or (None, 0.0)
+    norm_weight, eps, offset = norm or (None, 0.0, 0.0)
     matrices = [stored(weight) for weight in (*weights, *weights, *weights)[:3]]
     launch(
         _project_kernel, (out.numel() // tiles["ROWS"],),
-        x, norm_weight, *matrices, levels, residual, out, tokens, eps, *_lora_arguments(x, norm, adapters),
+        x, norm_weight, *matrices, levels, residual, out, tokens, eps, offset, *_lora_arguments(x, norm, adapters),
         width, x.stride(0), data.shape[1], sum(heights), format, heights[0], sum(heights[:2]), **tiles,
     )  # fmt: skip
     return out
 
 
 def feed_forward(
-    x: Tensor, norm: Norm, dense: DenseWeights | None, routed: tuple[ExpertWeights, Routing] | None = None
+    x: Tensor,
+    norm: Norm,
+    dense: DenseWeights | None,
+    routed: tuple[ExpertWeights, Routing] | None = None,
+    adds_input: bool = True,
+    dense_gate: Tensor | None = None,
 ) -> Tensor:
-    """`x + dense(norm(x)) + routed(norm(x))` in two kernels. Every token must belong to the routed group."""
+    """`x + dense(norm(x)) + routed(norm(x))` in two kernels. Every token must belong to the routed group.
+
+    The dense part is multiplied by the sigmoid of `dense_gate`, float32 [tokens]. Both parts have one activation.
+    """
     tokens, width = x.shape
     # A part that is absent has size zero, and any pointer of the right type stands in for it.
     if routed is None:
         assert dense is not None
-        experts, routing, top_k = ExpertWeights(dense.gate, dense.down), Routing(x, x), 0
+        experts, routing, top_k = ExpertWeights(dense.gate, dense.down, activation=dense.activation), Routing(x, x), 0
     else:
         (experts, routing), top_k = routed, routed[1].ids.shape[1]
     dense_width, expert_width = 0 if dense is None else dense.up.shape[0], experts.down.shape[-1]
-    gate, up, down = map(stored, dense or DenseWeights(experts.gate_up, experts.gate_up, experts.down))
+    gate, up, down = map(stored, dense[:3] if dense else (experts.gate_up, experts.gate_up, experts.down))
     (gates_ups, levels, format), downs = reader_of(experts.gate_up), stored(experts.down)
     shape = width, dense_width, top_k, expert_width, format
 
@@ -205,14 +224,15 @@ def feed_forward(
     tiles = _tiles(2, [dense_width, expert_width], width, format)
     launch(
         _gate_up_kernel, (inner.numel() // tiles["ROWS"],),
-        x, norm.weight, gate, up, gates_ups, levels, routing.ids, inner, tokens, norm.eps,
-        *shape, gates_ups.shape[-1], **tiles,
+        x, norm.weight, gate, up, gates_ups, levels, routing.ids, inner, tokens, norm.eps, norm.offset,
+        *shape, gates_ups.shape[-1], experts.activation, **tiles,
     )  # fmt: skip
 
     out = torch.empty_like(x)
     tiles = _tiles(2, [width], expert_width, format)
     launch(
         _down_kernel, (out.numel() // tiles["ROWS"],),
-        inner, down, downs, levels, *routing, x, out, tokens, *shape, down.shape[-1], downs.shape[-1], **tiles,
+        inner, down, downs, levels, *routing, dense_gate, x if adds_input else None, out, tokens,
+        *shape, down.shape[-1], downs.shape[-1], **tiles,
     )  # fmt: skip
     return out

@@ -52,7 +52,7 @@ def _rotate_kernel(x, cos, sin, norm, out, x_stride, eps, HEADS: tl.constexpr, D
 def rotate(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:
     x, (tokens, heads, width) = with_dense_heads(x), x.shape
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    weight, eps = norm or (None, 0.0)
+    weight, eps = norm[:2] if norm else (None, 0.0)
     tensors = x, rotation.cos, rotation.sin, weight, out
     launch(_rotate_kernel, (tokens,), *tensors, x.stride(0), eps, heads, width, rotation.adjacent)
     return out

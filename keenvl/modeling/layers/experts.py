@@ -22,8 +22,9 @@ class Experts(nn.Module):
 
     cache: ExpertCache | None = None  # when the weights are offloaded
 
-    def __init__(self, count: int, hidden: int, width: int) -> None:
+    def __init__(self, count: int, hidden: int, width: int, activation: str = "silu") -> None:
         super().__init__()
+        self.activation = activation
         self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * width, hidden))
         self.down_proj = nn.Parameter(torch.empty(count, hidden, width))
 
@@ -43,7 +44,7 @@ class Experts(nn.Module):
 
     @property
     def operand(self) -> ExpertWeights:
-        return ExpertWeights(weight_of(self, "gate_up_proj"), weight_of(self, "down_proj"))
+        return ExpertWeights(weight_of(self, "gate_up_proj"), weight_of(self, "down_proj"), activation=self.activation)
 
     @contextlib.contextmanager
     def on_device(self, routing: Routing, context: Context) -> Iterator[tuple[ExpertWeights, Routing]]:
@@ -134,7 +135,7 @@ class SparseMLP(ExpertGroup):
         self, hidden: Tensor, norm: RMSNorm, context: Context, router: Router, experts: Experts
     ) -> Tensor | None:
         shared = self.shared_experts.operand() if self.shared_experts and is_bare(self.shared_experts, MLP) else None
-        weights = *experts.operand[:2], *(shared or ())
+        weights = *experts.operand[:2], *(shared or ())[:3]
         if (self.shared_experts is not None and shared is None) or len(set(map(format_of, weights))) > 1:
             return None
 

@@ -8,7 +8,6 @@ import warnings
 from types import SimpleNamespace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.integrations.sonicmoe import is_sonicmoe_loadable
@@ -16,6 +15,7 @@ from transformers.integrations.sonicmoe import is_sonicmoe_loadable
 from keenvl.kernels.backends import Backends, triton_runs_on
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.kernels.packing import Weight, unpack
+from keenvl.kernels.reference import ACTIVATIONS
 
 HUB_KERNEL = "sonicmoe"
 # It is built for large batches. Below this the experts' weights are the cost, and Triton streams them as fast.
@@ -55,7 +55,7 @@ def _is_plain(weights: ExpertWeights) -> bool:
 
 
 def _suits_hub(x: Tensor, weights: ExpertWeights) -> bool:
-    if not _is_plain(weights):
+    if not _is_plain(weights) or weights.activation != "silu":
         return False
     aligned = all(width % 64 == 0 for width in weights.down.shape[1:])
     return len(x) >= MIN_HUB_TOKENS and x.dtype == weights.down.dtype == torch.bfloat16 and aligned
@@ -75,17 +75,16 @@ class _ExpertsModule:
 
     has_gate = is_concatenated = True
     has_bias = has_post_expert_norm = is_transposed = _is_expert_parallel = False
-    config = SimpleNamespace(hidden_act="silu")
-    act_fn = staticmethod(F.silu)
 
     def __init__(self, weights: ExpertWeights) -> None:
+        self.config, self.act_fn = SimpleNamespace(hidden_act=weights.activation), ACTIVATIONS[weights.activation]
         self.gate_up_proj = _whole(weights.gate_up, weights.gate_up_lora)
         self.down_proj = _whole(weights.down, weights.down_lora)
         self.num_experts, self.hidden_dim, self.intermediate_dim = self.down_proj.shape
 
     def _apply_gate(self, projected: Tensor) -> Tensor:
         gate, up = projected.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return self.act_fn(gate) * up
 
 
 def _run_registered(backends: Backends, name: str, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:

@@ -19,7 +19,7 @@ def pin_in_place(tensor: Tensor) -> None:
 
 
 def _held_in(matrices: list[Tensor], host: ExpertWeights) -> ExpertWeights:
-    return ExpertWeights(with_data(host.gate_up, matrices[0]), with_data(host.down, matrices[1]))
+    return host._replace(gate_up=with_data(host.gate_up, matrices[0]), down=with_data(host.down, matrices[1]))
 
 
 class ExpertCache:
