@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 TIME, HEIGHT, WIDTH = range(3)
+_SCALED_ROPES = "linear", "yarn", "llama3", "proportional"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class RopeSpec:
     axes: tuple[int, ...]
     adjacent: bool = False  # pairs are neighbouring channels, not the two halves of a head
     scale: float = 1.0
+    span: int = 0  # pairs are the two halves of each run of so many channels; 0 for a whole head
 
     @property
     def is_spatial(self) -> bool:
@@ -30,6 +32,7 @@ class RopeSpec:
 class DenseSpec:
     width: int
     bias: bool = False
+    activation: str = "silu"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,15 @@ class SparseSpec:
 
 
 @dataclass(frozen=True)
+class BranchSpec:
+    """Routed experts that run beside a layer's MLP, with its activation, between norms of their own."""
+
+    experts: int
+    top_k: int
+    width: int
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     heads: int
     kv_heads: int
@@ -61,6 +73,10 @@ class AttentionSpec:
     bias: bool = False
     window: int | None = None  # a token sees this many, itself included
     kv_layer: int | None = None  # an earlier layer whose keys and values it reads, in place of having its own
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_width)
+    value_norm: bool = False  # without a weight
+    keys_as_values: bool = False  # the key's projection, before its norm and RoPE, is also the value's
+    both_ways: bool = False  # a picture's tokens see its later ones too
 
 
 @dataclass(frozen=True)
@@ -68,6 +84,17 @@ class LayerSpec:
     mixer: AttentionSpec  # what lets a token see the others, and so decides the layer's state
     feed_forward: DenseSpec | SparseSpec
     norm_eps: float
+    post_norms: bool = False  # what each block gives is normalised too, before it joins the residual
+    branch: BranchSpec | None = None  # these two need `post_norms`
+    is_scaled: bool = False  # the output is multiplied by a stored number
+
+
+@dataclass(frozen=True)
+class PerLayerInputSpec:
+    """A second embedding of each token, of which every layer gates in its own part."""
+
+    vocabulary: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -78,6 +105,10 @@ class DecoderSpec:
     norm_eps: float
     layers: tuple[LayerSpec, ...]
     pad_token_id: int | None
+    norm_offset: float = 0.0  # norms scale by their weight plus this
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    per_layer_input: PerLayerInputSpec | None = None
 
     @functools.cached_property
     def ropes(self) -> tuple[RopeSpec, ...]:
@@ -87,6 +118,23 @@ class DecoderSpec:
     @functools.cached_property
     def sparse_layers(self) -> list[SparseSpec]:
         return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, SparseSpec)]
+
+    @functools.cached_property
+    def mixtures(self) -> list[SparseSpec | BranchSpec]:
+        return [*self.sparse_layers, *(layer.branch for layer in self.layers if layer.branch)]
+
+    @functools.cached_property
+    def has_experts(self) -> bool:
+        return bool(self.mixtures)
+
+    @functools.cached_property
+    def borrowers(self) -> int:
+        """How many layers read another's keys and values. They come last."""
+        return sum(layer.mixer.kv_layer is not None for layer in self.layers)
+
+    @functools.cached_property
+    def attends_both_ways(self) -> bool:
+        return any(layer.mixer.both_ways for layer in self.layers)
 
     @functools.cached_property
     def has_vision_experts(self) -> bool:
@@ -126,21 +174,25 @@ def base_frequencies(theta: float, width: int) -> tuple[float, ...]:
     return tuple((1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)).tolist())
 
 
-def _describe_rope(text: PreTrainedConfig, axes: Sequence[int] | None, adjacent: bool) -> RopeSpec:
-    kind, width = text.rope_parameters["rope_type"], head_width(text)
-    if not isinstance(theta := text.rope_parameters["rope_theta"], (int, float)):
+def describe_rope(
+    text: PreTrainedConfig, axes: Sequence[int] | None = None, adjacent: bool = False, layer_type: str | None = None
+) -> RopeSpec:
+    """With a `layer_type`, the config has RoPE parameters for each."""
+    parameters = text.rope_parameters[layer_type] if layer_type else text.rope_parameters
+    kind, width = parameters["rope_type"], head_width(text)
+    if not isinstance(theta := parameters["rope_theta"], (int, float)):
         raise ValueError(f"rope_theta must be a number, not {theta!r}.")
     if kind == "default":
         frequencies, scale = base_frequencies(theta, width), 1.0
-    elif kind in ("linear", "yarn", "llama3"):
+    elif kind in _SCALED_ROPES:
         with torch.device("cpu"):
-            scaled, scale = ROPE_INIT_FUNCTIONS[kind](text)
+            scaled, scale = ROPE_INIT_FUNCTIONS[kind](text, layer_type=layer_type)
         frequencies = tuple(scaled.tolist())
     else:
-        raise Unsupported(f"keenvl has the rope_type 'default', 'linear', 'yarn' or 'llama3', and not {kind!r}.")
+        raise Unsupported(f"keenvl has the rope_type {', '.join(map(repr, _SCALED_ROPES))} or 'default', not {kind!r}.")
     axes = [TIME] * (width // 2) if axes is None else axes
     if not len(axes) == len(frequencies) == width // 2:
-        raise Unsupported(f"RoPE must cover a whole head of {width} channels; check {text.rope_parameters}.")
+        raise Unsupported(f"RoPE must cover a whole head of {width} channels; check {parameters}.")
     return RopeSpec(frequencies, tuple(axes), adjacent, scale)
 
 
@@ -157,7 +209,7 @@ def describe_decoder(
 ) -> DecoderSpec:
     """Read the fields that every text config shares. In `layers`, None is a dense layer, as all are by default."""
     require(text, hidden_act="silu", attention_dropout=0)
-    heads, rope = text.num_attention_heads, _describe_rope(text, rope_axes, adjacent_rope)
+    heads, rope = text.num_attention_heads, describe_rope(text, rope_axes, adjacent_rope)
     full = AttentionSpec(heads, text.num_key_value_heads or heads, head_width(text), rope, qk_norm, attention_bias)
     dense, kinds = DenseSpec(text.intermediate_size, mlp_bias), getattr(text, "layer_types", None)
 

@@ -76,7 +76,7 @@ def _sections(shape: Shape) -> tuple[dict[str, tuple[slice, tuple[int, ...]]], i
     """Where each array lies, and where the pages begin, which run to the end."""
     tokens = shape.tokens
     sizes: dict[str, tuple[int, ...]] = {"ids": (tokens,), "positions": (tokens, 3), "addresses": (shape.depth,)}
-    sizes |= {"is_visual": (tokens,), "feature": (tokens,), "wanted": (shape.wanted or 0,)}
+    sizes |= {"is_visual": (tokens,), "ahead": (tokens,), "feature": (tokens,), "wanted": (shape.wanted or 0,)}
     for group in range(len(shape.groups)):
         sizes |= {f"slots{group}": (tokens,), f"rows{group}": (shape.rows, 4), f"tiles{group}": (shape.tiles, 4)}
     # Each begins on 16 bytes, or Triton would compile its kernels again.
@@ -95,6 +95,7 @@ class DeviceBatch:
     ids: Tensor  # [N]
     positions: Tensor  # [N, 3]
     is_visual: Tensor | None  # [N]; None if no token is
+    ahead: Tensor | None  # [N]; None if every sequence decodes
     features: Tensor | None  # [levels, tokens, H]
     feature: Tensor  # [N]: each token's index in `features`, or -1
     wanted: Tensor | None  # the tokens whose hidden states are wanted; None for all
@@ -157,6 +158,7 @@ class Batch:
         sequence, ends = np.arange(len(counts)).repeat(counts), counts.cumsum()
         columns = np.arange(count) + (lengths - ends)[sequence]
         if has_prompts := rows < len(counts):
+            parts["ahead"][:count] = np.minimum(self.tokens["ahead"], lengths[sequence] - 1 - columns)
             starts = np.flatnonzero((np.arange(count) - (ends - counts)[sequence]) % QUERY_TILE == 0)[rows:]
             starts = starts[np.argsort(-columns[starts])]  # those with the most keys go first
             tiles = np.stack([starts, np.minimum(ends[sequence[starts]] - starts, QUERY_TILE), columns[starts]], 1)
@@ -189,6 +191,7 @@ class Batch:
             ids=parts["ids"],
             positions=parts["positions"],
             is_visual=parts["is_visual"] if shape.has_visual_tokens else None,
+            ahead=parts["ahead"] if shape.tiles else None,
             features=features,
             feature=parts["feature"],
             wanted=None if shape.wanted is None else parts["wanted"],

@@ -163,24 +163,36 @@ def ledger_of(cache: Cache) -> Ledger:
     return cache.layers[0].ledger
 
 
-def _take_over(own: list[KVLayer], ledger: Ledger, layers: Sequence[Any], length: int) -> None:
+def _held_by(layer: Any) -> int:
+    return int(layer.get_seq_length()) if isinstance(layer, CacheLayerMixin) else 0
+
+
+def _take_over(own: list[KVLayer], ledger: Ledger, layers: Sequence[Any]) -> None:
     """Copy in what something else has cached, such as a tuned prefix. Nothing is known of those tokens."""
-    if len(layers) != len(own) or any(type(it) not in _PLAIN_LAYERS or it.keys.shape[2] < length for it in layers):
-        raise ValueError(f"This cache does not hold {length} plain keys and values for each of {len(own)} layers.")
+    length = _held_by(layers[0]) if type(layers[0]) in _PLAIN_LAYERS else 0
+    is_plain = all(type(it) in _PLAIN_LAYERS and _held_by(it) == length <= it.keys.shape[2] for it in layers)
+    if len(layers) != len(own) or not is_plain:
+        raise ValueError(
+            f"This cache does not hold every token's plain keys and values for each of {len(own)} layers. "
+            "transformers' own class may take it."
+        )
     for ours, layer in zip(own, layers, strict=True):
         ours.append(*(states[:, :, :length].transpose(1, 2) for states in (layer.keys, layer.values)))
     positions = np.broadcast_to(np.arange(length), (len(own[0].buffer), length))
     ledger.append(text_tokens(UNKNOWN, positions))
 
 
-def adopt(cache: Cache, depth: int) -> list[KVLayer]:
-    """Give a cache our layers, in place, so that the caller's own object goes on holding the request."""
+def adopt(cache: Cache, depth: int, borrowers: int = 0) -> list[KVLayer]:
+    """Give a cache our layers, in place, so that the caller's own object goes on holding the request.
+
+    The last `borrowers` layers read the keys and values of others.
+    """
     if not (cache.layers and isinstance(cache.layers[0], KVLayer)):
         if cache.offloading or any(type(layer) not in _PLAIN_LAYERS for layer in cache.layers):
             warnings.warn("keenvl keeps this cache on the model's device, and does not quantise it.", stacklevel=2)
         own = [KVLayer(ledger := Ledger()), *(KVLayer() for _ in range(depth - 1))]
-        if length := int(cache.get_seq_length()):
-            _take_over(own, ledger, cache.layers, length)
+        if filled := [layer for layer in cache.layers if _held_by(layer)]:
+            _take_over(own[: depth - borrowers], ledger, filled)
         cache.layers, cache.offloading = own, False
         cache.layer_class_to_replicate = None
     layers: list[KVLayer] = cache.layers

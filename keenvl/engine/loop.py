@@ -260,8 +260,9 @@ class Loop:
 
         self._features.clear()
         longest = max((chunk.tokens for chunk in chunks), default=0)
-        if longest > (_SMALL_CHUNK if self._has_all_memory is None else 1):
-            self._resize(sum(chunk.tokens for chunk in chunks) // 2, self._rows)
+        # A picture that attends both ways is one chunk, however small the step.
+        if min(longest, self._tokens) > (_SMALL_CHUNK if self._has_all_memory is None else 1):
+            self._resize(min(sum(chunk.tokens for chunk in chunks), self._tokens) // 2, self._rows)
         elif len(chunks) > 1:
             self._resize(self._tokens, len(chunks) // 2)
         elif requests or (running and not chunks):

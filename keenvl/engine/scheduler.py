@@ -33,6 +33,12 @@ def _next_chunk(request: Request) -> int:
     return min(request.pending, request.params.chunk or request.pending)
 
 
+def _to_end_of_picture(request: Request, count: int) -> int:
+    """A chunk may start inside a picture that attends both ways, but it cannot end there."""
+    end = request.computed + count
+    return count + int(request.prompt.tokens["ahead"][end - 1]) if count and end < request.prompt_length else count
+
+
 class Scheduler:
     def __init__(self, states: Sequence[LayerState], budget: Budget) -> None:
         self._states, self._budget = states, budget
@@ -62,8 +68,8 @@ class Scheduler:
             if request not in self.running:  # an older one needed its pages
                 break
             if (count := request.pending) > 1:
-                count = min(_next_chunk(request), left)
-                left -= count
+                count = _to_end_of_picture(request, min(_next_chunk(request), left))
+                left = max(0, left - count)
             if count and self._reserve(request, request.computed + count):
                 chunks.append(Chunk(request, count))
         if drafts:  # last, since no request gives up its pages for a guess

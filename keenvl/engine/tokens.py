@@ -15,6 +15,7 @@ TOKEN = np.dtype(
         ("position", np.int64, 3),  # time, height and width; all equal for text
         ("next_position", np.int64),  # that text would take after it
         ("is_visual", np.int64),  # it takes the vision experts
+        ("ahead", np.int64),  # how many later tokens it sees, in the layers where a picture attends both ways
         ("picture", np.int64),  # the words of its picture's digest, in turn; 0 for text
     ]
 )

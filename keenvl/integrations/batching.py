@@ -6,16 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids")
+PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
 
 
-def _concatenate(tensors: list[Tensor]) -> Tensor:
-    """Along axis 0, with zeros at the end of each other axis to make them agree."""
+def _concatenate(tensors: list[Tensor], filler: int) -> Tensor:
+    """Along axis 0, with `filler` at the end of each other axis to make them agree."""
     shape = torch.tensor([tensor.shape[1:] for tensor in tensors]).amax(0).tolist()
 
     def padded(tensor: Tensor) -> Tensor:
         gaps = [size - own for size, own in zip(shape, tensor.shape[1:], strict=True)]
-        return F.pad(tensor, [amount for gap in reversed(gaps) for amount in (0, gap)]) if any(gaps) else tensor
+        return (
+            F.pad(tensor, [amount for gap in reversed(gaps) for amount in (0, gap)], value=filler)
+            if any(gaps)
+            else tensor
+        )
 
     return torch.cat([padded(tensor) for tensor in tensors])
 
@@ -30,5 +34,6 @@ def merge_inputs(items: Sequence[Mapping[str, Tensor]], pad_token_id: int) -> di
             rows = [F.pad(item[name], (width - item[name].shape[1], 0), value=filler) for item in items]
             merged[name] = torch.cat(rows)
         else:
-            merged[name] = _concatenate([item[name] for item in items if name in item])
+            filler = -1 if name.endswith("_position_ids") else 0  # which marks a patch as padding
+            merged[name] = _concatenate([item[name] for item in items if name in item], filler)
     return merged

@@ -5,15 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from keenvl.configuration.ernie import Ernie4_5_VLMoeConfig, FlatErnieConfig
+from keenvl.configuration.gemma import Gemma3Config, Gemma4Config
 from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
 from keenvl.configuration.smolvlm import Idefics3Config, SmolVLMConfig
 from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration
+from keenvl.modeling.families.gemma3 import Gemma3ForConditionalGeneration
+from keenvl.modeling.families.gemma4 import Gemma4ForConditionalGeneration
 from keenvl.modeling.families.lighton_ocr import LightOnOcrForConditionalGeneration
 from keenvl.modeling.families.qwen3_vl import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
 from keenvl.modeling.families.smolvlm import Idefics3ForConditionalGeneration, SmolVLMForConditionalGeneration
 from keenvl.processing.base import Processor
 from keenvl.processing.ernie import Ernie4_5_VLProcessor
+from keenvl.processing.gemma3 import Gemma3Processor
+from keenvl.processing.gemma4 import Gemma4Processor
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 from keenvl.processing.qwen3_vl import Qwen3VLProcessor
 from keenvl.processing.smolvlm import Idefics3Processor
@@ -77,6 +82,8 @@ FAMILIES = (
     ),
     Family("SmolVLM", {Idefics3Config: Idefics3ForConditionalGeneration}, Idefics3Processor),
     Family("SmolVLM2", {SmolVLMConfig: SmolVLMForConditionalGeneration}, SmolVLMProcessor),
+    Family("Gemma 3", {Gemma3Config: Gemma3ForConditionalGeneration}, Gemma3Processor),
+    Family("Gemma 4", {Gemma4Config: Gemma4ForConditionalGeneration}, Gemma4Processor),
 )
 
 

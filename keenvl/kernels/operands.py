@@ -55,9 +55,15 @@ class Rotation(NamedTuple):
     cos: Tensor
     sin: Tensor
     adjacent: bool  # a channel's partner is its neighbour, not the one half a head away
+    span: int = 0  # or half a run of so many channels away
+
+    @property
+    def pairing(self) -> int:
+        """The length of the runs of channels whose two halves are partners."""
+        return 2 if self.adjacent else self.span or self.cos.shape[1]
 
     def on(self, device: torch.device) -> "Rotation":
-        return self if self.cos.device == device else Rotation(self.cos.to(device), self.sin.to(device), self.adjacent)
+        return self if self.cos.device == device else self._replace(cos=self.cos.to(device), sin=self.sin.to(device))
 
 
 class Routing(NamedTuple):
@@ -120,6 +126,8 @@ class AttentionPlan:
     causal: bool
     mask: Tensor | None = None  # [B, 1, T, L], in place of spans that cannot express it
     window: int | None = None  # a query sees this many keys, its own included
+    scale: float | None = None  # of the scores, if not 1 / sqrt(D)
+    ahead: Tensor | None = None  # [B, T]: how many of the keys after its own each query sees too
     _tables: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     def table(self, device: torch.device) -> Tensor:

@@ -39,14 +39,17 @@ class Ops(Protocol):
         query: Tensor,
         new: tuple[Tensor, Tensor] | None,
         rotation: Rotation,
-        norms: tuple[Norm, Norm] | None,
+        norms: tuple[Norm, ...] | None,
         table: PageTable,
         layer: int,
         window: int | None = None,
+        scale: float | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         """Store a batch's `new` keys and values, and attend causally over each sequence's pages.
 
         Heads are [N, heads, D], before their norm and RoPE. With no `new`, an earlier layer has filled `layer`'s store.
+        `norms` are the query's, the key's and perhaps the value's. The last three are as in an `AttentionPlan`.
         """
 
     def exponential_noise(self, seeds: Sequence[int], like: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Every operation in plain PyTorch: the definition of a right result, the CPU path, and the path with gradients."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,7 +37,10 @@ class ReferenceOps:
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
-        return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype)
+        unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+        if norm.offset:  # which half precision would round much of the weight away against
+            return (unit * (norm.weight.float() + norm.offset)).to(torch.promote_types(x.dtype, norm.weight.dtype))
+        return norm.weight * unit.to(x.dtype)
 
     def activate(self, x: Tensor, activation: str, factor: Tensor | None = None) -> Tensor:
         active = ACTIVATIONS[activation](x)
@@ -46,19 +48,23 @@ class ReferenceOps:
 
     def rotate(self, x: Tensor, rotation: Rotation, norm: Norm | None = None) -> Tensor:
         wide = (x if norm is None else self.rms_norm(x, norm)).float()
-        if rotation.adjacent:
-            partner = wide.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-        else:
-            partner = wide.roll(x.shape[-1] // 2, dims=-1)
+        partner = wide.unflatten(-1, (-1, rotation.pairing)).roll(rotation.pairing // 2, dims=-1).flatten(-2)
         return (wide * rotation.cos[:, None] + partner * rotation.sin[:, None]).to(x.dtype)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
         if plan.mask is not None:
-            return _attention(query, key, value, _within_window(plan.mask.to(query.device), plan.window))
-        attention = functools.partial(_causal_attention, window=plan.window) if plan.causal else _attention
+            mask = _within_window(with_keys_ahead(plan.mask.to(query.device), plan.ahead), plan.window)
+            return _attention(query, key, value, mask, scale=plan.scale)
+
+        def attention(queries: tuple[slice, ...], keys: tuple[slice, ...]) -> Tensor:
+            heads, ahead = (query[queries], key[keys], value[keys]), None if plan.ahead is None else plan.ahead[queries]
+            if plan.causal:
+                return _causal_attention(*heads, plan.window, plan.scale, ahead)
+            return _attention(*heads, scale=plan.scale)
+
         rows, length = key.shape[:2]
         if plan.spans == [Span(row, 0, length) for row in range(rows)]:
-            return attention(query, key, value)
+            return attention((), ())
 
         past = length - query.shape[1]
         out = torch.zeros_like(query, memory_format=torch.contiguous_format)
@@ -66,7 +72,7 @@ class ReferenceOps:
             if stop > past:
                 queries = slice(row, row + 1), slice(max(start - past, 0), stop - past)
                 keys = slice(row, row + 1), slice(start, stop)
-                out[queries] = attention(query[queries], key[keys], value[keys])
+                out[queries] = attention(queries, keys)
         return out
 
     def attend_paged(
@@ -74,20 +80,24 @@ class ReferenceOps:
         query: Tensor,
         new: tuple[Tensor, Tensor] | None,
         rotation: Rotation,
-        norms: tuple[Norm, Norm] | None,
+        norms: tuple[Norm, ...] | None,
         table: PageTable,
         layer: int,
         window: int | None = None,
+        scale: float | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
-        (query_norm, key_norm), store = norms or (None, None), table.stores[layer].flatten(0, -4)
+        (query_norm, key_norm, *value_norm), store = norms or (None, None), table.stores[layer].flatten(0, -4)
         query = self.rotate(query, rotation, query_norm)
         if new is not None:
             count = table.extents[-1].start + table.extents[-1].tokens
-            heads = torch.stack([self.rotate(new[0], rotation, key_norm), new[1]], dim=1)
+            value = self.rms_norm(new[1], value_norm[0]) if value_norm and value_norm[0] else new[1]
+            heads = torch.stack([self.rotate(new[0], rotation, key_norm), value], dim=1)
             store[table.slots[:count]] = heads[:count].to(store.dtype)
         for tokens, slots, rows in table.runs:
             key, value = store[slots].to(query.dtype).unflatten(0, (rows, -1)).unbind(2)
-            query[tokens] = _causal_attention(query[tokens].unflatten(0, (rows, -1)), key, value, window).flatten(0, 1)
+            own, reach = query[tokens].unflatten(0, (rows, -1)), None if ahead is None else ahead[tokens].view(rows, -1)
+            query[tokens] = _causal_attention(own, key, value, window, scale, reach).flatten(0, 1)
         return query
 
     def exponential_noise(self, seeds: Sequence[int], like: Tensor) -> Tensor:
@@ -163,10 +173,17 @@ class _PackedLinear(torch.autograd.Function):
         return d_out.to(ctx.weight.dtype) @ ctx.ops.unpack(ctx.weight), None, None
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     out = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal, enable_gqa=query.shape[1] != key.shape[1]
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
     )
     return out.transpose(1, 2)
 
@@ -180,17 +197,34 @@ def _within_window(mask: Tensor, window: int | None) -> Tensor:
     return mask.masked_fill(too_old, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)
 
 
-def _causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+def with_keys_ahead(mask: Tensor, ahead: Tensor | None, own_key: int | None = None) -> Tensor:
+    """`mask` [B, 1, T, L], in which each query also sees `ahead` [B, T] keys after its own. By default those end it."""
+    if ahead is None:
+        return mask
+    new, length = mask.shape[-2:]
+    first = length - new if own_key is None else own_key
+    later = torch.arange(-first, length - first, device=mask.device) - torch.arange(new, device=mask.device)[:, None]
+    return mask | ((later > 0) & (later <= ahead[:, None, :, None]))
+
+
+def _causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, ahead: Tensor | None
+) -> Tensor:
     new, length = query.shape[1], key.shape[1]
-    if new in (1, length) and (window is None or length <= window):
-        return _attention(query, key, value, causal=new > 1)
+    most_ahead = 0 if ahead is None or new == 1 else int(ahead.max())
+    if new in (1, length) and (window is None or length <= window) and not most_ahead:
+        return _attention(query, key, value, causal=new > 1, scale=scale)
     # `is_causal` would align the queries with the first keys, not the last.
-    parts, stop = [], length - new
-    for part in query.split(_MASKED_QUERIES, dim=1):
-        start, count = 0 if window is None else max(0, stop + 1 - window), part.shape[1]
-        stop += count
-        mask = torch.ones(count, stop - start, dtype=torch.bool, device=query.device).tril(stop - start - count)
-        parts.append(_attention(part, key[:, start:stop], value[:, start:stop], _within_window(mask, window)))
+    parts = []
+    for done in range(0, new, _MASKED_QUERIES):
+        own, first = slice(done, done + _MASKED_QUERIES), length - new + done
+        start, count = 0 if window is None else max(0, first + 1 - window), min(_MASKED_QUERIES, new - done)
+        stop = min(first + count + most_ahead, length)
+        mask = torch.ones(count, stop - start, dtype=torch.bool, device=query.device).tril(first - start)
+        if ahead is not None and most_ahead:
+            mask = with_keys_ahead(mask, ahead[:, own], first - start)
+        mask = mask if window is None else mask.triu(first - start + 1 - window)
+        parts.append(_attention(query[:, own], key[:, start:stop], value[:, start:stop], mask, scale=scale))
     return torch.cat(parts, dim=1)
 
 

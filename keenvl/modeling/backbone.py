@@ -1,5 +1,6 @@
 """A tower and the decoder, without the head: what transformers calls the base model. Families subclass it."""
 
+import re
 import warnings
 from typing import Any, ClassVar
 
@@ -27,6 +28,7 @@ from keenvl.modeling.inputs.arguments import (
     read_token_types,
 )
 from keenvl.modeling.inputs.prompt import (
+    AUDIO,
     IMAGE,
     KIND_NAMES,
     TEXT,
@@ -35,13 +37,14 @@ from keenvl.modeling.inputs.prompt import (
     override_positions,
     place,
     tabulate,
+    tokens_ahead,
     with_features,
 )
 from keenvl.modeling.layers.recording import asked_for
 from keenvl.modeling.ranks import is_sharded, shares_gradients
 from keenvl.modeling.watch import Watch
 
-# Every argument that describes a prompt's pictures and videos, in any family.
+# The arguments about a prompt's pictures and videos that every family's `forward` names.
 MEDIA_ARGUMENTS = (
     "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "image_sizes", "pixel_attention_mask",
     "mm_token_type_ids", "moe_mm_token_type_ids", "mm_encoder_outputs",
@@ -60,6 +63,8 @@ def _with_pictures(hidden: Tensor, features: Tensor | None, feature: Tensor) -> 
 
 class Backbone(Encoding):
     placeholder_advice: ClassVar[str] = ""
+    media_arguments: ClassVar[tuple[str, ...]] = MEDIA_ARGUMENTS
+    types_argument: ClassVar[str] = "mm_token_type_ids"
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
@@ -71,6 +76,9 @@ class Backbone(Encoding):
     def token_kinds(self, ids: np.ndarray) -> np.ndarray:
         """TEXT, IMAGE or VIDEO for each token."""
         return np.where(ids == self.config.image_token_id, IMAGE, TEXT)
+
+    def ids_to_embed(self, ids: Tensor) -> Tensor:
+        return ids
 
     def takes_vision_experts(self, ids: np.ndarray, kinds: np.ndarray) -> np.ndarray:
         return np.zeros_like(ids, dtype=bool)
@@ -91,7 +99,7 @@ class Backbone(Encoding):
         return self.decoder
 
     def get_encoder(self, modality: str | None = None) -> nn.Module:
-        return self.towers[0] if modality in KIND_NAMES.values() else self
+        return self.towers[0] if modality in ("image", "video") else self
 
     def get_placeholder_mask(
         self,
@@ -103,7 +111,7 @@ class Backbone(Encoding):
         """[B, T, 1], for `masked_scatter`: the pictures' places, and beside it the videos' if the family has video."""
         ids = self._recover_ids(inputs_embeds) if input_ids is None else input_ids.cpu().numpy()
         kinds, masks = self.token_kinds(ids), []
-        for kind, features in ((IMAGE, image_features), (VIDEO, video_features))[: len(self.pixel_arguments) // 2]:
+        for kind, features in zip(self.arguments_by_kind, (image_features, video_features, None), strict=False):
             masks.append(torch.from_numpy(kinds == kind)[..., None].to(inputs_embeds.device))
             if features is not None and (given := features.shape[:-1].numel()) != (room := (kinds == kind).sum()):
                 raise ValueError(f"There are {given} {KIND_NAMES[kind]} features, and the prompt has room for {room}.")
@@ -112,7 +120,7 @@ class Backbone(Encoding):
     def _recover_ids(self, embeddings: Tensor | None) -> np.ndarray:
         """The special tokens that `embeddings` were looked up from. Other tokens are UNKNOWN."""
         assert embeddings is not None
-        fields = [name for name in vars(self.config) if name.startswith(("image_", "video_")) and name.endswith("_id")]
+        fields = {"image_token_id", *filter(re.compile("(image|video|audio)_.*_id").fullmatch, vars(self.config))}
         ids = torch.full(embeddings.shape[:2], UNKNOWN, device=embeddings.device)
         for token in (getattr(self.config, name) for name in fields):
             if token < self.vocabulary:
@@ -142,15 +150,19 @@ class Backbone(Encoding):
         media = {name: value for name, value in media.items() if value is not None}
         if input_ids is None:  # prompt tuning lengthens the embeddings alone
             media = {name: it for name, it in media.items() if "token_type" not in name or it.shape[-1] >= new}
-        kinds = read_token_types("mm_token_type_ids", media.pop("mm_token_type_ids", None), rows, past, new)
+        kinds = types = read_token_types(self.types_argument, media.pop(self.types_argument, None), rows, past, new)
         expert_types, encoded = media.pop("moe_mm_token_type_ids", None), media.pop("mm_encoder_outputs", {})
         encoded = {"image": encoded} if isinstance(encoded, Tensor) else encoded
         is_encoded = any(features is not None for features in encoded.values())
         if unread := sorted(media.keys() - set(self.pixel_arguments)):
             raise ValueError(f"This model does not take {', '.join(unread)}. Is the input from its own processor?")
-        has_pixels = bool(media.keys() & set(self.pixel_arguments[::2]))
-        if is_encoded and has_pixels:
+        with_pixels = [kind for kind, names in self.arguments_by_kind.items() if names[0] in media]
+        has_pixels = bool(with_pixels)
+        if is_encoded and {IMAGE, VIDEO} & set(with_pixels):
             raise ValueError("Pass pixel values or mm_encoder_outputs, and not both.")
+        if is_encoded and has_pixels:  # transformers encodes pictures beforehand, and never sound
+            sound = self._features(self.arguments_by_kind[AUDIO], (), media)
+            encoded = {**encoded, KIND_NAMES[AUDIO]: sound}
         if past and not (is_encoded or has_pixels):  # a decoding loop goes on passing what described them
             media = {}
         has_grids = spatial and bool(media)
@@ -178,6 +190,8 @@ class Backbone(Encoding):
         placed = place(visuals, kinds, self.placeholder_advice)
         known = ids if input_ids is not None else np.full_like(ids, UNKNOWN)
         tokens = tabulate(known, real, is_visual & real, placed if spatial else (), first_positions)
+        if types is not None and self.decoder.spec.attends_both_ways:  # without types, transformers is causal too
+            tokens["ahead"] = tokens_ahead(((types == IMAGE) | (types == VIDEO)) & real)
         if position_ids is not None:
             override_positions(tokens, position_ids)
         return Layout(tokens, [item for item in placed if item.visual.has_content], past)
@@ -191,7 +205,7 @@ class Backbone(Encoding):
         on_kernels = backends.allows_triton_experts and backends.ops_for(probe, False).fuses and self.peers is None
         replays = on_kernels and watch.is_capturable and may_replay(probe)
         # A prompt fetches offloaded experts into stacks of its own, which a graph would hold for good.
-        with_prompts = replays and not (self.decoder.spec.sparse_layers and backends.may_take_hub(probe.device))
+        with_prompts = replays and not (self.decoder.spec.has_experts and backends.may_take_hub(probe.device))
         with_prompts &= not backends.offloads_experts
         weights = (watch.weights, towers.weights) if keeps_state else None
         return Version(watch.layout, weights, watch.is_observed, replays, with_prompts)
@@ -216,10 +230,15 @@ class Backbone(Encoding):
         """
         decoder = self.decoder
         if batch is not None:
-            hidden, deepstack = _with_pictures(decoder.embed(batch.ids[None]), batch.features, batch.feature)
-            return decoder(inputs_embeds=hidden, deepstack=deepstack, batch=batch, return_dict=True)
+            ids = self.ids_to_embed(batch.ids[None])
+            hidden, deepstack = _with_pictures(decoder.embed(ids), batch.features, batch.feature)
+            extra = decoder.get_per_layer_inputs(ids) if decoder.spec.per_layer_input else None
+            return decoder(
+                inputs_embeds=hidden, deepstack=deepstack, batch=batch, per_layer_inputs=extra, return_dict=True
+            )
         given = one_input(input_ids, inputs_embeds)
-        media = {name: kwargs.pop(name) for name in MEDIA_ARGUMENTS if name in kwargs}
+        media = {name: kwargs.pop(name) for name in self.media_arguments if name in kwargs}
+        extra = kwargs.pop("per_layer_inputs", None) if decoder.spec.per_layer_input else None
         cache = decoder.open_cache(kwargs.pop("past_key_values", None) if cache is None else cache, use_cache)
         past = 0 if cache is None else cache.get_seq_length()
         encoded: Any = {}
@@ -241,7 +260,9 @@ class Backbone(Encoding):
             self.encode_prompt(prompt, prompt.encode_from)
         tokens, feature = prompt.window(past, len(given), given.shape[1], input_ids)
 
-        hidden, deepstack = decoder.embed(given) if inputs_embeds is None else inputs_embeds, []
+        if decoder.spec.per_layer_input and (extra is None or inputs_embeds is None):  # `generate` keeps the prompt's
+            extra = decoder.get_per_layer_inputs(self.ids_to_embed(decoder.ids_in(input_ids, inputs_embeds)))
+        hidden, deepstack = decoder.embed(self.ids_to_embed(given)) if inputs_embeds is None else inputs_embeds, []
         if prompt.features is not None and (prompt.features.requires_grad or (feature >= 0).any()):
             hidden, deepstack = _with_pictures(hidden, prompt.features, upload(feature, hidden.device))
         if cache is not None and not past:
@@ -254,7 +275,13 @@ class Backbone(Encoding):
             use_cache=False,
             tokens=tokens,
             deepstack=deepstack,
+            per_layer_inputs=extra,
             return_dict=True,
             **kwargs,
         )
-        return type(out)(**out, image_outputs=encoded.get("image"), video_outputs=encoded.get("video"))
+        return type(out)(
+            **out,
+            image_outputs=encoded.get("image"),
+            video_outputs=encoded.get("video"),
+            audio_outputs=encoded.get("audio"),
+        )

@@ -81,7 +81,7 @@ class Batched(PreTrainedModel, GenerationMixin):
         named = filter(None, (getattr(source, "continuous_batching_config", None) for source in sources))
         config = continuous_batching_config or next(named, ContinuousBatchingConfig())
         defaults = {
-            "max_batch_tokens": SPARSE_STEP_TOKENS if self.model.decoder.spec.sparse_layers else DENSE_STEP_TOKENS
+            "max_batch_tokens": SPARSE_STEP_TOKENS if self.model.decoder.spec.has_experts else DENSE_STEP_TOKENS
         }
         engine = OfflineEngine(self, kwargs.pop("tokenizer", None), **defaults | _engine_options(config))
         return engine.stream(inputs, generation_config, kwargs, record_timestamps)

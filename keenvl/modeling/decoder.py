@@ -1,24 +1,26 @@
 """The one decoder that every family uses."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MultimodalMoeBaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from keenvl.configuration.description import DecoderSpec, SparseSpec, context_of
+from keenvl.configuration.description import DecoderSpec, context_of
 from keenvl.engine.batch import DeviceBatch
 from keenvl.engine.cache import KVLayer, adopt, commit, ledger_of
 from keenvl.engine.tokens import UNKNOWN
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import AttentionPlan, PageTable, upload
+from keenvl.kernels.ops import Ops
+from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.inputs.arguments import (
     OUTPUT_FLAGS,
     check_context,
@@ -30,10 +32,9 @@ from keenvl.modeling.inputs.arguments import (
 )
 from keenvl.modeling.inputs.masks import plan_attention, real_columns
 from keenvl.modeling.inputs.prompt import override_positions, tabulate
-from keenvl.modeling.layers.attention import Attention
-from keenvl.modeling.layers.context import Context, is_bare
-from keenvl.modeling.layers.experts import SparseMLP
-from keenvl.modeling.layers.mlp import MLP
+from keenvl.modeling.layers.block import DecoderLayer
+from keenvl.modeling.layers.context import Context
+from keenvl.modeling.layers.embedding import ScaledEmbedding, ids_of
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.recording import Recording, asked_for
 from keenvl.modeling.layers.rope import rotation_for
@@ -41,44 +42,25 @@ from keenvl.modeling.part import Part
 from keenvl.modeling.ranks import device_of, shares_gradients
 
 
-def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
-    """`hidden + block(norm(hidden))` in a few kernels, where no module has to be called."""
-    kind = type(block)
-    has_kernels = context.ops.fuses if kind is SparseMLP else kind in (Attention, MLP) and context.takes_matvec()
-    if has_kernels and is_bare(norm, RMSNorm) and is_bare(block, kind):
-        return block.fused(hidden, norm, context)
-    return None
-
-
-class DecoderLayer(GradientCheckpointingLayer):
-    def __init__(self, spec: DecoderSpec, layer: int) -> None:
-        super().__init__()
-        own, hidden = spec.layers[layer], spec.hidden
-        mlp, self.spec = own.feed_forward, own
-        self.self_attn = Attention(spec, layer)
-        self.mlp = SparseMLP(hidden, mlp) if isinstance(mlp, SparseSpec) else MLP(hidden, mlp)
-        self.input_layernorm = RMSNorm(hidden, own.norm_eps)
-        self.post_attention_layernorm = RMSNorm(hidden, own.norm_eps)
-
-    def forward(self, hidden: Tensor, *, context: Context, with_logits: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-        """With `with_logits`, a sparse layer returns its router logits too."""
-        hidden, context = hidden.contiguous(), context.on(hidden.device)
-        if (fused := _fused(self.self_attn, hidden, self.input_layernorm, context)) is not None:
-            hidden = fused
-        else:
-            hidden = hidden + self.self_attn(self.input_layernorm(hidden, context.ops), context)[0]
-
-        if not with_logits and (fused := _fused(self.mlp, hidden, self.post_attention_layernorm, context)) is not None:
-            return fused
-        out = self.mlp(self.post_attention_layernorm(hidden, context.ops), context)
-        if isinstance(out, Tensor):
-            return hidden + out
-        return (hidden + out[0], out[1]) if with_logits else hidden + out[0]
-
-
 @dataclass
 class DecoderOutput(MultimodalMoeBaseModelOutputWithPast):
     visual_tokens: Tensor | None = None  # [N], with `router_logits`: the tokens whose logits are the vision router's
+
+
+def _never_reentrant(layer: Any) -> None:
+    """A reentrant checkpoint would cut the keys and values that a layer lends off from their gradients."""
+    function = getattr(layer, "_gradient_checkpointing_func", None)
+    if isinstance(function, functools.partial) and function.keywords.get("use_reentrant") is not False:
+        layer._gradient_checkpointing_func = functools.partial(function, use_reentrant=False)
+
+
+class Described(NamedTuple):
+    """What the layers need to know of each token, besides its embedding."""
+
+    positions: Tensor  # [N, 3]
+    is_visual: Tensor | None  # [N]
+    ahead: Tensor | None  # [N]
+    per_layer_inputs: Tensor | None  # [B, T, layers, width]
 
 
 class Decoder(Part):
@@ -86,17 +68,26 @@ class Decoder(Part):
         super().__init__()
         self._spec, self.config, self.backends = spec, config, backends
         self._stated_context = config.max_position_embeddings
-        self.embed_tokens = nn.Embedding(spec.vocabulary, spec.hidden, spec.pad_token_id)
+        table = spec.vocabulary, spec.hidden, spec.pad_token_id
+        is_plain = spec.embedding_scale == 1
+        self.embed_tokens = nn.Embedding(*table) if is_plain else ScaledEmbedding(*table, spec.embedding_scale)
         self.layers = nn.ModuleList(DecoderLayer(spec, layer) for layer in range(len(spec.layers)))
-        self.norm = RMSNorm(spec.hidden, spec.norm_eps)
+        self.norm = RMSNorm(spec.hidden, spec.norm_eps, spec.norm_offset)
+        if (extra := spec.per_layer_input) is not None:
+            width = len(spec.layers) * extra.width
+            self.embed_tokens_per_layer = ScaledEmbedding(extra.vocabulary, width, spec.pad_token_id, extra.width**0.5)
+            self.per_layer_model_projection = nn.Linear(spec.hidden, width, bias=False)
+            self.per_layer_projection_norm = RMSNorm(extra.width, spec.norm_eps)
 
     @property
     def spec(self) -> DecoderSpec:
         """It follows what scripts change in a loaded model: they take layers out, or lengthen the context."""
         layers: Any = self.layers
         if len(layers) != len(self._spec.layers):
-            if any(layer.mixer.kv_layer is not None for layer in self._spec.layers):
+            if self._spec.borrowers:
                 raise ValueError("This model's layers share keys and values, so none can be added or taken out.")
+            if self._spec.per_layer_input is not None:
+                raise ValueError("This model has an input for each layer, so none can be added or taken out.")
             self._spec = replace(self._spec, layers=tuple(layer.spec for layer in layers))
             for index, layer in enumerate(layers):
                 layer.self_attn.kv_layer, layer.self_attn.rope = index, self._spec.ropes.index(layer.spec.mixer.rope)
@@ -114,17 +105,41 @@ class Decoder(Part):
         weight = self.embed_tokens.weight
         return self.embed_tokens(ids if weight.is_meta else ids.to(device_of(weight)))
 
+    def ids_in(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        if input_ids is None:
+            input_ids = ids_of(one_input(None, inputs_embeds), self.embed_tokens)
+            if (input_ids == UNKNOWN).any():
+                raise ValueError("These inputs_embeds are not tokens' own embeddings, so pass per_layer_inputs too.")
+        return input_ids
+
+    def get_per_layer_inputs(self, input_ids: Tensor | None, inputs_embeds: Tensor | None = None) -> Tensor:
+        """[B, T, layers, width]: the part of the per-layer inputs that the tokens' ids give."""
+        input_ids = self.ids_in(input_ids, inputs_embeds)
+        weight = self.embed_tokens_per_layer.weight
+        ids = input_ids if weight.is_meta else input_ids.to(device_of(weight))
+        return self.embed_tokens_per_layer(ids).unflatten(-1, (len(self.layers), -1))
+
+    def project_per_layer_inputs(self, inputs_embeds: Tensor, per_layer_inputs: Tensor, ops: Ops = REFERENCE) -> Tensor:
+        projected = self.per_layer_model_projection(inputs_embeds) * inputs_embeds.shape[-1] ** -0.5
+        normed = self.per_layer_projection_norm(projected.unflatten(-1, (len(self.layers), -1)), ops)
+        return (normed + per_layer_inputs.to(normed.device)) * 2**-0.5
+
     def open_cache(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:
         """The cache that a pass is to use, if any, with our layers in it."""
         if self.training and torch.is_grad_enabled() and any(layer.gradient_checkpointing for layer in self.layers):
             if cache is not None:
                 raise ValueError("A cache cannot be used with gradient checkpointing, which runs each layer twice.")
+            for layer in self.layers if self.spec.borrowers else ():
+                _never_reentrant(layer)
             return None
         if cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
             cache = DynamicCache()
         if cache is not None:
-            adopt(cache, len(self.layers))
+            self.adopt(cache)
         return cache
+
+    def adopt(self, cache: Cache) -> None:
+        adopt(cache, len(self.layers), self.spec.borrowers)
 
     def follow(
         self,
@@ -157,6 +172,7 @@ class Decoder(Part):
         tokens: np.ndarray | None = None,
         deepstack: Sequence[Tensor] = (),
         batch: DeviceBatch | None = None,
+        per_layer_inputs: Tensor | None = None,
         **kwargs: Any,
     ) -> DecoderOutput:
         """Takes what transformers' text model takes.
@@ -166,30 +182,39 @@ class Decoder(Part):
         """
         given = one_input(input_ids, inputs_embeds)
         if batch is not None:
-            return self._run(given, deepstack, batch.positions, batch.is_visual, batch.tables, None)
+            described = Described(batch.positions, batch.is_visual, batch.ahead, per_layer_inputs)
+            return self._run(given, deepstack, described, batch.tables, None)
         cache = self.open_cache(kwargs.pop("past_key_values", None) if cache is None else cache, use_cache)
         (rows, new), past = given.shape[:2], 0 if cache is None else cache.get_seq_length()
         if tokens is None:
             ids = np.full((rows, new), UNKNOWN) if input_ids is None else read_ids(input_ids, self.config.vocab_size)
             real, first_positions = self.follow(cache, ids.shape, attention_mask, position_ids)
-            is_visual = read_expert_types(kwargs.pop("moe_mm_token_type_ids", None), np.zeros_like(real), past)
-            tokens = tabulate(ids, real, is_visual & real, (), first_positions)
+            marked = read_expert_types(kwargs.pop("moe_mm_token_type_ids", None), np.zeros_like(real), past)
+            tokens = tabulate(ids, real, marked & real, (), first_positions)
             if position_ids is not None:
                 override_positions(tokens, position_ids)
         hidden = self.embed(given) if inputs_embeds is None else inputs_embeds
+        if self.spec.per_layer_input is not None and per_layer_inputs is None:
+            per_layer_inputs = self.get_per_layer_inputs(input_ids, inputs_embeds)
         if (places := kwargs.pop("visual_pos_masks", None)) is not None:
             levels = kwargs.pop("deepstack_visual_embeds", None) or ()
             deepstack = [torch.zeros_like(hidden).masked_scatter(places[..., None], it.to(hidden)) for it in levels]
         drop_unread(kwargs)
         require_packing_positions(kwargs, position_ids)
 
-        fields = upload(np.dstack([tokens["position"], tokens["is_visual"]]), hidden.device).flatten(0, 1)
+        fields = upload(np.dstack([tokens["position"], tokens["is_visual"], tokens["ahead"]]), hidden.device).flatten(
+            0, 1
+        )
         # The vision experts run on no tokens if another rank may be waiting for their gradients.
         has_visual = tokens["is_visual"].any() or shares_gradients(self)
         plan = plan_attention(attention_mask, position_ids, rows, past, new)
+        looks_ahead = tokens["ahead"].any() and (attention_mask is None or attention_mask.ndim != 4)
         flags = (asked_for(name, kwargs, self.config) for name in OUTPUT_FLAGS)
         layers = None if cache is None else cache.layers
-        out = self._run(hidden, deepstack, fields[:, :3], fields[:, 3] if has_visual else None, plan, layers, *flags)
+        is_visual, ahead = fields[:, 3] if has_visual else None, fields[:, 4] if looks_ahead else None
+        out = self._run(
+            hidden, deepstack, Described(fields[:, :3], is_visual, ahead, per_layer_inputs), plan, layers, *flags
+        )
         if cache is not None:
             commit(cache, tokens)
         return DecoderOutput(cache=cache, **out)
@@ -198,15 +223,15 @@ class Decoder(Part):
         self,
         hidden: Tensor,
         deepstack: Sequence[Tensor],
-        positions: Tensor,
-        is_visual: Tensor | None,
+        described: Described,
         attention: AttentionPlan | dict[int, PageTable],
         cache: list[KVLayer] | None,
         hidden_states: Any = False,
         attentions: bool = False,
         with_logits: bool = False,
     ) -> DecoderOutput:
-        """The layers on `hidden` [B, T, H]. `positions` and `is_visual` describe those tokens, flattened."""
+        """The layers on `hidden` [B, T, H]."""
+        positions, is_visual, ahead, per_layer_inputs = described
         gradients, router_logits = torch.is_grad_enabled(), []
         record = Recording(self.backends.ops_for(hidden, gradients), len(self.layers), hidden_states, attentions)
         context = Context(
@@ -217,10 +242,14 @@ class Decoder(Part):
             attention=attention,
             cache=cache,
             is_visual=is_visual.bool() if is_visual is not None and self.spec.has_vision_experts else None,
+            ahead=ahead,
         )
+        own_inputs: Sequence[Tensor] = ()
+        if per_layer_inputs is not None:
+            own_inputs = self.project_per_layer_inputs(hidden, per_layer_inputs, context.ops).unbind(2)
         record.keep(hidden)
         for index, layer in enumerate(self.layers):
-            hidden = layer(hidden, context=context, with_logits=with_logits)
+            hidden = layer(hidden, *own_inputs[index : index + 1], context=context, with_logits=with_logits)
             if isinstance(hidden, tuple):
                 hidden, logits = hidden
                 router_logits.append(logits)

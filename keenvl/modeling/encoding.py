@@ -12,7 +12,7 @@ from keenvl.kernels.backends import ATTENTION_NAMES, Backends
 from keenvl.kernels.ops import Ops
 from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.decoder import Decoder
-from keenvl.modeling.inputs.prompt import KIND_NAMES, Layout, Visual, in_chunks, levels_of, pixels_of
+from keenvl.modeling.inputs.prompt import IMAGE, KIND_NAMES, Layout, Visual, in_chunks, levels_of, pixels_of
 from keenvl.modeling.layers.recording import asked_for
 from keenvl.modeling.parallel.peers import Peers
 from keenvl.modeling.part import Part
@@ -24,8 +24,8 @@ _NOTHING_RECORDED = {"output_hidden_states": False, "output_attentions": False}
 
 class Encoding(Part):
     decoder_name: ClassVar[str] = "language_model"
-    pixel_arguments: ClassVar[tuple[str, ...]]  # those of `find_visuals`: the pictures' two, then the videos'
-    former_names: ClassVar[Mapping[str, str]]  # parts of the first release's names, and today's, replaced in turn
+    arguments_by_kind: ClassVar[Mapping[int, tuple[str, ...]]]  # of `find_visuals`: the pixels, then their description
+    former_names: ClassVar[Mapping[str, str]] = {}  # parts of the first release's names, and today's, replaced in turn
     frames_per_token: ClassVar[int] = 1  # a long video is encoded in pieces of a multiple of this
     patch_axis: ClassVar[int] = 0  # along which one picture follows another in the tower's states
     patch_budget = 32_768  # patches in one pass of the tower, which bounds its activations
@@ -35,8 +35,9 @@ class Encoding(Part):
         super().__init__()
         self.config = config
         self.backends = Backends()
+        spec = config.describe_decoder()
         self.build_towers(config)
-        self.add_module(self.decoder_name, Decoder(config.describe_decoder(), config.text_config, self.backends))
+        self.add_module(self.decoder_name, Decoder(spec, config.text_config, self.backends))
 
     # What a family supplies
 
@@ -64,6 +65,10 @@ class Encoding(Part):
     @property
     def decoder(self) -> Decoder:
         return getattr(self, self.decoder_name)
+
+    @property
+    def pixel_arguments(self) -> tuple[str, ...]:
+        return tuple(name for names in self.arguments_by_kind.values() for name in names)
 
     @property
     def towers(self) -> list[nn.Module]:
@@ -142,9 +147,9 @@ class Encoding(Part):
         """A call's `media` arguments, with `mm_encoder_outputs` in place of the pixel values."""
         rest, encoded = {name: value for name, value in media.items() if value is not None}, {}
         options = rest | _NOTHING_RECORDED | {"output_hidden_states": output_hidden_states}
-        for kind, names in (("image", self.pixel_arguments[:2]), ("video", self.pixel_arguments[2:])):
-            if names and names[0] in rest and "mm_encoder_outputs" not in rest:
-                encoded[kind] = self._features(names, (), options)
+        for kind, names in self.arguments_by_kind.items():
+            if names[0] in rest and "mm_encoder_outputs" not in rest:
+                encoded[KIND_NAMES[kind]] = self._features(names, (), options)
                 del rest[names[0]]
         return rest | {"mm_encoder_outputs": encoded} if encoded else rest
 
@@ -162,4 +167,4 @@ class Encoding(Part):
     @can_return_tuple
     def get_image_features(self, *args: Any, **kwargs: Any) -> TowerOutput:
         """Takes `pixel_values` and what describes them. `pooler_output` has the embeddings of each picture."""
-        return self._features(self.pixel_arguments[:2], args, kwargs)
+        return self._features(self.arguments_by_kind[IMAGE], args, kwargs)

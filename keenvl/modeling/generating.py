@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from keenvl.engine.cache import adopt, ledger_of
+from keenvl.engine.cache import ledger_of
 from keenvl.engine.drawing import CheckedStreamer, Choosing, NotedCriteria
 from keenvl.engine.graphs import current_device, generating
 from keenvl.engine.model import Version
@@ -20,7 +21,6 @@ from keenvl.engine.params import room_in_context
 from keenvl.engine.reuse import holds_pictures_of, keep_common_prefix, undoing_a_failed_turn
 from keenvl.engine.runner import Runner
 from keenvl.kernels.operands import upload
-from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.batched import Batched
 from keenvl.modeling.head_start import adds_to_the_prompt, head_start, is_wrapped
 from keenvl.modeling.inputs.masks import real_columns
@@ -86,11 +86,13 @@ class Generating(Batched):
         self, inputs: Tensor, model_kwargs: dict[str, Any], input_name: str, settings: GenerationConfig
     ) -> dict[str, Any]:
         """Replace the pictures and their descriptions with a `Layout`, and cut a given cache down to what it shares."""
-        media = {name: model_kwargs.pop(name, None) for name in MEDIA_ARGUMENTS}
+        media = {name: model_kwargs.pop(name, None) for name in self.model.media_arguments}
         ids, embeds = (None, inputs) if input_name == "inputs_embeds" else (inputs, None)
+        if settings.is_assistant and (types := media.get(self.model.types_argument)) is not None:
+            media[self.model.types_argument] = F.pad(types, (0, inputs.shape[1] - types.shape[1]))
         mask, cache = model_kwargs.get("attention_mask"), model_kwargs.get("cache")
         if cache is not None:
-            adopt(cache, len(self.model.decoder.layers))
+            self.model.decoder.adopt(cache)
         if (kind := settings.cache_implementation or "").startswith(("offloaded", "quantized")):
             warnings.warn(f"keenvl keeps a plain cache on the model's device, in place of {kind!r}.", stacklevel=2)
         settings.cache_implementation = None  # the others are requests for speed, which our cache already gives
@@ -118,6 +120,9 @@ class Generating(Batched):
         given_mask = torch.from_numpy(real)
         prompt = self.model.read_prompt(ids, embeds, given_mask, positions, media, cache if follows_cache else None)
         settings._room = np.array([room_in_context(count, self.model.decoder.spec.context) for count in real.sum(1)])
+
+        if prompt.tokens["ahead"].any():  # a chunk must not end inside such a picture
+            settings.prefill_chunk_size = None
 
         version = version or self.model.version()
         if cache is not None or settings.return_dict_in_generate:
@@ -167,7 +172,8 @@ class Generating(Batched):
         if (assistant := kwargs.get("assistant_model")) is not None and "prompt" in model_kwargs:
             model_kwargs = dict(model_kwargs)
             media, taken = model_kwargs.pop("prompt").media, set(inspect.signature(assistant.forward).parameters)
-            if "prompt" in taken:  # one of ours, which needs no token types, and would refuse those that fall behind
+            # One of ours would refuse token types that fall behind, so it gets them only if it needs them.
+            if "prompt" in taken and not assistant.model.decoder.spec.attends_both_ways:
                 taken -= {"mm_token_type_ids", "moe_mm_token_type_ids"}
             model_kwargs |= {name: value for name, value in media.items() if value is not None and name in taken}
         return super()._get_candidate_generator(*args, model_kwargs=model_kwargs, **kwargs)
@@ -223,10 +229,21 @@ class Generating(Batched):
     ) -> Any:
         """transformers' loop for an assistant. Prompt lookup takes the engine's drafts where it can."""
         given = input_ids, logits_processor, stopping_criteria, generation_config
+        if obstacle := self._obstacle_to_drafts(kwargs.get("assistant_model")):
+            warnings.warn(f"{obstacle}, so it decodes without drafts, which changes no answer.", stacklevel=2)
+            own = {
+                name: it
+                for name, it in kwargs.items()
+                if name not in ("assistant_model", "assistant_tokenizer", "tokenizer")
+            }
+            return self._sample(*given, **own)
         is_alone = kwargs.get("assistant_model") is None and not kwargs.get("synced_gpus")
         if is_alone and engine_can_look_up(self, kwargs.get("prompt"), generation_config):
             return look_up(self, kwargs["prompt"], *given, kwargs.get("streamer"))
         return super()._assisted_decoding(*given, inputs_tensor=inputs_tensor, **kwargs)
+
+    def _obstacle_to_drafts(self, assistant: Any) -> str | None:
+        return None
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
         """True makes the loop check for the end a step late, so the host queues a token while the GPU runs one."""

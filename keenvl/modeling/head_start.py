@@ -11,16 +11,15 @@ from transformers import DynamicCache, GenerationConfig
 
 from keenvl.engine.params import CONFIG_FIELDS, room_in_context
 from keenvl.engine.runner import Runner
-from keenvl.modeling.backbone import MEDIA_ARGUMENTS
 from keenvl.modeling.inputs.prompt import Layout
 from keenvl.modeling.layers.context import is_observed
 from keenvl.modeling.runnable import Runnable
 from keenvl.modeling.session import Session
 
 _PLAIN_ARGUMENTS = CONFIG_FIELDS | {
-    *("inputs", "input_ids", "attention_mask", *MEDIA_ARGUMENTS),
+    *("inputs", "input_ids", "attention_mask"),
     *("generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"),
-} - {"mm_encoder_outputs"}
+}
 # With any of these, the first pass is not simply the prompt's rows on a new cache.
 _CHANGE_THE_PREFILL = (
     "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "prefill_chunk_size", "token_healing",
@@ -40,7 +39,8 @@ def is_wrapped(model: Any) -> bool:
 
 def head_start(model: Any, ids: object, arguments: Mapping[str, Any]) -> Layout | None:
     """The prompt, with its prefill under way, for rows without padding or a cache. For any other call, None."""
-    if not isinstance(ids, Tensor) or ids.ndim != 2 or arguments.keys() - _PLAIN_ARGUMENTS:
+    media = {name: arguments.get(name) for name in model.model.media_arguments if name != "mm_encoder_outputs"}
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or arguments.keys() - _PLAIN_ARGUMENTS - media.keys():
         return None
     if is_wrapped(model) or torch.is_autocast_enabled(model.model.probe().device.type):
         return None
@@ -63,7 +63,7 @@ def head_start(model: Any, ids: object, arguments: Mapping[str, Any]) -> Layout 
         return None
 
     backbone, runnable = model.model, Runnable(model)
-    prompt = backbone.read_prompt(on_host, None, None, None, {name: arguments.get(name) for name in MEDIA_ARGUMENTS})
+    prompt = backbone.read_prompt(on_host, None, None, None, media)
     room_in_context(ids.shape[1], runnable.context)
     if keeps_cache := any(given("return_dict_in_generate")):
         prompt.identify_pictures()

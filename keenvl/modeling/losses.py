@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from keenvl.configuration.description import DecoderSpec
+
 IGNORED = -100
 _CHUNK = 2**25  # logits in float32 at a time
 
@@ -97,3 +99,7 @@ def router_losses(
     z = mean(stacked.logsumexp(-1, keepdim=True).square()).sum() / len(logits)
     apart = sum((_orthogonality(weight).to(z.device) for layer in weights for weight in layer), torch.zeros_like(z))
     return RouterLosses(balance, z, apart / len(logits))
+
+
+def capped(logits: Tensor, spec: DecoderSpec) -> Tensor:
+    return logits if spec.logit_cap is None else (logits / spec.logit_cap).tanh() * spec.logit_cap

@@ -1,7 +1,9 @@
 """The model that users hold: a family's backbone and the head, behind transformers' interface."""
 
+import functools
 import inspect
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -25,14 +27,16 @@ from keenvl.kernels.backends import ATTENTION_NAMES
 from keenvl.modeling.adapters import check_adapter_fits, warn_if_experts_left_out
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.fallback import require_own_quantisation
-from keenvl.modeling.decoder import DecoderLayer, DecoderOutput
+from keenvl.modeling.decoder import DecoderOutput
 from keenvl.modeling.inputs.arguments import drop_unread
 from keenvl.modeling.inputs.prompt import Layout
 from keenvl.modeling.layers.attention import Attention
+from keenvl.modeling.layers.block import DecoderLayer
 from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, TORCH_FUNCTIONS, backend_named, hub_may_load
-from keenvl.modeling.layers.router import CorrectionBias, Router
-from keenvl.modeling.losses import IGNORED, next_token_loss, router_losses
+from keenvl.modeling.layers.norm import RMSNorm
+from keenvl.modeling.layers.router import CorrectionBias, NormedRouter, Router
+from keenvl.modeling.losses import IGNORED, capped, next_token_loss, router_losses
 from keenvl.modeling.parallel.model import Splittable
 
 
@@ -53,7 +57,7 @@ class VisionLanguageModel(Splittable):
     accepts_loss_kwargs = True
     _supports_sdpa = True
     _can_record_outputs = {"hidden_states": DecoderLayer, "attentions": Attention, "router_logits": Router}  # noqa: RUF012
-    _no_split_modules = ("DecoderLayer", "TowerBlock")
+    _no_split_modules: tuple[str, ...] = ("DecoderLayer", "TowerBlock")
     _skip_keys_device_placement = ("cache", "context", "prompt", "batch")
 
     def __init__(self, config: PreTrainedConfig) -> None:
@@ -81,6 +85,11 @@ class VisionLanguageModel(Splittable):
                 init.normal_(weight, std=self.config.text_config.initializer_range)
         elif isinstance(module, CorrectionBias):
             init.zeros_(module.e_score_correction_bias)
+        elif isinstance(module, RMSNorm):
+            init.constant_(module.weight, 1 - module.offset)
+        elif isinstance(module, NormedRouter | DecoderLayer):  # whose own tensors are all scales
+            for scale in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                init.ones_(scale)
         else:
             super()._init_weights(module)
 
@@ -126,7 +135,7 @@ class VisionLanguageModel(Splittable):
         if isinstance(name, dict):  # by sub-config
             name = name.get("text_config", name.get("", self.config._experts_implementation))
         self.config._experts_implementation = self._check_and_adjust_experts_implementation(name)
-        has_experts = bool(self.model.decoder.spec.sparse_layers)
+        has_experts = self.model.decoder.spec.has_experts
         backends.experts = backend_named(name) if has_experts else "auto"
         backends.experts_without_triton = name if name in TORCH_FUNCTIONS else None
         if has_experts and name in REPLACED_NAMES and (name not in TORCH_FUNCTIONS or torch.cuda.is_available()):
@@ -136,7 +145,7 @@ class VisionLanguageModel(Splittable):
         """Whether experts may run on a hub kernel. The hub is not asked until one is needed, so loading never waits."""
         if kernel_config is not None:
             raise Unsupported("keenvl's layers take no kernel_config; its own choice is experts_implementation.")
-        could_gain = bool(self.model.decoder.spec.sparse_layers) and not self.model.backends.offloads_experts
+        could_gain = self.model.decoder.spec.has_experts and not self.model.backends.offloads_experts
         self.model.backends.use_hub = bool(use_kernels) and could_gain and hub_may_load()
 
     def backends_used(self) -> dict[str, list[str]]:
@@ -217,7 +226,9 @@ class VisionLanguageModel(Splittable):
             return_dict=True,
             **kwargs,
         )
-        logits = self.lm_head(slice_logits_to_keep(out.last_hidden_state, logits_to_keep))
+        logits = capped(
+            self.lm_head(slice_logits_to_keep(out.last_hidden_state, logits_to_keep)), self.model.decoder.spec
+        )
 
         loss = aux_loss = None
         if labels is not None or kwargs.get("shift_labels") is not None:
@@ -228,7 +239,7 @@ class VisionLanguageModel(Splittable):
             if self.training and not self._adapter_checked:
                 self._adapter_checked = True
                 warn_if_experts_left_out(self.model.decoder)
-        if out.router_logits is not None:
+        if out.router_logits is not None and self.model.decoder.spec.sparse_layers:
             aux_loss, weighted = self._router_losses(out, attention_mask)
             if loss is not None:
                 loss = loss + share * weighted.to(loss.device)
@@ -250,3 +261,16 @@ class VisionLanguageModel(Splittable):
         members = [(real & ~visual).flatten(), (real & visual).flatten()][: len(sparse[0].groups)]
         losses = router_losses(out.router_logits, members, text.num_experts_per_tok, routers)
         return losses.balance, torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum()
+
+
+def forward_taking(*names: str) -> Callable[..., ModelOutput]:
+    """`forward` for a family with more arguments. `generate` and `Trainer` pass only those that its signature names."""
+
+    @functools.wraps(VisionLanguageModel.forward)
+    def forward(*args: Any, **kwargs: Any) -> ModelOutput:
+        return VisionLanguageModel.forward(*args, **kwargs)
+
+    *named, rest = (signature := inspect.signature(forward)).parameters.values()
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in names]
+    vars(forward)["__signature__"] = signature.replace(parameters=[*named, *added, rest])
+    return forward

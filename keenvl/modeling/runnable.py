@@ -20,9 +20,10 @@ from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.inputs.prompt import Visual
 from keenvl.modeling.layers.context import is_bare
 from keenvl.modeling.layers.experts import Experts
+from keenvl.modeling.losses import capped
 from keenvl.modeling.ranks import device_of
 
-_PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids")
+_PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
 _FETCHING = 40  # times as long as reading, for an offloaded expert that is on the GPU about half of the time
 
 
@@ -97,7 +98,7 @@ class Runnable:
             routed += groups[0] if groups else []  # the first takes the text
         weights = *decoder.layers.parameters(), *self._model.lm_head.parameters()
         dense = [weight for weight in weights if weight not in held]
-        picked = max((it.top_k / it.experts for it in decoder.spec.sparse_layers), default=0)
+        picked = max((it.top_k / it.experts for it in decoder.spec.mixtures), default=0)
         return Workload(
             dense_bytes=sum(weight.nbytes for weight in dense),
             expert_bytes=sum(it.nbytes * (1 if it.device.type == self.device.type else _FETCHING) for it in routed),
@@ -142,8 +143,10 @@ class Runnable:
         if self.adapter is not None:
             head = under_adapter(head, self.adapter)
         if is_one and self.ops.fuses and is_bare(head, nn.Linear) and hidden.device == head.weight.device:
-            return triton_ops().project(hidden[0].contiguous(), [head.weight])[None]
-        return head(hidden)
+            logits = triton_ops().project(hidden[0].contiguous(), [head.weight])[None]
+        else:
+            logits = head(hidden)
+        return capped(logits, self._backbone.decoder.spec)
 
     def record_decoding(self, backend: str) -> None:
         self._backbone.backends.record("decoding", backend)

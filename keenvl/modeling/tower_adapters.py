@@ -35,7 +35,7 @@ def keep_off_towers(model: Any, config: Any) -> None:
     backbone = model.model
     in_decoder = _linear_layers(model, backbone.decoder)
     if isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
-        config.target_modules = {name.rpartition(".")[2] for name in in_decoder}
+        config.target_modules = {name.rpartition(".")[2] for name in in_decoder if not name.endswith(".router.proj")}
     if not config.target_modules or isinstance(config.target_modules, str):
         return
     shared = {it for it in config.target_modules if any(f".{name}".endswith(f".{it}") for name in in_decoder)}
@@ -45,7 +45,8 @@ def keep_off_towers(model: Any, config: Any) -> None:
         ours = f"(?!{_ending(others)}$){ours}"
     own = config.exclude_modules or "$^"
     own = own.partition(_OURS)[0] if isinstance(own, str) else _ending(own)
-    layers = [name for tower in backbone.towers for name in _linear_layers(model, tower)]
+    # A tower's matrix may lie inside the module that has the decoder's name for it.
+    layers = [name.removesuffix(".linear") for tower in backbone.towers for name in _linear_layers(model, tower)]
     if shared and any(re.fullmatch(ours, name) and not re.fullmatch(own, name) for name in layers):
         config.exclude_modules = own + _OURS + ours
 

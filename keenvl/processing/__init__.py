@@ -2,6 +2,8 @@
 
 from keenvl.processing.collator import Collator
 from keenvl.processing.ernie import Ernie4_5_VLProcessor
+from keenvl.processing.gemma3 import Gemma3Processor
+from keenvl.processing.gemma4 import Gemma4Processor
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 from keenvl.processing.media.document import load_image, load_pages
 from keenvl.processing.media.limits import MediaError, MediaLimits
@@ -13,6 +15,8 @@ from keenvl.processing.smolvlm2 import SmolVLMProcessor
 __all__ = [
     "Collator",
     "Ernie4_5_VLProcessor",
+    "Gemma3Processor",
+    "Gemma4Processor",
     "Idefics3Processor",
     "LightOnOCRProcessor",
     "MediaError",

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from keenvl.processing.media.limits import unreadable
@@ -18,6 +19,18 @@ CHANNEL_AXES = {"channels_first": -3, "channels_last": -1}
 
 def size_of(picture: Picture) -> Size:
     return picture.size if isinstance(picture, Image.Image) else (picture.shape[2], picture.shape[1])
+
+
+def resized(picture: Picture, size: Size) -> Picture:
+    if size == size_of(picture):
+        return picture
+    if isinstance(picture, Image.Image):
+        return picture.resize(size)
+    return F.interpolate(picture[None], size[::-1], mode="bicubic", antialias=True)[0]
+
+
+def as_tensor(picture: Picture) -> torch.Tensor:
+    return picture if isinstance(picture, torch.Tensor) else torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
 def in_stated_layout(source: Any, layout: str | None) -> Any:

@@ -53,6 +53,7 @@ class Processor(MediaReader, ProcessorMixin):
     video_token: str
     _delimiters: ClassVar[tuple[str, ...]] = ()  # The tokens around pictures and videos.
     _tokenizer_type: ClassVar[type[TokenizersBackend]] = TokenizersBackend
+    _low_detail: ClassVar[dict[str, Any]] = {}  # The options for a small picture, where its size is not one.
     _template_knows_video = True
     _video_is_text = False  # The published template drops a video, so its marker goes in as text.
     _default_tensor_type: str | None = None
@@ -106,11 +107,11 @@ class Processor(MediaReader, ProcessorMixin):
         tokenizer = options.pop("tokenizer", None)
         if tokenizer is None:
             tokenizer = checkpoint.load_tokenizer(cls._tokenizer_type, **tokenizer_options)
-        arguments: dict[str, Any] = cls._load_parts(checkpoint, options) | {
+        arguments: dict[str, Any] = {
             "tokenizer": tokenizer,
             "chat_template": checkpoint.chat_template(),
             "context_length": checkpoint.context_length,
-        }
+        } | cls._load_parts(checkpoint, options)
         processor = cls(**arguments | take(options, arguments))
         tokenizer.chat_template = processor.chat_template
         processor.limits = options.pop("limits", DEFAULT_LIMITS)
@@ -207,7 +208,7 @@ class Processor(MediaReader, ProcessorMixin):
         return inputs if return_dict else inputs["input_ids"]
 
     def _template(self, name: str | None = None, escapes: bool = True) -> Template:
-        stand_in = None if self._template_knows_video else (self.image_token, self._marker("video"))
+        stand_in = None if self._template_knows_video else (self._marker("image"), self._marker("video"))
         protected = (*self._markers, *self._delimiters) if escapes else None
         video_text = self._marker("video") if self._video_is_text else None
         return Template(self._resolve_chat_template(name), self.tokenizer, protected, stand_in, video_text)

@@ -14,7 +14,19 @@ Message = dict[str, Any]
 ITEM_KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path", "base64")
 # Models write these themselves, and templates look for them in earlier answers.
-ANSWER_MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+ANSWER_MARKUP = frozenset(
+    {
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        "<|channel>",
+        "<channel|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        '<|"|>',
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,14 @@ def as_batch(conversation: Any) -> tuple[list[Any], bool]:
     if isinstance(conversation[0], list | tuple) or hasattr(conversation[0], "messages"):
         return [as_batch(row)[0][0] for row in conversation], True
     return [conversation], False
+
+
+def has_item(conversation: Any, item_type: str) -> bool:
+    """Whether a conversation or a batch has an item of this type."""
+    messages = [_as_dict(message) for row in as_batch(conversation)[0] for message in row]
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    items = [_as_dict(item) for content in contents if isinstance(content, list | tuple) for item in content]
+    return any(isinstance(item, dict) and item.get("type") == item_type for item in items)
 
 
 def split_media(conversation: Any) -> tuple[list[Message], list[MediaItem]]:

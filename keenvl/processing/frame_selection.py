@@ -1,5 +1,6 @@
 """What the families share in choosing a video's frames: the options, and fitting the choice into the context."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -35,7 +36,8 @@ class FrameSelection:
         """How many frames to take: those at `fps`, within the bounds."""
         if self.keeps_all:
             return len(clip)
-        wanted = self.num_frames or min(max(clip.frames_in(self.fps), self.min_frames), self.max_frames)
+        at_rate = len(clip) if math.isinf(self.fps) else clip.frames_in(self.fps)
+        wanted = self.num_frames or min(max(at_rate, self.min_frames), self.max_frames)
         return min(wanted, len(clip))
 
 

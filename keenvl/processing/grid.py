@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from PIL import Image
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 
-from keenvl.processing.arrays import Picture, size_of
+from keenvl.processing.arrays import Picture, as_tensor, size_of
 from keenvl.processing.base import Processor
 from keenvl.processing.frame_selection import FrameSelection, thin_out
 from keenvl.processing.length import PictureLength
@@ -172,7 +171,7 @@ def cell_of(processor: Any) -> int:
 
 
 def _resize(image: Picture, size: tuple[int, int], processor: Any, options: Mapping[str, Any]) -> torch.Tensor:
-    pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    pixels = as_tensor(image)
     resample = options.get("resample", processor.resample)
     return TorchvisionBackend.resize(processor, pixels, SizeDict(height=size[0], width=size[1]), resample)
 

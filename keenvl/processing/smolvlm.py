@@ -28,6 +28,7 @@ class TilesProcessor(StillsProcessor):
     image_token = "<image>"
     _markers: ClassVar[dict[str, Kind]] = {"<image>": "image", "<video>": "video"}
     _delimiters = (EDGE, OVERVIEW, END_OF_TURN)
+    _low_detail: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
     _image_processor_type: ClassVar[Any] = Idefics3ImageProcessor
     _image_options = PIXEL_OPTIONS | {"do_image_splitting", "max_image_size"}
     _video_options = _image_options | FRAME_OPTIONS

@@ -7,7 +7,6 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import SmolVLMImageProcessor, SmolVLMVideoProcessor, TokenizersBackend
 from transformers.models.smolvlm.processing_smolvlm import (
     DEFAULT_MEDIA_OUTTRO,
@@ -15,6 +14,7 @@ from transformers.models.smolvlm.processing_smolvlm import (
     FRAME_TIMESTAMP_MESSAGE,
 )
 
+from keenvl.processing.arrays import as_tensor
 from keenvl.processing.chat import MediaItem
 from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.frame_selection import FrameSelection, clock_time, thin_out
@@ -101,7 +101,7 @@ class SmolVLMProcessor(TilesProcessor):
 
         size = requested_size(options, self.limits) or clip.size
         settings = take(dict(options), PIXEL_OPTIONS) | {"input_data_format": "channels_first", "do_pad": False}
-        frames = (torch.from_numpy(np.array(frame.resize(size))).permute(2, 0, 1) for frame in clip.read(indices))
+        frames = (as_tensor(frame.resize(size)) for frame in clip.read(indices))
         tiles = (self.video_processor([it[None]], do_sample_frames=False, **settings).pixel_values[0] for it in frames)
         texts = self._video_texts(clip, indices)
         return [ProcessedMedia("image", text, self.image_seq_len, it) for text, it in zip(texts, tiles, strict=True)]

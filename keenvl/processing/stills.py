@@ -1,14 +1,12 @@
-"""The processor of families that were trained on still pictures alone: SmolVLM and LightOnOCR."""
+"""The processor of families that were trained on still pictures alone: SmolVLM, LightOnOCR and Gemma 3."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch.nn.functional as F
-from PIL import Image
 from transformers.image_processing_utils import get_size_dict
 from transformers.image_utils import SizeDict
 
-from keenvl.processing.arrays import Picture, size_of
+from keenvl.processing.arrays import Picture, resized, size_of
 from keenvl.processing.base import Processor
 from keenvl.processing.frame_selection import FrameSelection, thin_out
 from keenvl.processing.media.clip import Clip
@@ -55,12 +53,7 @@ class StillsProcessor(Processor):
         return thicken(size, longest_edge) if longest_edge else size
 
     def _as_input(self, image: Picture, options: Mapping[str, Any]) -> Picture:
-        width, height = size = self._input_size(size_of(image), options)
-        if size == size_of(image):
-            return image
-        if isinstance(image, Image.Image):
-            return image.resize(size)
-        return F.interpolate(image[None], (height, width), mode="bicubic", antialias=True)[0]
+        return resized(image, self._input_size(size_of(image), options))
 
     def _stock_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return take(dict(options), self._image_options) | {"input_data_format": "channels_first"}

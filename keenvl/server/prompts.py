@@ -125,13 +125,14 @@ class PromptReader:
         detail, item = item.get("detail"), {name: value for name, value in item.items() if name != "detail"}
         if detail not in (None, "auto", "high", "original", "low"):
             raise ValueError(f'detail is "auto", "low", "high" or "original", not {detail!r:.60}.')
-        return self._low_detail() | item if detail == "low" else item
+        return self._low_detail(_kind(item)) | item if detail == "low" else item
 
-    def _low_detail(self) -> dict[str, Any]:
+    def _low_detail(self, kind: str | None) -> dict[str, Any]:
         """About 512 x 512 pixels, and at most a quarter of the usual area."""
         processor = self._processor
-        if "do_image_splitting" in processor._image_options:
-            return {"do_image_splitting": False}
+        if own := processor._low_detail:
+            known = processor._image_options if kind == "image" else processor._video_options
+            return {name: value for name, value in own.items() if name in known}
         most = processor.image_processor.size["longest_edge"]
         if isinstance(processor, GridProcessor):
             return {"max_pixels": min(LOW_DETAIL_EDGE**2, most // 4)}

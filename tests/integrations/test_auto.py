@@ -35,7 +35,8 @@ def test_every_registry_holds_what_the_family_says(family):
         assert transformers.CONFIG_MAPPING[config.model_type] is config
         assert transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config] is model
         assert transformers.PROCESSOR_MAPPING[config] is family.processor
-        assert (config in transformers.MODEL_FOR_CAUSAL_LM_MAPPING) == (config in family.remote_code_configs)
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config, None)
+        assert (causal is model) == (config in family.remote_code_configs)
     assert hasattr(transformers, family.stock_processor or family.processor.__name__)
 
 

@@ -24,8 +24,10 @@ def assert_same(ours, expected):
 @pytest.mark.parametrize("targets", [None, "all-linear", ["q_proj", "v_proj"]], ids=str)
 def test_ordinary_configs_touch_neither_the_tower_nor_the_routers(tiny, targets):
     names = trainable(get_peft_model(tiny.load(), LoraConfig(target_modules=targets)))
-    assert all(f".{tiny.model.model.decoder_name}.layers." in name and ".gate." not in name for name in names)
-    assert sum("q_proj" in name for name in names) == 2 * 3
+    assert all(f".{tiny.model.model.decoder_name}." in name for name in names)
+    assert not any(".gate." in name or ".router." in name for name in names)
+    attending = [layer for layer in tiny.model.get_decoder().layers if hasattr(layer, "self_attn")]
+    assert sum("q_proj" in name for name in names) == 2 * len(attending)
 
 
 def test_leaving_the_experts_out_is_said_once(ernie):
@@ -118,6 +120,8 @@ def _into_a_new_adapter(model, folder):
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]], ids=str)
 def test_transformers_adapters_load_whole_and_save_again(tiny, tmp_path, targets):
     inputs = tiny.inputs(*prompts(tiny.family)["pictures"])
+    if tiny.family.startswith("gemma4") and targets != "all-linear":  # PEFT cannot adapt its tower's q_proj
+        targets = r".*language_model.*\.[qv]_proj"
     projectors = {"ernie": "resampler_model", "smolvlm": "connector", "lightonocr": "vision_projection"}
     saved = None if targets == "all-linear" else [projectors.get(tiny.family, "merger")]
     config = LoraConfig(target_modules=targets, modules_to_save=saved, alpha_pattern={"v_proj": 5}, **RANDOM)
@@ -156,6 +160,7 @@ def test_our_adapters_give_the_same_on_transformers_class(tiny, tmp_path, kind):
 
 def test_a_name_that_only_the_tower_has_adapts_it(tiny):
     names = dict.fromkeys(("smolvlm", "smolvlm2", "gemma3"), "out_proj") | {"lightonocr": "attention.q_proj"}
+    names["gemma4"] = "input_proj"
     name = names.get(tiny.family.partition("_")[0], "qkv")
     tuned = get_peft_model(tiny.load(), LoraConfig(target_modules=["q_proj", name], lora_dropout=0.1, use_dora=True))
     in_tower = [it for it in trainable(tuned) if tiny.model.model.decoder_name not in it]
@@ -224,6 +229,8 @@ def test_weights_that_fit_nowhere_are_refused_by_name(ernie, tmp_path):
 @pytest.mark.parametrize("beams", [1, 2])
 def test_prompt_and_prefix_tuning(tiny, tmp_path, kind, beams):
     """transformers' own classes with positions in three dimensions take pictures under neither."""
+    if tiny.family.startswith("gemma4") and (kind is PrefixTuningConfig or tiny.family == "gemma4_e"):
+        pytest.skip("PEFT gives only some of its layers a prefix, and no per-layer inputs to a prompt")
     name = "text" if tiny.family in VIDEO_FAMILIES else "pictures"
     inputs = tiny.inputs(*prompts(tiny.family)[name])
     plain = {key: value for key, value in inputs.items() if "token_type" not in key}

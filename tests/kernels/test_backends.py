@@ -109,7 +109,7 @@ def test_every_name_of_transformers_loads(tiny, name):
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always")
         model = tiny.load(experts_implementation=name)
-    is_replaced = name in experts_backends.REPLACED_NAMES and tiny.family in ("ernie", "qwen3_vl_moe")
+    is_replaced = name in experts_backends.REPLACED_NAMES and model.model.decoder.spec.has_experts
     is_replaced &= torch.cuda.is_available() or name not in experts_backends.TORCH_FUNCTIONS
     assert sum(f"in place of {name!r}" in str(notice.message) for notice in notices) == is_replaced
     assert model.get_experts_implementation()["text_config"] == name

@@ -91,7 +91,7 @@ def test_a_base_model_without_a_tied_head_is_refused(tiny, tmp_path):
     stock = copy.deepcopy(tiny.stock)
     stock.config.tie_word_embeddings = False
     stock.model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"fit the model. 1 missing: lm_head.weight\.$"):
+    with pytest.raises(ValueError, match=r"fit the model. 1 missing: \S*lm_head.weight\.$"):
         AutoModelForImageTextToText.from_pretrained(tmp_path)
 
 
@@ -132,13 +132,14 @@ def test_a_tied_pair_may_be_stored_under_the_head_s_name(tiny, tmp_path):
     """As `safetensors.torch.save_model` stores it."""
     (stock := tied_stock(tiny)).save_pretrained(tmp_path)
     tensors = {name: tensor.clone() for name, tensor in tensors_in(tmp_path).items()}
-    tensors["lm_head.weight"] = tensors.pop(next(name for name in tensors if "embed_tokens" in name))
+    head = "language_model.lm_head.weight" if tiny.family == "gemma3" else "lm_head.weight"
+    tensors[head] = tensors.pop(next(name for name in tensors if "embed_tokens." in name))
     save_file(tensors, tmp_path / "model.safetensors")
     model = AutoModelForImageTextToText.from_pretrained(tmp_path)
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert_same_tensors(model.lm_head.weight, stock.lm_head.weight)
 
-    del tensors["lm_head.weight"]
+    del tensors[head]
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"1 missing: \S*embed_tokens"):
         AutoModelForImageTextToText.from_pretrained(tmp_path)
@@ -206,7 +207,7 @@ def test_the_saved_config_ties_the_head_only_if_it_is_the_embedding(tiny, tmp_pa
 
     is_tied = way == "equal copies"
     assert config_in(out)["tie_word_embeddings"] is config_in(out)["text_config"]["tie_word_embeddings"] is is_tied
-    assert ("lm_head.weight" not in tensors_in(out)) is is_tied
+    assert any(name.endswith("lm_head.weight") for name in tensors_in(out)) is not is_tied
     assert_same_tensors(type(tiny.stock).from_pretrained(out).lm_head.weight, head)
     assert model.config.tie_word_embeddings is (way != "config")
 
@@ -271,7 +272,8 @@ def test_offloading_to_disk_runs_and_saves(tiny, tmp_path):
     decoder = f"model.{tiny.model.model.decoder_name}"
     places = {f"model.{name}": "disk" for name, _ in tiny.model.model.named_children()} | {"lm_head": "cpu"}
     del places[decoder]
-    places |= {f"{decoder}.embed_tokens": "cpu", f"{decoder}.layers": "disk", f"{decoder}.norm": "cpu"}
+    places |= {f"{decoder}.{name}": "cpu" for name, _ in tiny.model.get_decoder().named_children()}
+    places[f"{decoder}.layers"] = "disk"
     model = tiny.load(device_map=places, offload_folder=tmp_path / "offload")
     inputs = tiny.inputs(*prompts(tiny.family)["padded"])
     assert torch.equal(model.generate(**inputs, max_new_tokens=3), tiny.model.generate(**inputs, max_new_tokens=3))

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import keenvl
-from keenvl.modeling.vision.blocks import TowerBlock
-from tests.support.tiny import VIDEO_FAMILIES, picture, prompts, turn
+from keenvl.modeling.vision.stack import BlockStack
+from tests.support.tiny import VIDEO_FAMILIES, per_token, picture, prompts, turn
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_placeholders_without_pictures(tiny, inputs):
 
 def test_pictures_without_enough_placeholders(tiny, inputs):
     cut = int((inputs["input_ids"][0] == tiny.model.config.image_token_id).nonzero()[-1])
-    inputs |= {name: x[:, :cut] for name, x in inputs.items() if name.endswith("_ids") or name == "attention_mask"}
+    inputs |= {name: x[:, :cut] for name, x in inputs.items() if name in per_token(inputs)}
     with pytest.raises(ValueError, match="do not truncate"):
         tiny.model(**inputs)
 
@@ -111,12 +111,12 @@ def test_ernie_takes_transformers_video_token(ernie):
 def test_the_tower_runs_in_chunks_under_its_budget(tiny):
     inputs = tiny.inputs(*prompts(tiny.family)["mixed" if tiny.family in VIDEO_FAMILIES else "padded"])
     model, patches = tiny.load(), []
-    block = next(module for module in model.modules() if isinstance(module, TowerBlock))
+    block = next(module for module in model.modules() if isinstance(module, BlockStack))[0]
     block.register_forward_pre_hook(lambda module, arguments: patches.append(arguments[0][..., 0].numel()))
-    model.model.patch_budget = 70
+    model.model.patch_budget = budget = {"gemma3": 100, "gemma4": 280}.get(tiny.family[:6], 70)  # their pictures' size
     torch.testing.assert_close(model(**inputs).logits, tiny.model(**inputs).logits, atol=2e-5, rtol=0)
     assert len(patches) > 1
-    assert max(patches) <= 70
+    assert max(patches) <= budget
 
 
 def test_streamer_and_stopping_criteria(tiny):

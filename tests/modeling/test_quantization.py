@@ -56,7 +56,8 @@ def test_output_is_that_of_the_dequantised_weights(ernie, name, device):
 def test_only_the_decoders_matrices_are_quantised_and_they_save_exactly(tiny, tmp_path):
     model, inputs = quantised(tiny), tiny.inputs(*prompts(tiny.family)["padded"])
     packed = {name for name, weight in model.named_parameters() if weight.dtype == torch.uint8}
-    assert packed == {name for name, _ in model.named_parameters() if "_proj" in name and "_model.layers." in name}
+    in_layers = [name for name, _ in model.named_parameters() if "_model.layers." in name]
+    assert packed == {name for name in in_layers if "_proj" in name or "per_layer_input_gate" in name}
     assert_same_answer(model, holding_rounded_weights(tiny, model), inputs)
 
     model.save_pretrained(tmp_path, max_shard_size="200KB")

@@ -49,9 +49,10 @@ def test_get_rope_index(tiny_of, family):
 def test_feature_methods(tiny, budget, monkeypatch):
     monkeypatch.setattr(tiny.model.model, "patch_budget", budget)
     inputs, flags = richest(tiny), {"output_hidden_states": True} if budget > 1 else {}
+    flags = {} if tiny.family.startswith("gemma4") else flags  # whose hidden states we give without padding
     calls = {"get_image_features": picture_arguments(tiny, inputs)}
     if tiny.family in VIDEO_FAMILIES:
-        calls["get_video_features"] = [inputs["pixel_values_videos"], inputs["video_grid_thw"]]
+        calls["get_video_features"] = [inputs[name] for name in tiny.model.model.arguments_by_kind[2]]
     for method, arguments in calls.items():
         expected = getattr(tiny.stock, method)(*arguments, **flags)
         for owner in (tiny.model, tiny.model.model):
@@ -96,7 +97,9 @@ def test_attention_weights_and_chosen_hidden_states(tiny):
 
     options = {"max_new_tokens": 2, "output_attentions": True, "return_dict_in_generate": True}
     last = stock.generate(**tiny.for_stock(inputs), **options).attentions[-1]
-    assert_same(tiny.model.generate(**inputs, **options).attentions[-1], last)
+    own = tiny.model.generate(**inputs, **options).attentions[-1]
+    # transformers leaves out the keys that a window has passed.
+    assert_same([weights[..., -it.shape[-1] :] for weights, it in zip(own, last, strict=True)], list(last))
 
 
 def test_the_base_model_and_the_decoder_by_themselves(tiny):
@@ -126,8 +129,10 @@ def test_a_cache_that_transformers_class_filled(tiny):
 
 def test_a_decoding_loop_may_go_on_passing_the_grids(tiny):
     inputs = tiny.inputs(*prompts(tiny.family)["pictures"])
-    out, described = tiny.model(**inputs), tiny.model.model.pixel_arguments[1]
-    step = tiny.model(out.logits[:, -1:].argmax(-1), cache=copy.deepcopy(out.cache), **{described: inputs[described]})
+    out, described = tiny.model(**inputs), tiny.model.model.pixel_arguments[1:2]
+    step = tiny.model(
+        out.logits[:, -1:].argmax(-1), cache=copy.deepcopy(out.cache), **{it: inputs[it] for it in described}
+    )
     assert_same(step.logits, tiny.model(out.logits[:, -1:].argmax(-1), cache=out.cache).logits)
 
 
@@ -194,7 +199,9 @@ def test_get_placeholder_mask(tiny):
     model = tiny.load(video_token_id=config.video_token_id) if tiny.family == "ernie" else tiny.model
     embeddings, expected = model.get_input_embeddings()(ids), (ids == config.image_token_id)[..., None]
     features = embeddings[expected[..., 0]]
-    if tiny.family != "smolvlm":  # for which transformers has no such method
+    if tiny.family.startswith("gemma4"):
+        expected = tuple(mask[..., None] for mask in tiny.stock.model.get_placeholder_mask(ids))
+    elif tiny.family != "smolvlm":  # for which transformers has no such method
         expected = tiny.stock.model.get_placeholder_mask(ids, embeddings, features)
     for given in (ids, None):
         assert_same(model.model.get_placeholder_mask(given, embeddings, features), expected)
@@ -203,6 +210,8 @@ def test_get_placeholder_mask(tiny):
 
 
 def test_layers_may_be_hooked_called_and_taken_out(tiny):
+    if tiny.family.startswith("gemma4"):
+        pytest.skip("transformers' class cannot lose a layer")
     inputs, results = tiny.inputs(*prompts(tiny.family)["pictures"]), []
     for model in (tiny.load(), copy.deepcopy(tiny.stock)):
         model.generate(**inputs, max_new_tokens=1)
@@ -210,6 +219,7 @@ def test_layers_may_be_hooked_called_and_taken_out(tiny):
         dense = layers[1 if tiny.family == "qwen3_vl_moe" else 0].mlp(torch.ones(1, 2, 96))
         del layers[1]
         model.config.text_config.num_hidden_layers = 2
+        getattr(model.config.text_config, "layer_types", [0, 0]).pop(1)
         layers[1].self_attn.layer_idx = 1
         tokens = model.generate(**inputs, max_new_tokens=3)
         layers[0].self_attn.register_forward_hook(lambda module, given, out: (out[0] * 2, *out[1:]))
@@ -224,6 +234,8 @@ def test_our_class_takes_transformers_config(tiny):
 
 
 def test_a_caller_may_load_the_first_layers_alone(tiny):
+    if tiny.family.startswith("gemma4"):
+        pytest.skip("its config names a layer that is gone")
     config, ids = AutoConfig.from_pretrained(tiny.folder), torch.tensor([[40, 41, 42]])
     config.text_config.num_hidden_layers = 2
     for name in ("layer_types", "mlp_layer_types"):

@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoModelForImageTextToText
 
 import keenvl
-from tests.support.tiny import turn
+from tests.support.tiny import per_token, turn
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 INVOICE = Path(__file__).parents[2] / "examples" / "invoice.png"
@@ -37,7 +37,7 @@ def compare(name, dtype, device_map, **processor_options):
     del model
     gc.collect()
     stock = stock_class.from_pretrained(name, config=config, dtype=dtype, device_map=device_map, use_kernels=False)
-    for key in [key for key in inputs if key.endswith("_ids") or key == "attention_mask"]:
+    for key in per_token(inputs):
         added = answer if key == "input_ids" else torch.full_like(answer, key == "attention_mask")
         inputs[key] = torch.cat([inputs[key], added], dim=1)
     with torch.no_grad():

@@ -1,10 +1,13 @@
 """Every family against transformers' own class, in float32, on tiny checkpoints in the published layout."""
 
+import re
+
 import pytest
 import torch
 
 from tests.support.tiny import CASES, prompts
 
+UNTRAINED = re.compile("correction_bias|audio")  # by a prompt of pictures
 TYPES = ("mm_token_type_ids", "moe_mm_token_type_ids")
 
 
@@ -29,6 +32,10 @@ def test_logits_and_greedy_tokens(tiny_of, family, name):
     assert_same(tiny.model(**inputs).logits, expected, inputs["attention_mask"])
 
     untyped = {key: value for key, value in inputs.items() if key not in TYPES}
+    if tiny.model.model.decoder.spec.attends_both_ways:  # which it does only where the types say so
+        causal = {key: value for key, value in inputs.items() if "token_type" not in key}
+        assert_same(tiny.model(**causal).logits, tiny.stock(**causal).logits, inputs["attention_mask"])
+        untyped = inputs
     assert_same(tiny.model(**untyped).logits, expected, inputs["attention_mask"])
 
     options = {"max_new_tokens": 10, "output_logits": True, "return_dict_in_generate": True}
@@ -56,11 +63,11 @@ def test_gradients(tiny):
     model.gradient_checkpointing_enable()
     with torch.enable_grad():
         model(**inputs, labels=inputs["input_ids"]).loss.backward()
-        trained = {name: weight for name, weight in tiny.stock.named_parameters() if "correction_bias" not in name}
+        trained = {name: weight for name, weight in tiny.stock.named_parameters() if not UNTRAINED.search(name)}
         loss = tiny.stock(**inputs, labels=inputs["input_ids"]).loss
         expected = dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))
     for name, weight in model.named_parameters():
-        if "correction_bias" not in name:
+        if not UNTRAINED.search(name):
             for stored in model.layouts[-1](name, weight.grad):
                 assert_same(stored.view, expected.pop(stored.name))
     assert not expected
@@ -77,7 +84,9 @@ def test_router_logits(tiny_of, family):
 
 def test_inputs_embeds(tiny):
     inputs = tiny.inputs(*prompts(tiny.family)["padded"])
-    embedded = {key: value for key, value in inputs.items() if key not in ("input_ids", *TYPES)}
+    embedded = {key: value for key, value in inputs.items() if key != "input_ids"}
+    if not tiny.model.model.decoder.spec.attends_both_ways:
+        embedded = {key: value for key, value in embedded.items() if key not in TYPES}
     embedded["inputs_embeds"] = tiny.model.get_input_embeddings()(inputs["input_ids"])
     assert_same(tiny.model(**embedded).logits, tiny.stock(**inputs).logits, inputs["attention_mask"])
     assert torch.equal(
@@ -89,7 +98,7 @@ def test_image_features(tiny):
     inputs = tiny.inputs(*prompts(tiny.family)["pictures"])
     pixels = {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
     ours, stock = (model.get_image_features(**pixels).pooler_output for model in (tiny.model, tiny.stock))
-    assert_same(torch.cat(ours), torch.cat(list(stock)))
+    assert_same(torch.cat(list(ours)), torch.cat(list(stock)))
 
 
 @pytest.mark.parametrize(

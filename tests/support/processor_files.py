@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import sentencepiece
+import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 CORPUS = [
@@ -68,6 +69,17 @@ LIGHTON_TEMPLATE = (
     "{%- set markers = {'image': '<|image_pad|>'} -%}"
     r"{{- '<|im_start|>system<|im_end|>\n' if messages[0].role != 'system' -}}" + CHATML_TURNS
 )
+GEMMA_TURNS = r"""
+{{- bos_token -}}
+{%- for turn in messages -%}
+  {{- opening ~ ('model' if turn.role == 'assistant' else turn.role) ~ '\n' -}}
+  {%- for item in ([{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content) -%}
+    {{- markers.get(item.type, item.text) -}}
+  {%- endfor -%}
+  {{- closing ~ '\n' -}}
+{%- endfor -%}
+{{- opening ~ 'model\n' if add_generation_prompt -}}
+"""
 
 
 def write_processor_files(family, folder):
@@ -82,6 +94,9 @@ def write_processor_files(family, folder):
         "smolvlm": (_write_smolvlm, {"model_type": "idefics3"}),
         "smolvlm2": (_write_smolvlm2, {"model_type": "smolvlm"}),
         "qwen3_vl": (_write_qwen3_vl, {"model_type": "qwen3_vl"}),
+        "gemma3": (_write_gemma3, {"model_type": "gemma3"}),
+        "gemma4": (_write_gemma4, {"model_type": "gemma4"}),
+        "qwen3_5": (_write_qwen3_vl, {"model_type": "qwen3_5"}),
         "lightonocr": (
             _write_lightonocr,
             {"model_type": "mistral3", "architectures": ["LightOnOCRForConditionalGeneration"]},
@@ -291,3 +306,63 @@ def _write_lightonocr(folder):
         processor_class="PixtralProcessor",
     )
     return {"image_token_id": ids["image_pad"], "eos_token_id": ids["im_end"], "pad_token_id": ids["endoftext"]}
+
+
+def _write_gemma_tokenizer(folder, opening, closing, markers, **named):
+    """With the chat template. Returns the id of each named token."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    trained.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=180, show_progress=False))
+    model = json.loads(trained.to_str())["model"]
+    pieces = [
+        "<pad>",
+        "<eos>",
+        "<bos>",
+        "<unk>",
+        "<mask>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *model["vocab"],
+    ]
+    tokenizer = transformers.GemmaTokenizer(
+        vocab={piece: index for index, piece in enumerate(pieces)},
+        merges=list(map(tuple, model["merges"])),
+        add_bos_token=True,
+        extra_special_tokens=named,
+    )
+    tokenizer.add_special_tokens({"extra_special_tokens": [opening, closing, *markers.values()]})
+    tokenizer.chat_template = f"{{%- set opening, closing, markers = {(opening, closing, markers)} -%}}{GEMMA_TURNS}"
+    tokenizer.save_pretrained(folder)
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
+    return ids | {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": tokenizer.convert_tokens_to_ids(closing)}
+
+
+def _write_gemma3(folder):
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    ids = _write_gemma_tokenizer(folder, "<start_of_turn>", "<end_of_turn>", {"image": named["boi_token"]}, **named)
+    _write_json(folder / "processor_config.json", image_seq_length=25, processor_class="Gemma3Processor")
+    _write_json(
+        folder / "preprocessor_config.json",
+        **HALVES,
+        size={"height": 60, "width": 60},
+        resample=2,
+        do_pan_and_scan=None,
+        image_processor_type="Gemma3ImageProcessor",
+        processor_class="Gemma3Processor",
+    )
+    return ids
+
+
+def _write_gemma4(folder):
+    markers = {kind: f"<|{kind}|>" for kind in ("image", "video", "audio")}
+    named = {f"{kind}_token": marker for kind, marker in markers.items()}
+    named |= {"boi_token": "<|image>", "eoi_token": "<image|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+    ids = _write_gemma_tokenizer(folder, "<|turn>", "<turn|>", markers, **named)
+    patches = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+    _write_json(
+        folder / "processor_config.json",
+        feature_extractor={"feature_extractor_type": "Gemma4AudioFeatureExtractor", "feature_size": 16},
+        image_processor=patches | {"image_processor_type": "Gemma4ImageProcessor"},
+        video_processor=patches | {"video_processor_type": "Gemma4VideoProcessor", "num_frames": 4},
+        processor_class="Gemma4Processor",
+    )
+    return ids

@@ -6,6 +6,7 @@ They are built to reveal mistakes: no square matrices, unequal expert widths, an
 import copy
 import functools
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ import keenvl
 from tests.support.processor_files import write_processor_files
 
 FAMILIES = ["ernie", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "lightonocr"]
-LATER_FAMILIES = ["smolvlm2"]  # than the first release
+LATER_FAMILIES = ["smolvlm2", "gemma3", "gemma4", "gemma4_moe", "gemma4_e"]  # than the first release
 VIDEO_FAMILIES = ["ernie", "qwen3_vl", "qwen3_vl_moe"]
 TEXT = {
     "vocab_size": 512,
@@ -104,6 +105,50 @@ def _lightonocr(ids, text_ids):
     return transformers.LightOnOcrForConditionalGeneration(config), published
 
 
+def _gemma3(ids, text_ids):
+    text = {"head_dim": 24, "sliding_window": 20, "sliding_window_pattern": 2, "query_pre_attn_scalar": 30}
+    text |= {"rope_theta": 500, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    published = {name.replace("_id", "_index"): token for name, token in ids.items()} | {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "mm_tokens_per_image": 25,
+        "text_config": TEXT | text_ids | text,
+        "vision_config": TOWER | {"image_size": 60, "patch_size": 6, "vision_use_head": False},
+    }
+    published["vision_config"]["model_type"] = "siglip_vision_model"
+    return transformers.Gemma3ForConditionalGeneration(transformers.Gemma3Config(**copy.deepcopy(published))), published
+
+
+def _gemma4(ids, text_ids, text, vision, audio=None):
+    sliding, full = "sliding_attention", "full_attention"
+    rope = {
+        sliding: {"rope_type": "default", "rope_theta": 50.0},
+        full: {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.25},
+    }
+    shared = {"head_dim": 24, "global_head_dim": 40, "sliding_window": 40, "final_logit_softcapping": 3.0}
+    shared |= {"layer_types": [sliding, sliding, full], "rope_parameters": rope, "hidden_size_per_layer_input": 0}
+    tower = {"head_dim": 20, "num_key_value_heads": 2, "patch_size": 4, "pooling_kernel_size": 2}
+    published = ids | {
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "model_type": "gemma4",
+        "text_config": TEXT | text_ids | shared | text,
+        "vision_config": TOWER | tower | {"position_embedding_size": 160} | vision,
+        "audio_config": audio,
+    }
+    return transformers.Gemma4ForConditionalGeneration(transformers.Gemma4Config(**copy.deepcopy(published))), published
+
+
+_LARGE_GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40}
+_SMALL_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 512,
+}
+_AUDIO = TOWER | {"num_hidden_layers": 1, "output_proj_dims": 56, "subsampling_conv_channels": [16, 8]}
 _BUILDERS = {
     "ernie": _ernie,
     "smolvlm": _smolvlm,
@@ -113,6 +158,10 @@ _BUILDERS = {
         _qwen, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=40, mlp_only_layers=[1]
     ),
     "lightonocr": _lightonocr,
+    "gemma3": _gemma3,
+    "gemma4": functools.partial(_gemma4, text=_LARGE_GEMMA4, vision={"standardize": True}),
+    "gemma4_moe": functools.partial(_gemma4, text=_LARGE_GEMMA4 | _GEMMA4_EXPERTS, vision={"standardize": True}),
+    "gemma4_e": functools.partial(_gemma4, text=_SMALL_GEMMA4, vision={"use_clipped_linears": True}, audio=_AUDIO),
 }
 
 
@@ -122,9 +171,20 @@ def randomise(model):
         if name.endswith("bias"):
             weight.normal_(std=0.05)
         elif weight.ndim == 1:
-            weight.normal_(mean=1, std=0.2)
+            # transformers starts a norm that scales by 1 + weight at zero.
+            weight.normal_(mean=1 if weight.any() else 0, std=0.2)
+            if name.endswith("q_norm.weight") and model.config.model_type == "gemma4":
+                weight.mul_(len(weight) ** -0.5)  # which is this family's only scale of the scores
         else:
             weight.normal_(std=(weight.shape[-1] if "experts" in name else weight[0].numel()) ** -0.5)
+    if model.config.model_type.startswith("gemma"):  # or its scaled, tied embeddings would repeat the last token
+        norm, offset = model.get_decoder().norm.weight, float(model.config.model_type == "gemma3")
+        norm.copy_((norm + offset) * torch.randn_like(norm).sign() - offset)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "std_scale", "std_bias")):
+            buffer.normal_(mean=1, std=0.2)
+        elif name.endswith(("_min", "_max")):
+            buffer.uniform_(1.5, 2.5).mul_(-1 if name.endswith("_min") else 1)
     return model.eval()
 
 
@@ -160,21 +220,28 @@ class Tiny:
         return inputs
 
 
+# Where transformers saves a tower under another name than its publisher.
+_TOWERS_AS_PUBLISHED = {
+    "ernie": (r"model\.vision_model\.", "vision_model."),
+    "gemma3": (r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model."),
+}
+
+
 def write_tiny(family, folder):
     torch.manual_seed(0)
-    ids = write_processor_files(family.removesuffix("_moe"), folder)
+    ids = write_processor_files(family.removesuffix("_moe").removesuffix("_e"), folder)
     text_ids = {name: ids.pop(name, None) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
     stock, published = _BUILDERS[family](ids, text_ids)
     # An answer of noise should not end early, nor hold a placeholder that the next turn would take for a picture.
     stock.generation_config.suppress_tokens = [*ids.values(), text_ids["eos_token_id"]]
+    if family.startswith("gemma"):  # nor stray bytes, which this tokenizer decodes differently by what follows them
+        stock.generation_config.suppress_tokens += range(5, 261)
     randomise(stock).save_pretrained(folder)
     if published is not None:
         (folder / "config.json").write_text(json.dumps(published))
-    if family == "ernie":  # transformers saves the tower under `model`, and Baidu does not
+    if family in _TOWERS_AS_PUBLISHED:
         tensors = load_file(folder / "model.safetensors")
-        tensors = {
-            name.replace("model.vision_model.", "vision_model."): value.clone() for name, value in tensors.items()
-        }
+        tensors = {re.sub(*_TOWERS_AS_PUBLISHED[family], name): value.clone() for name, value in tensors.items()}
         save_file(tensors, folder / "model.safetensors")
     return Tiny(family, folder, stock)
 
@@ -195,11 +262,19 @@ def turn(*items, role="user"):
     }
 
 
+def per_token(inputs):
+    """The names of the inputs that have a value for each token."""
+    return [name for name in inputs if name in ("input_ids", "attention_mask") or name.endswith("token_type_ids")]
+
+
 def prompts(family):
     """Batches of conversations, by name."""
     text, pictures = [turn("What is the total due?")], [turn(picture(120, 60), "and", picture(60, 150, 1), "compare")]
     batches = {"text": [text], "pictures": [pictures], "padded": [text, pictures, [turn(picture(90, 90, 2), "read")]]}
-    if family in (*VIDEO_FAMILIES, "smolvlm2"):
+    if family.startswith("gemma4"):  # whose every frame has 70 tokens
+        batches["video"] = [[turn(video(3), "describe the video")]]
+        batches["mixed"] = [[turn(video(2), picture(60, 90), video(1, 64, 64), "compare")], text, pictures]
+    elif family in (*VIDEO_FAMILIES, "smolvlm2"):
         batches["video"] = [[turn(video(8), "describe the video")]]
         batches["mixed"] = [[turn(video(), picture(60, 90), video(6, 64, 64), "compare")], text, pictures]
     return batches

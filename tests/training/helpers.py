@@ -76,7 +76,7 @@ def tool_rows():
 
 
 def attention_lora(**options):
-    return LoraConfig(r=4, target_modules=r".*self_attn\.[qkvo]_proj", **options)
+    return LoraConfig(r=4, target_modules=r"(?!.*_tower\.).*self_attn\.[qkvo]_proj", **options)
 
 
 def adapted(model, config):

@@ -11,7 +11,7 @@ import transformers
 import keenvl
 from tests.processing.helpers import blank_pdf, render
 from tests.support.processor_files import QWEN_TEMPLATE
-from tests.support.tiny import picture, turn, video
+from tests.support.tiny import per_token, picture, turn, video
 from tests.training.helpers import BOX, answer, exchange, rows, tool_rows, with_box_token, with_tools
 
 # What each family learns before and after an answer, once generation has been prompted.
@@ -22,6 +22,9 @@ AROUND = {
     "qwen3_vl": ("", "<|im_end|>"),
     "qwen3_vl_moe": ("", "<|im_end|>"),
     "lightonocr": ("", "<|im_end|>"),
+    "gemma3": ("", "<end_of_turn>"),
+    "gemma4_moe": ("", "<turn|>"),
+    "gemma4_e": ("", "<turn|>"),
 }
 # Like those of thinking models, it drops the thoughts of earlier answers and opens one for the next.
 FORGETFUL_TEMPLATE = r"""
@@ -46,6 +49,10 @@ def end_of_turn(tiny):
     return "<|end_of_sentence|>" if tiny.family == "ernie" else AROUND[tiny.family][1]
 
 
+def stop_of(tiny):
+    return tiny.processor.tokenizer.convert_tokens_to_ids(AROUND[tiny.family][1])
+
+
 def with_template(tiny_of, template):
     return keenvl.AutoProcessor.from_pretrained(tiny_of("qwen3_vl").folder, chat_template=template)
 
@@ -63,7 +70,7 @@ def test_labels_are_on_the_answers_alone(tiny):
     written = [text.join(AROUND[tiny.family]) for text in ("<b>5</b>", "Total?", "")]
     assert [learned(tiny.processor, batch, row) for row in range(3)] == [written[:2], written[1:2], written[2:]]
     is_learned = batch["labels"] != -100
-    is_stop = batch["labels"] == tiny.processor.tokenizer.eos_token_id
+    is_stop = batch["labels"] == stop_of(tiny)
     assert torch.equal(batch["labels"][is_learned & ~is_stop], batch["input_ids"][is_learned & ~is_stop])
     assert tiny.processor.decode(batch["input_ids"][is_stop]) == end_of_turn(tiny) * 4
     assert batch["attention_mask"][is_learned].all() and batch["attention_mask"][:, 0].all()
@@ -87,9 +94,10 @@ def test_an_answer_follows_the_tokens_that_generate_is_given(tiny, reply):
     length = prompt["input_ids"].shape[1]
     assert (batch["labels"][0] != -100).tolist() == [column >= length for column in range(batch["labels"].shape[1])]
     assert learned(tiny.processor, batch) == [reply.join(AROUND[tiny.family])]
-    assert tiny.processor.tokenizer.eos_token_id not in batch["labels"][0, :-1]
-    per_token = [name for name in prompt if name.endswith("_ids") or name == "attention_mask"]
-    assert_same({name: batch[name][:, :length] if name in per_token else batch[name] for name in prompt}, dict(prompt))
+    assert stop_of(tiny) not in batch["labels"][0, :-1]
+    assert_same(
+        {name: batch[name][:, :length] if name in per_token(prompt) else batch[name] for name in prompt}, dict(prompt)
+    )
 
 
 def test_a_thought_is_learned_from_where_the_prompt_opens_it(ernie):
@@ -125,7 +133,7 @@ def test_an_answer_is_learned_with_its_special_tokens_and_a_question_stays_text(
     batch = keenvl.Collator(processor)([row])
     assert (batch["input_ids"] == box).sum() == (batch["labels"] == box).sum() == 1
     assert processor.image_token_id not in batch["input_ids"]
-    assert (batch["labels"] == processor.tokenizer.eos_token_id).sum() == 1
+    assert (batch["labels"] == stop_of(tiny)).sum() == 1
     trusting = keenvl.Collator(processor, sanitize_control_tokens=False)
     assert (trusting([exchange(BOX, reply=BOX)])["input_ids"] == box).sum() == 2
 

@@ -14,9 +14,9 @@ from keenvl.kernels.operands import AttentionPlan
 VERY_NEGATIVE = tl.constexpr(-1.0e30)
 
 
-def score_scale(head_width: int) -> float:
+def score_scale(head_width: int, scale: float | None = None) -> float:
     """The softmax scale, for exponentials in base 2."""
-    return math.log2(math.e) / math.sqrt(head_width)
+    return math.log2(math.e) * (scale or head_width**-0.5)
 
 
 @triton.jit
@@ -103,10 +103,19 @@ def _attention_kernel(
         tl.store(results + rest, sum_tail / total[:, None], mask=(columns < stop) & (rest < D))
 
 
+def keys_in_a_block(query: Tensor, padded_width: int) -> int:
+    """64 up to heads of 128 in 16 bits, and fewer as keys grow, unless the card has shared memory to spare."""
+    block_bytes = 2**15 if padded_width > 128 and limits(query.device).shared_bytes > 200 * 1024 else 2**14
+    return max(16, block_bytes // (max(padded_width, 128) * query.element_size()))
+
+
 def attention_tiles(query: Tensor, padded_width: int, warps: int) -> dict[str, int]:
     if query.dtype == torch.float32:  # no tensor cores
-        return {"BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 4, "num_stages": 1}
+        side = 32 if padded_width <= 128 else 16
+        return {"BLOCK_M": side, "BLOCK_N": side, "num_warps": 4, "num_stages": 1}
     rows, keys, token_bytes = 16 * warps, 64, 2 * padded_width
+    if padded_width > 128:  # the sums must fit in registers, and a block of keys in shared memory
+        rows, keys, warps = 16384 // padded_width, keys_in_a_block(query, padded_width), 4
     stages = stages_that_fit(query.device, 2 * keys * token_bytes, most=3, other_bytes=rows * token_bytes)
     return {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
 
@@ -129,5 +138,5 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Te
     strides = *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], out.stride(0)
     tensors = query, key, value, out, plan.table(query.device)
     shape = heads, heads // key.shape[2], width, plan.causal, main, tail
-    launch(_attention_kernel, grid, *tensors, past, score_scale(width), *strides, *shape, **tiles)
+    launch(_attention_kernel, grid, *tensors, past, score_scale(width, plan.scale), *strides, *shape, **tiles)
     return out

@@ -1,11 +1,13 @@
 """Norms and activations, each in one pass over memory."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import blocks_of, launch, power_of_two, with_dense_rows
+from keenvl.kernels.fused.launch import await_previous, blocks_of, launch, power_of_two, release_next, with_dense_rows
 from keenvl.kernels.operands import Norm
 
 # Activations of the form x * sigmoid(slope * x). PyTorch's GELUs are single kernels already.
@@ -13,12 +15,24 @@ SIGMOID_SLOPES = {"silu": 1.0, "quick_gelu": 1.702}
 
 
 @triton.jit
-def _rms_norm_kernel(x, weight, out, eps, H: tl.constexpr, BLOCK: tl.constexpr):
+def load_scale(weights, inside, OFFSET: tl.constexpr):
+    """What a norm multiplies by, in float32."""
+    scale = tl.load(weights, mask=inside, other=0).to(tl.float32)
+    return scale + OFFSET if OFFSET else scale
+
+
+@triton.jit
+def rms_normed(values, scale, eps, H: tl.constexpr):
+    return values * tl.rsqrt(tl.sum(values * values) / H + eps) * scale
+
+
+@triton.jit
+def _rms_norm_kernel(x, weight, out, eps, H: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * H + columns
     values = tl.load(x + offsets, mask=columns < H, other=0).to(tl.float32)
-    scale = tl.load(weight + columns, mask=columns < H, other=0).to(tl.float32)
-    tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / H + eps) * scale, mask=columns < H)
+    scale = load_scale(weight + columns, columns < H, OFFSET)
+    tl.store(out + offsets, rms_normed(values, scale, eps, H), mask=columns < H)
 
 
 def _warps(block: int) -> int:
@@ -28,10 +42,43 @@ def _warps(block: int) -> int:
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     x, width = x.contiguous(), x.shape[-1]
     out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, norm.weight.dtype))
-    block = power_of_two(width)
-    launch(
-        _rms_norm_kernel, (x.numel() // width,), x, norm.weight, out, norm.eps, width, block, num_warps=_warps(block)
-    )
+    grid, block = (x.numel() // width,), power_of_two(width)
+    launch(_rms_norm_kernel, grid, x, norm.weight, out, norm.eps, width, block, norm.offset, num_warps=_warps(block))
+    return out
+
+
+@triton.jit
+def _add_normed_kernel(
+    x, first, second, first_norm, second_norm, outer_norm, scalar, out, eps,
+    H: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    release_next(OVERLAP)
+    columns = tl.arange(0, BLOCK)
+    offsets, inside = tl.program_id(0).to(tl.int64) * H + columns, columns < H
+    first_scale = load_scale(first_norm + columns, inside, OFFSET)
+    factor = 1.0 if scalar is None else tl.load(scalar).to(tl.float32)
+    if second is not None:
+        second_scale = load_scale(second_norm + columns, inside, OFFSET)
+        outer_scale = load_scale(outer_norm + columns, inside, OFFSET)
+    await_previous(OVERLAP)
+    residual = tl.load(x + offsets, mask=inside, other=0).to(tl.float32)
+    added = tl.load(first + offsets, mask=inside, other=0).to(tl.float32)
+    if second is not None:
+        other = tl.load(second + offsets, mask=inside, other=0).to(tl.float32)
+        added = rms_normed(added, first_scale, eps, H) + rms_normed(other, second_scale, eps, H)
+        added = rms_normed(added, outer_scale, eps, H)
+    else:
+        added = rms_normed(added, first_scale, eps, H)
+    tl.store(out + offsets, (residual + added) * factor, mask=inside)
+
+
+def add_normed(x: Tensor, parts: Sequence[Tensor], norms: Sequence[Norm], scalar: Tensor | None) -> Tensor:
+    """`(x + norm(part)) * scalar`. Two parts have a norm each, and their sum a third. All share eps and offset."""
+    x, width = x.contiguous(), x.shape[-1]
+    out, block, (_, eps, offset) = torch.empty_like(x), power_of_two(width), norms[0]
+    added, weights = (*(it.contiguous() for it in parts), None)[:2], (*(it.weight for it in norms), None, None)[:3]
+    tensors = x, *added, *weights, scalar, out
+    launch(_add_normed_kernel, (x.numel() // width,), *tensors, eps, width, block, offset, num_warps=_warps(block))
     return out
 
 

@@ -4,14 +4,14 @@ from torch import Tensor
 
 from keenvl.kernels.fused.attention import attend
 from keenvl.kernels.fused.dequantize import unpack
-from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, add_and_layer_norm, rms_norm
+from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, add_and_layer_norm, add_normed, rms_norm
 from keenvl.kernels.fused.experts import experts, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.matvec import feed_forward, project
 from keenvl.kernels.fused.paged_attention import attend_paged
 from keenvl.kernels.fused.rotary import rotate
-from keenvl.kernels.fused.routing import route, route_groups, router_logits, sort_picks
+from keenvl.kernels.fused.routing import route, route_groups, route_scaled, router_logits, sort_picks
 from keenvl.kernels.fused.sampling import draw, exponential_noise
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
 from keenvl.kernels.packing import Weight
@@ -25,6 +25,8 @@ class TritonOps(ReferenceOps):
     # Fusions of several reference operations, for decoding.
     project = staticmethod(project)
     feed_forward = staticmethod(feed_forward)
+    add_normed = staticmethod(add_normed)
+    route_scaled = staticmethod(route_scaled)
     # And for prompts.
     add_and_layer_norm = staticmethod(add_and_layer_norm)
     router_logits = staticmethod(router_logits)
@@ -51,7 +53,7 @@ class TritonOps(ReferenceOps):
         return rotate(x, rotation, norm)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
-        if plan.mask is None and plan.window is None:
+        if plan.mask is None and plan.window is None and plan.ahead is None:
             return attend(query, key, value, plan)
         return super().attend(query, key, value, plan)
 

@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.attention import VERY_NEGATIVE, attention_tiles, load_channels, score_scale, softmax_step
+from keenvl.kernels.fused.attention import (
+    VERY_NEGATIVE,
+    attention_tiles,
+    keys_in_a_block,
+    load_channels,
+    score_scale,
+    softmax_step,
+)
+from keenvl.kernels.fused.elementwise import load_scale
 from keenvl.kernels.fused.launch import (
     await_previous,
     blocks_of,
@@ -32,12 +40,20 @@ def _store_of(addresses, layer, like):
     return tl.multiple_of(tl.load(addresses + layer).to(like.dtype), 16)
 
 
+@triton.jit
+def _normed(heads, norm, inside, eps, D: tl.constexpr):
+    wide = tl.where(inside, heads.to(tl.float32), 0.0)
+    return wide * tl.rsqrt(tl.sum(wide * wide, axis=1, keep_dims=True) / D + eps) * load_scale(norm, inside, 0)
+
+
 @triton.jit(do_not_specialize=["layer", "splits", "clears"])
 def _partial_kernel(
-    query, key, value, cos, sin, query_norm, key_norm, addresses, layer, query_stride, key_stride, value_stride, eps,
+    query, key, value, cos, sin, query_norm, key_norm, value_norm, addresses, layer,
+    query_stride, key_stride, value_stride, eps,
     rows, pages, sums, levels, out, splits, clears, scale,
     G: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    ADJACENT: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    SPAN: tl.constexpr, OFFSET: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Without `cos`, rows may have drafts: their queries are already rotated, and their keys stored.
     release_next(OVERLAP)
@@ -80,15 +96,17 @@ def _partial_kernel(
         if stop == length:  # only this program reads the new token, so it alone writes it
             one = tl.zeros((1, 1), tl.int32)
             source = key + row * key_stride + kv_head * D + one
-            new_key = load_rotated(source, one == 0, cos, sin, key_norm, eps, D, BLOCK_D, ADJACENT)
+            new_key = load_rotated(source, one == 0, cos, sin, key_norm, eps, D, BLOCK_D, SPAN, OFFSET)
             new_value = tl.load(value + row * value_stride + kv_head * D + channels, mask=channels < D)
+            if value_norm is not None:
+                new_value = _normed(new_value, value_norm + channels, channels < D, eps, D)
             tl.store(keys + newest * SLOT + channels, new_key, mask=channels < D)
             tl.store(keys + newest * SLOT + G * D + channels, new_value, mask=channels < D)
     if cos is None:
         queries = tl.load(query + places[:, None] * D + channels, mask=stored, other=0)
     else:
         sources = query + row * query_stride + (kv_head * GROUP + members[:, None]) * D
-        queries = load_rotated(sources, live[:, None], cos, sin, query_norm, eps, D, BLOCK_D, ADJACENT)
+        queries = load_rotated(sources, live[:, None], cos, sin, query_norm, eps, D, BLOCK_D, SPAN, OFFSET)
         queries = queries.to(query.dtype.element_ty)
     tl.debug_barrier()
 
@@ -146,24 +164,34 @@ def _merge_kernel(
 
 @triton.jit(do_not_specialize=["layer"])
 def _rotate_into_kernel(
-    query, key, value, cos, sin, query_norm, key_norm, addresses, layer, query_stride, key_stride, value_stride, eps,
-    slots, out, Q: tl.constexpr, G: tl.constexpr, D: tl.constexpr, ADJACENT: tl.constexpr,
+    query, key, value, cos, sin, query_norm, key_norm, value_norm, addresses, layer,
+    query_stride, key_stride, value_stride, eps,
+    slots, out, Q: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     cos, sin = cos + token * D, sin + token * D
     slot, store = tl.load(slots + token), _store_of(addresses, layer, query)
-    rotate_token(query + token * query_stride, cos, sin, query_norm, out + token * Q * D, eps, Q, D, ADJACENT)
+    rotate_token(query + token * query_stride, cos, sin, query_norm, out + token * Q * D, eps, Q, D, SPAN, OFFSET)
     if key is not None:  # noqa: SIM102 (the first is decided when compiling)
         if slot >= 0:
             target, lanes = store + slot * (2 * G * D), tl.arange(0, triton.next_power_of_2(G * D))
-            rotate_token(key + token * key_stride, cos, sin, key_norm, target, eps, G, D, ADJACENT)
-            values = tl.load(value + token * value_stride + lanes, mask=lanes < G * D)
-            tl.store(target + G * D + lanes, values, mask=lanes < G * D)
+            rotate_token(key + token * key_stride, cos, sin, key_norm, target, eps, G, D, SPAN, OFFSET)
+            if value_norm is None:
+                values = tl.load(value + token * value_stride + lanes, mask=lanes < G * D)
+                tl.store(target + G * D + lanes, values, mask=lanes < G * D)
+            else:
+                channels = tl.arange(0, triton.next_power_of_2(D))[None, :]
+                places = tl.arange(0, triton.next_power_of_2(G))[:, None] * D + channels
+                inside = (places < G * D) & (channels < D)
+                heads = tl.load(value + token * value_stride + places, mask=inside, other=0)
+                tl.store(
+                    target + G * D + places, _normed(heads, value_norm + channels, channels < D, eps, D), mask=inside
+                )
 
 
 @triton.jit(do_not_specialize=["layer"])
 def _prompt_kernel(
-    out, addresses, layer, tiles, pages, scale,
+    out, addresses, layer, tiles, pages, ahead, scale,
     G: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
@@ -183,6 +211,10 @@ def _prompt_kernel(
     total = tl.zeros((BLOCK_M,), tl.float32)
 
     lanes, stop = tl.arange(0, BLOCK_N), first + count
+    youngest = 0  # the least age of a key that a query sees
+    if ahead is not None:
+        youngest = -tl.load(ahead + tl.load(tile) + skipped + members, mask=members < count, other=0).to(tl.int32)
+        stop = tl.max(tl.where(members < count, first + members - youngest, 0)) + 1
     start = tl.maximum(first + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW else 0
     unmasked_end = start if WINDOW else first // BLOCK_N * BLOCK_N
     page = tl.load(pages + start // PAGE)  # read a block ahead, or it would take one of the keys' pipeline stages
@@ -194,7 +226,8 @@ def _prompt_kernel(
             scores = tl.dot(queries, load_channels(slots, live, 0, BLOCK_D, D, masked).T, input_precision="ieee")
             if masked:
                 age = first + members - block - lanes[None, :]
-                scores = tl.where((age >= 0) & (age < WINDOW) if WINDOW else age >= 0, scores, float("-inf"))
+                seen = (age >= youngest) & (age < WINDOW) if WINDOW else age >= youngest
+                scores = tl.where(seen, scores, float("-inf"))
             weights, fade, peak, total = softmax_step(scores, scale, peak, total)
             values = load_channels(slots + G * D, live, 0, BLOCK_D, D, masked)
             summed = tl.dot(weights.to(values.dtype), values, summed * fade, input_precision="ieee")
@@ -207,42 +240,45 @@ def attend_paged(
     query: Tensor,
     new: tuple[Tensor, Tensor] | None,
     rotation: Rotation,
-    norms: tuple[Norm, Norm] | None,
+    norms: tuple[Norm, ...] | None,
     table: PageTable,
     layer: int,
     window: int | None = None,
+    scale: float | None = None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     store, (tokens, heads, width) = table.stores[layer], query.shape
     # The kernels take a store's address for a pointer of the queries' type.
     given = [with_dense_heads(x if x.dtype == store.dtype else x.to(store.dtype)) for x in (query, *(new or ()))]
     strides = (*(x.stride(0) for x in given), 0, 0)[:3]
-    norm_weights, eps = ((norms[0].weight, norms[1].weight), norms[0].eps) if norms else ((None, None), 0.0)
+    norm_weights = (*(norm.weight for norm in norms or ()), None, None, None)[:3]
+    eps, pairing = norms[0].eps if norms else 0.0, (rotation.pairing, norms[0].offset if norms else 0.0)
     inputs = *(*given, None, None)[:3], rotation.cos, rotation.sin, *norm_weights, table.addresses, layer, *strides, eps
 
     kv_heads, rows, tiles = store.shape[-2], table.rows.shape[0], table.tiles.shape[0]
     shape = kv_heads, heads // kv_heads, width, table.page_size, window or 0
-    out, scale = given[0].new_empty(query.shape), score_scale(width)
+    out, scale = given[0].new_empty(query.shape), score_scale(width, scale)
     if tiles or table.has_drafts:
-        launch(_rotate_into_kernel, (tokens,), *inputs, table.slots, out, heads, kv_heads, width, rotation.adjacent)
+        launch(_rotate_into_kernel, (tokens,), *inputs, table.slots, out, heads, kv_heads, width, *pairing)
     if tiles:
         blocks = attention_tiles(out, dot_width(width), warps=4)
         blocks["BLOCK_N"] = min(blocks["BLOCK_N"], table.page_size)
-        grid, tensors = (heads, tiles, QUERY_TILE // blocks["BLOCK_M"]), (table.tiles, table.pages)
+        grid, tensors = (heads, tiles, QUERY_TILE // blocks["BLOCK_M"]), (table.tiles, table.pages, ahead)
         launch(_prompt_kernel, grid, out, table.addresses, layer, *tensors, scale, *shape, dot_width(width), **blocks)
     if rows:
         splits = min(MAX_SPLITS, blocks_of(2 * limits(out.device).processors, rows * kv_heads))
         group, span, clears = heads // kv_heads, 1, int(not tiles)
         queries = dot_width(group)
         if table.has_drafts:
-            inputs = out, *[None] * 6, table.addresses, layer, 0, 0, 0, eps
+            inputs = out, *[None] * 7, table.addresses, layer, 0, 0, 0, eps
             span, queries = DRAFT_SPAN, max(16, min(dot_width(8 * group), _DRAFT_SUMS // dot_width(width)))
         merged = min(tokens, rows * span) if splits > 1 else 1
         sums = out.new_empty((merged, heads, splits, width), dtype=torch.float32)
         levels = out.new_empty((merged, heads, splits), dtype=torch.float32)
         launch(
             _partial_kernel, (splits * blocks_of(min(span, tokens) * group, queries), kv_heads, rows),
-            *inputs, table.rows, table.pages, sums, levels, out, splits, clears, scale, *shape, rotation.adjacent,
-            queries, dot_width(width), min(128 // out.element_size(), table.page_size), num_stages=2,
+            *inputs, table.rows, table.pages, sums, levels, out, splits, clears, scale, *shape, *pairing,
+            queries, dot_width(width), min(keys_in_a_block(out, dot_width(width)), table.page_size), num_stages=2,
         )  # fmt: skip
         if splits > 1:
             grid = merged * heads, blocks_of(width, 32), 1

@@ -45,7 +45,7 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
 
 @triton.jit
 def _route_kernel(
-    logits, bias, members, second_logits, second_bias, in_second, ids, weights, floor,
+    logits, bias, members, second_logits, second_bias, in_second, gains, ids, weights, floor, SCALE: tl.constexpr,
     E: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr, IN_TURN: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
@@ -61,8 +61,12 @@ def _route_kernel(
     offset = tl.zeros((BLOCK_E,), tl.float32)
     if bias is not None:
         offset = tl.load(bias + experts, mask=experts < E, other=0).to(tl.float32)
+    if gains is not None:
+        gain = tl.load(gains + experts, mask=experts < E, other=0).to(tl.float32)
     await_previous(OVERLAP)
     values = tl.load(logits + token * E + experts, mask=experts < E, other=float("-inf"))
+    if SCALE != 1:
+        values *= SCALE
     probabilities = tl.exp(values - tl.max(values))
     probabilities /= tl.sum(probabilities)
 
@@ -80,6 +84,8 @@ def _route_kernel(
         ranks = tl.sum(((scores[None, :] > scores[:, None]) | ties).to(tl.int32), axis=1)
     picked = ranks < K
     shares = probabilities / tl.maximum(tl.sum(tl.where(picked, probabilities, 0.0)), floor)
+    if gains is not None:
+        shares *= gain
     if members is not None:
         member = tl.load(members + token)
         experts, shares = tl.where(member, experts, E), tl.where(member, shares, 0.0)
@@ -87,16 +93,21 @@ def _route_kernel(
     tl.store(weights + token * K + ranks, shares, mask=picked)
 
 
-def _route(logits: Tensor, *others: Tensor | None, top_k: int, floor: float) -> Routing:
+def _route(logits: Tensor, *others: Tensor | None, top_k: int, floor: float, scale: float = 1.0) -> Routing:
     tokens, count = logits.shape
     routing = Routing(logits.new_empty((tokens, top_k), dtype=torch.int64), logits.new_empty((tokens, top_k)))
-    shape, in_turn = (count, top_k, power_of_two(count)), tokens > _TOKENS_AT_ONCE
+    shape, in_turn = (scale, count, top_k, power_of_two(count)), tokens > _TOKENS_AT_ONCE
     launch(_route_kernel, (tokens,), logits, *others, *routing, floor, *shape, in_turn, num_warps=1 if in_turn else 8)
     return routing
 
 
 def route(logits: Tensor, bias: Tensor | None, top_k: int, floor: float, members: Tensor | None) -> Routing:
-    return _route(logits, bias, members, None, None, None, top_k=top_k, floor=floor)
+    return _route(logits, bias, members, None, None, None, None, top_k=top_k, floor=floor)
+
+
+def route_scaled(logits: Tensor, scale: float, top_k: int, gains: Tensor) -> Routing:
+    """Route by `logits * scale`, and multiply each pick's weight by its expert's gain."""
+    return _route(logits, *[None] * 5, gains, top_k=top_k, floor=0.0, scale=scale)
 
 
 def route_groups(
@@ -107,7 +118,7 @@ def route_groups(
     The second group's ids follow the first's.
     """
     first, second, *_ = *scores, (None, None)
-    return _route(*first, None, *second, in_second, top_k=top_k, floor=floor)
+    return _route(*first, None, *second, in_second, None, top_k=top_k, floor=floor)
 
 
 @triton.jit(do_not_specialize=["picks"])

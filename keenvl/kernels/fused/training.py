@@ -89,7 +89,7 @@ class DifferentiableOps(ReferenceOps):
     name = "triton"
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        if x.dtype != norm.weight.dtype:
+        if x.dtype != norm.weight.dtype or norm.offset:
             return super().rms_norm(x, norm)
         return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 

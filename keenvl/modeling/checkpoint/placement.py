@@ -11,7 +11,7 @@ from torch import Tensor
 
 from keenvl.engine.budget import free_bytes
 from keenvl.kernels.packing import Packed, stored
-from keenvl.modeling.layers.experts import Experts, SparseMLP
+from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.layers.offloading import ExpertCache, pin_in_place
 
 GIB = 2**30
@@ -26,8 +26,8 @@ def gib(size: float) -> str:
 def _text_and_vision_experts(model: Any) -> tuple[list[Experts], list[Experts]]:
     text: list[Experts] = []
     vision: list[Experts] = []
-    for mlp in (layer.mlp for layer in model.model.decoder.layers if isinstance(layer.mlp, SparseMLP)):
-        for found, group in zip((text, vision), mlp.groups, strict=False):
+    for layer in model.model.decoder.layers:
+        for found, group in zip((text, vision), layer.expert_groups, strict=False):
             if isinstance(group.experts, Experts):
                 found.append(group.experts)
     return text, vision

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -37,7 +37,10 @@ def _split_by_grid(
 
 
 class GridBackbone(Backbone):
-    pixel_arguments = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
+    arguments_by_kind: ClassVar = {
+        IMAGE: ("pixel_values", "image_grid_thw"),
+        VIDEO: ("pixel_values_videos", "video_grid_thw"),
+    }
     rope_deltas = None  # Scripts reset transformers' own. Here a cache holds its positions.
 
     def blocks_of(self, frames: int, rows: int, columns: int) -> tuple[Grid, ...]:
@@ -45,17 +48,17 @@ class GridBackbone(Backbone):
         raise NotImplementedError
 
     def find_visuals(self, **given: Any) -> list[Visual]:
-        merge, names = self.config.vision_config.spatial_merge_size, self.pixel_arguments
+        merge = self.config.vision_config.spatial_merge_size
         return [
             Visual(kind, pixels, grid, self.blocks_of(grid[0], grid[1] // merge, grid[2] // merge))
-            for kind, (pixels_name, grid_name) in ((IMAGE, names[:2]), (VIDEO, names[2:]))
+            for kind, (pixels_name, grid_name) in self.arguments_by_kind.items()
             for pixels, grid in _split_by_grid(given.get(pixels_name), given.get(grid_name), grid_name, merge)
         ]
 
     @can_return_tuple
     def get_video_features(self, *args: Any, **kwargs: Any) -> TowerOutput:
         """Takes `pixel_values_videos` and `video_grid_thw`."""
-        return self._features(self.pixel_arguments[2:], args, kwargs)
+        return self._features(self.arguments_by_kind[VIDEO], args, kwargs)
 
     def get_rope_index(
         self,

@@ -1,6 +1,6 @@
 """LightOnOCR."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ _PIXTRAL_END_TOKEN_ID = 151653
 
 
 class LightOnOcrBackbone(Backbone):
-    pixel_arguments = ("pixel_values", "image_sizes")
+    arguments_by_kind: ClassVar = {IMAGE: ("pixel_values", "image_sizes")}
     former_names = _FORMER_NAMES
     patch_axis = 1
     placeholder_advice = (

@@ -1,7 +1,7 @@
 """SmolVLM and SmolVLM2, and Idefics3, whose architecture they have."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ _FORMER_NAMES = {
 
 class SmolVLMBackbone(Backbone):
     decoder_name = "text_model"
-    pixel_arguments = ("pixel_values", "pixel_attention_mask")
+    arguments_by_kind: ClassVar = {IMAGE: ("pixel_values", "pixel_attention_mask")}
     former_names = _FORMER_NAMES
 
     def build_towers(self, config: PreTrainedConfig) -> None:

@@ -16,13 +16,13 @@ from keenvl.engine.tokens import PADDING, TOKEN, digest_of, picture_words, text_
 from keenvl.kernels.operands import upload_meanwhile
 from keenvl.modeling.vision.tower import Grid
 
-TEXT, IMAGE, VIDEO = range(3)  # the values of `mm_token_type_ids`
-KIND_NAMES = {IMAGE: "image", VIDEO: "video"}
+TEXT, IMAGE, VIDEO, AUDIO = range(4)  # the values of `mm_token_type_ids`
+KIND_NAMES = {IMAGE: "image", VIDEO: "video", AUDIO: "audio"}
 
 
 @dataclass(frozen=True)
 class Visual:
-    """A picture, a tile or a video."""
+    """A picture, a tile or a video. A sound is one too, with its spectrogram for pixels."""
 
     kind: int
     pixels: Tensor | None  # None when it comes as `features`, or `inputs_embeds` holds those
@@ -212,6 +212,13 @@ def tabulate(
     tokens["next_position"] = first_positions[:, None] + steps.cumsum(axis=1)
     tokens["position"] = (tokens["next_position"] - steps)[..., None] + offsets
     return tokens
+
+
+def tokens_ahead(in_picture: np.ndarray) -> np.ndarray:
+    """For each token of [B, T], how many more follow it in its run of picture tokens."""
+    columns = np.arange(in_picture.shape[1])
+    next_text = np.minimum.accumulate(np.where(in_picture, len(columns), columns)[:, ::-1], axis=1)[:, ::-1]
+    return np.where(in_picture, next_text - columns - 1, 0)
 
 
 def override_positions(tokens: np.ndarray, position_ids: Tensor) -> None:

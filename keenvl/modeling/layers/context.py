@@ -27,6 +27,7 @@ class Context:
     attention: AttentionPlan | dict[int, PageTable]  # for `forward`'s padded rows, or by layer for a `Batch`
     cache: list[KVLayer] | None = None  # with a plan
     is_visual: Tensor | None = None  # [N]: the tokens for the vision experts; None when there are none
+    ahead: Tensor | None = None  # [N]: how many later tokens each sees where pictures attend both ways
     shared_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # with a plan: for later layers
 
     def on(self, device: torch.device) -> "Context":
@@ -37,6 +38,7 @@ class Context:
             self,
             rotations=[rotation.on(device) for rotation in self.rotations],
             is_visual=None if self.is_visual is None else self.is_visual.to(device),
+            ahead=None if self.ahead is None else self.ahead.to(device),
         )
 
     @property

@@ -9,26 +9,29 @@ from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of
 
 
 class MLP(Adaptable):
-    """A SiLU-gated MLP: a dense layer's, or a sparse layer's shared experts."""
+    """A gated MLP: a dense layer's, or a sparse layer's shared experts."""
 
     def __init__(self, hidden: int, spec: DenseSpec) -> None:
         super().__init__()
-        width, bias = spec.width, spec.bias
+        width, bias, self.activation = spec.width, spec.bias, spec.activation
         self.gate_proj = nn.Linear(hidden, width, bias=bias)
         self.up_proj = nn.Linear(hidden, width, bias=bias)
         self.down_proj = nn.Linear(width, hidden, bias=bias)
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
         ops = REFERENCE if context is None else context.ops
-        return self.down_proj(ops.activate(self.gate_proj(x), "silu", self.up_proj(x)))
+        return self.down_proj(ops.activate(self.gate_proj(x), self.activation, self.up_proj(x)))
 
     def operand(self) -> DenseWeights | None:
         """None unless one kernel can read all three matrices."""
         projections = map(projection_of, (self.gate_proj, self.up_proj, self.down_proj))
         weights = [found.weight for found in projections if found is not None and found.lora is None]
-        return DenseWeights(*weights) if len(weights) == 3 and len(set(map(format_of, weights))) == 1 else None
+        is_readable = len(weights) == 3 and len(set(map(format_of, weights))) == 1
+        return DenseWeights(weights[0], weights[1], weights[2], self.activation) if is_readable else None
 
-    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
+    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context, adds_input: bool = True) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""
         weights = self.operand()
-        return weights and context.triton.feed_forward(hidden.flatten(0, 1), norm.operand, weights).view_as(hidden)
+        return weights and context.triton.feed_forward(
+            hidden.flatten(0, 1), norm.operand, weights, adds_input=adds_input
+        ).view_as(hidden)

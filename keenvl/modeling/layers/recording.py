@@ -8,7 +8,7 @@ from torch import Tensor
 
 from keenvl.kernels.operands import AttentionPlan
 from keenvl.kernels.ops import Ops
-from keenvl.kernels.reference import ReferenceOps
+from keenvl.kernels.reference import ReferenceOps, with_keys_ahead
 
 
 def _allowed_keys(plan: AttentionPlan, rows: int, new: int, length: int, device: torch.device) -> Tensor:
@@ -28,8 +28,9 @@ class _WithWeights(ReferenceOps):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
         (rows, new, heads, width), length = query.shape, key.shape[1]
         key, value = (it.repeat_interleave(heads // it.shape[2], dim=2) for it in (key, value))
-        scores = torch.einsum("bqhd,bkhd->bhqk", query, key).float() * width**-0.5
+        scores = torch.einsum("bqhd,bkhd->bhqk", query, key).float() * (plan.scale or width**-0.5)
         allowed = _allowed_keys(plan, rows, new, length, query.device) if plan.mask is None else plan.mask
+        allowed = with_keys_ahead(allowed.to(query.device), plan.ahead)
         if allowed.is_floating_point():
             scores, allowed = scores + allowed.to(query.device), torch.ones_like(allowed, dtype=torch.bool)
         if plan.window is not None:

@@ -13,11 +13,9 @@ from keenvl.kernels.operands import Rotation, upload
 @functools.cache
 def _channels(spec: RopeSpec, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each channel's axis and frequency. A pair's first frequency is negated, which gives its sine the minus sign."""
-    pairs = range(len(spec.axes))
-    if spec.adjacent:
-        channels = [(pair, sign) for pair in pairs for sign in (-1, 1)]
-    else:
-        channels = [(pair, sign) for sign in (-1, 1) for pair in pairs]
+    count = len(spec.axes)
+    run = 1 if spec.adjacent else spec.span // 2 or count
+    channels = [(first + it, sign) for first in range(0, count, run) for sign in (-1, 1) for it in range(run)]
     with torch.inference_mode(False):
         axes = upload([spec.axes[pair] for pair, _ in channels], device)
         return axes, upload([sign * spec.frequencies[pair] for pair, sign in channels], device, torch.float32)
@@ -30,4 +28,4 @@ def rotation_for(spec: RopeSpec, positions: Tensor) -> Rotation:
     cos, sin = angles.cos(), angles.sin()
     if spec.scale != 1.0:
         cos, sin = cos * spec.scale, sin * spec.scale
-    return Rotation(cos, sin, spec.adjacent)
+    return Rotation(cos, sin, spec.adjacent, spec.span)

@@ -6,12 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from keenvl.configuration.description import SparseSpec
-from keenvl.kernels.operands import Routing
-from keenvl.modeling.layers.context import Context
+from keenvl.configuration.description import BranchSpec, SparseSpec
+from keenvl.kernels.operands import Norm, Routing
+from keenvl.modeling.layers.context import Context, is_bare
+from keenvl.modeling.layers.norm import WeightlessNorm
 
 # Up to here the matrix-vector kernel beats a matrix product with so few output columns.
 _MATVEC_TOKENS = 64
+
+
+def _score(x: Tensor, weight: Tensor, context: Context) -> Tensor:
+    if context.takes_matvec(_MATVEC_TOKENS):
+        return context.triton.project(x.contiguous(), [weight.contiguous()], dtype=torch.float32)
+    dtypes = x.dtype, weight.dtype
+    if context.ops.fuses and (dtypes[0] == dtypes[1] != torch.float32 or dtypes == (torch.bfloat16, torch.float32)):
+        return context.triton.router_logits(x.contiguous(), weight.contiguous())
+    kind = x.device.type
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
+        return F.linear(x.float(), weight.float())
 
 
 class CorrectionBias(nn.Module):
@@ -46,14 +58,7 @@ class Router(nn.Module):
         return logits, self.pick(logits, context, members)
 
     def score(self, x: Tensor, context: Context) -> Tensor:
-        if context.takes_matvec(_MATVEC_TOKENS):
-            return context.triton.project(x.contiguous(), [self.weight.contiguous()], dtype=torch.float32)
-        dtypes = x.dtype, self.weight.dtype
-        if context.ops.fuses and (dtypes[0] == dtypes[1] != torch.float32 or dtypes == (torch.bfloat16, torch.float32)):
-            return context.triton.router_logits(x.contiguous(), self.weight.contiguous())
-        kind = x.device.type
-        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
-            return F.linear(x.float(), self.weight.float())
+        return _score(x, self.weight, context)
 
     def offsets(self) -> Tensor | None:
         return None if self.moe_statics is None else self.moe_statics()
@@ -69,3 +74,34 @@ class Router(nn.Module):
             return moved if moved.element_size() >= tensor.element_size() else tensor.to(moved.device)
 
         return super()._apply(never_narrowed if self.spec.float32_router else fn, recurse)
+
+
+class Scores(nn.Linear):
+    """A router's matrix, which the quantiser passes by."""
+
+
+class NormedRouter(nn.Module):
+    """Normalises the residual for itself, and multiplies each pick's weight by a number of its expert's."""
+
+    def __init__(self, hidden: int, spec: BranchSpec, eps: float) -> None:
+        super().__init__()
+        self.top_k, self.norm, self.proj = spec.top_k, WeightlessNorm(eps), Scores(hidden, spec.experts, bias=False)
+        self.scale = nn.Parameter(torch.ones(hidden))
+        self.per_expert_scale = nn.Parameter(torch.ones(spec.experts))
+
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing]:
+        """The probabilities of all experts, and the picks."""
+        normed = self.norm(x, context.ops) * self.scale * x.shape[-1] ** -0.5
+        logits = _score(normed, self.proj.weight, context) if is_bare(self.proj, Scores) else self.proj(normed).float()
+        ids, weights = context.ops.route(logits, None, self.top_k, 0.0, None)
+        return logits.softmax(-1), Routing(ids, weights * self.per_expert_scale[ids])
+
+    def fused(self, x: Tensor, context: Context) -> Routing | None:
+        if not (is_bare(self, NormedRouter) and is_bare(self.proj, Scores) and is_bare(self.norm, WeightlessNorm)):
+            return None
+        norm, ops = Norm(self.scale, self.norm.eps), context.triton
+        if context.takes_matvec():
+            logits = ops.project(x, [self.proj.weight], norm, dtype=torch.float32)
+        else:
+            logits = _score(ops.rms_norm(x, norm), self.proj.weight, context)
+        return ops.route_scaled(logits, x.shape[-1] ** -0.5, self.top_k, self.per_expert_scale)

@@ -1,4 +1,4 @@
-"""SmolVLM's SigLIP tower, which reads square tiles, and its pixel-shuffle connector."""
+"""The SigLIP tower, which reads square tiles, with SmolVLM's connector and Gemma 3's."""
 
 import math
 from typing import Any
@@ -9,6 +9,9 @@ from transformers import PreTrainedConfig
 from transformers.utils import can_return_tuple
 
 from keenvl.kernels.operands import AttentionPlan, Span, upload
+from keenvl.kernels.ops import Ops
+from keenvl.kernels.reference import REFERENCE
+from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.vision.blocks import BlockNames, BlockSpec, TowerBlock
 from keenvl.modeling.vision.stack import BlockStack
 from keenvl.modeling.vision.tower import PatchConv2d, Tower, TowerLinear, TowerOutput, cut_patches, in_merge_order
@@ -17,14 +20,18 @@ NAMES = BlockNames(("layer_norm1", "layer_norm2"), "self_attn", ("q_proj", "k_pr
 
 
 class TileEmbeddings(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, stretches: bool) -> None:
+        """If it `stretches`, a tile's real patches are spread over the whole position table."""
         super().__init__()
+        self.stretches = stretches
         self.patch, self.table_side = config.patch_size, config.image_size // config.patch_size
         self.patch_embedding = PatchConv2d(config.num_channels, config.hidden_size, self.patch, self.patch)
         self.position_embedding = nn.Embedding(self.table_side**2, config.hidden_size)
 
     def _stretched(self, length: int, filled: int) -> Tensor:
         """The position table's row for each of `length` patches along a side, of which `filled` are real."""
+        if not self.stretches:
+            return torch.arange(length, device="cpu")
         # Bucketed in float32, as in training; exact arithmetic would move a patch on an edge to the next bucket.
         step = 1 / self.table_side
         edges = torch.arange(step, 1.0, step, dtype=torch.float32, device="cpu")
@@ -44,11 +51,11 @@ class TileEmbeddings(nn.Module):
 
 
 class SiglipTower(Tower):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, stretches: bool = True) -> None:
         super().__init__(config)
         width, heads = config.hidden_size, config.num_attention_heads
         spec = BlockSpec(width, heads, config.intermediate_size, config.hidden_act, config.layer_norm_eps, NAMES)
-        self.embeddings = TileEmbeddings(config)
+        self.embeddings = TileEmbeddings(config, stretches)
         blocks = BlockStack(TowerBlock(spec) for _ in range(config.num_hidden_layers))
         self.encoder: Any = nn.ModuleDict({"layers": blocks})
         self.post_layernorm = spec.norm()
@@ -88,3 +95,19 @@ class PixelShuffle(nn.Module):
         grid = tiles.reshape(-1, columns or math.isqrt(tiles.shape[1]), tiles.shape[2])
         squares = in_merge_order(grid, self.merge).view(len(tiles), -1, self.merge**2 * tiles.shape[2])
         return self.modality_projection(squares)
+
+
+class PoolingProjector(nn.Module):
+    """Each square of `side` x `side` patches is averaged into one token."""
+
+    def __init__(self, config: PreTrainedConfig, side: int, hidden: int) -> None:
+        super().__init__()
+        self.side = side
+        self.mm_input_projection_weight = nn.Parameter(torch.zeros(config.hidden_size, hidden))
+        self.mm_soft_emb_norm = RMSNorm(config.hidden_size, config.layer_norm_eps, offset=1.0)
+
+    def forward(self, tiles: Tensor, ops: Ops = REFERENCE) -> Tensor:
+        """[tiles, patches, width] to [tiles, tokens, H]."""
+        squares = in_merge_order(tiles.reshape(-1, math.isqrt(tiles.shape[1]), tiles.shape[2]), self.side)
+        pooled = self.mm_soft_emb_norm(squares.view(len(tiles), -1, self.side**2, tiles.shape[2]).mean(2), ops)
+        return pooled.to(self.mm_input_projection_weight.dtype) @ self.mm_input_projection_weight
