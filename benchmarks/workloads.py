@@ -1,5 +1,6 @@
 """The reference workloads: models of published shapes with random weights, and one picture a row."""
 
+import copy
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import transformers
 
 QWEN_ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
 QWEN_TEXT = {"hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128, "rope_parameters": QWEN_ROPE}
+WIDE_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "num_hidden_layers": 27}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "ernie-28b": ("ernie4_5_vl_moe", {"text_config": {}, "vision_config": {}}),
     "qwen3-vl-30b": ("qwen3_vl_moe", {
@@ -29,12 +31,30 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
                         "max_position_embeddings": 8192, "rope_theta": 100000},
         "vision_config": {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16},
     }),
+    "gemma3-4b": ("gemma3", {
+        "text_config": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34,
+                        "sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        "vision_config": WIDE_TOWER | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
+    }),
+    "gemma4-26b": ("gemma4", {
+        "text_config": {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16,
+                        "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True,
+                        "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704,
+                        "hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision",
+                        "final_logit_softcapping": 30.0, "sliding_window": 1024},
+        "vision_config": WIDE_TOWER | {"num_key_value_heads": 16, "head_dim": 72, "standardize": True},
+    }),
 }  # fmt: skip
+# A model that is cut short has each of its kinds of layer in turn.
+MIXED_LAYERS = dict.fromkeys(("gemma3", "gemma4"), ("sliding_attention", "full_attention"))
 
 
 def make_config(shape: str, layers: int | None = None) -> Any:
     """`layers` cuts the decoder and the tower short, and keeps every width."""
     model_type, fields = SHAPES[shape]
+    fields = copy.deepcopy(fields)
+    if layers is not None and (kinds := MIXED_LAYERS.get(model_type)):
+        fields["text_config"] |= {"num_hidden_layers": layers, "layer_types": list(kinds * layers)[:layers]}
     values = transformers.AutoConfig.for_model(model_type, **fields).to_dict()
     if layers is not None:
         text, vision = values["text_config"], values["vision_config"]
@@ -66,6 +86,15 @@ def make_inputs(model: Any, rows: int, text_tokens: int = 32, scale: float = 1.0
         tiles = round(16 * scale**2)
         picture = [config.image_token_id] * (64 * tiles)
         media = {"pixel_values": torch.randn(rows, tiles, 3, 512, 512)}
+    elif config.model_type == "gemma3":
+        squares = max(1, round(4 * scale**2))
+        picture = [config.boi_token_id, *[config.image_token_id] * 256, config.eoi_token_id] * squares
+        media = {"pixel_values": torch.randn(rows * squares, 3, 896, 896)}
+    elif config.model_type == "gemma4":
+        side = 3 * round(32 * scale)
+        picture = [config.boi_token_id, *[config.image_token_id] * (side * side // 9), config.eoi_token_id]
+        positions = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1).repeat(rows, 1, 1)
+        media = {"pixel_values": torch.rand(rows, side * side, 3 * 16 * 16), "image_position_ids": positions}
     else:
         is_ernie, side = config.model_type.startswith("ernie"), 2 * round(32 * scale)
         start, end = (
@@ -78,8 +107,9 @@ def make_inputs(model: Any, rows: int, text_tokens: int = 32, scale: float = 1.0
     before, after = torch.randint(1000, 49000, (rows, 4 + text_tokens)).split([4, text_tokens], dim=1)
     ids = torch.cat([before, torch.tensor([picture] * rows), after], dim=1)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **media}
-    if "image_grid_thw" in media:
-        inputs["mm_token_type_ids"] = (ids == config.image_token_id).int()
+    if "image_grid_thw" in media or config.model_type.startswith("gemma"):
+        name = "token_type_ids" if config.model_type == "gemma3" else "mm_token_type_ids"
+        inputs[name] = (ids == config.image_token_id).int()
     if config.model_type.startswith("ernie"):
         inputs["moe_mm_token_type_ids"] = torch.isin(ids, torch.tensor(picture)).int()
     return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}

@@ -37,7 +37,7 @@ OUTPUT_NAMES = {"image": ("pixel_values", "image_position_ids"), "video": ("pixe
 
 
 class Gemma4Processor(Processor):
-    """Fits a picture or a frame into a budget of tokens, in its own shape. A call with sound is transformers' to make."""
+    """Fits a picture or a frame into a budget of tokens, in its own shape. Sound is left to transformers."""
 
     image_token, video_token = "<|image|>", "<|video|>"
     return_mm_token_type_ids = True
@@ -108,8 +108,9 @@ class Gemma4Processor(Processor):
 
     def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
         """See `Processor.apply_chat_template`. With sound, it takes what transformers' processor takes."""
-        has_sound = kwargs.get("load_audio_from_video") or has_item(conversation, "audio")
-        return (self._for_sound if has_sound else super()).apply_chat_template(conversation, *args, **kwargs)
+        if kwargs.get("load_audio_from_video") or has_item(conversation, "audio"):
+            return self._for_sound.apply_chat_template(conversation, *args, **kwargs)
+        return super().apply_chat_template(conversation, *args, **kwargs)
 
     def _tokens(self, size: Size, processor: Any, options: Mapping[str, Any]) -> int:
         (width, height), patch, side = size, processor.patch_size, processor.pooling_kernel_size
@@ -161,7 +162,7 @@ class Gemma4Processor(Processor):
 
     def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
         """Patches are padded to the largest budget, and the padding has the position -1."""
-        inputs = {}
+        inputs: dict[str, torch.Tensor] = {}
         for kind, (pixels_name, positions_name) in OUTPUT_NAMES.items():
             if media := [item for row in rows for item in row if item.kind == kind]:
                 pixels = pad_sequence([frame for item in media for frame in item.pixels], batch_first=True)

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import BatchFeature, DynamicCache
 from transformers.generation.utils import DeferredStopCheck
 
 import keenvl
@@ -41,6 +41,23 @@ def on_every_family_with_a_gpu(test):
     """The interpreter is slow, so it takes the two families that between them have every feature."""
     others = [pytest.param(name, marks=pytest.mark.gpu) for name in ("smolvlm", "qwen3_vl", "lightonocr")]
     return pytest.mark.parametrize("family", ["ernie", "qwen3_vl_moe", *others])(test)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe", "gemma4_e"])
+def test_the_layers_of_later_families(tiny_of, family):
+    """Without a GPU the picture is encoded beforehand, and the prompt is cut short, since the interpreter is slow."""
+    tiny = tiny_of(family)
+    fast, inputs = load_fast(tiny), tiny.inputs([turn(picture(60, 60))], [turn("Hello")])
+    if not ON_GPU:
+        ids = torch.tensor([[2, 300, *[tiny.model.config.image_token_id] * 3, 301]])
+        types = {tiny.model.model.types_argument: (ids == ids[0, 2]).long()}
+        inputs = {"input_ids": ids, **types, "mm_encoder_outputs": torch.randn(3, 96)}
+        if tiny.model.model.decoder.spec.has_spatial_positions:
+            inputs["image_grid_thw"] = torch.tensor([[1, 2, 6]])
+    assert_same_answer(fast, tiny.model, BatchFeature(inputs), max_new_tokens=12 if ON_GPU else 3)
+    assert fast.backends_used()["attention"] == ["triton"]
+    assert fast.backends_used()["decoding"] == ["cuda_graph" if ON_GPU else "eager"]
 
 
 @on_every_family_with_a_gpu

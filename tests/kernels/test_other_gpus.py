@@ -44,6 +44,14 @@ def launch_at_ernies_widths():
     table = PageTable([blank(64, 2, 4, 128)], 64, [], None, *[integers] * 3, *[integers[None]] * 2)
     for has_drafts in (False, True):
         ops.attend_paged(heads[0], heads[1:], rotation, None, replace(table, has_drafts=has_drafts), 0)
+    for width, group in ((256, 2), (512, 8)):  # Gemma 4's
+        wide, norms = (blank(2, 2 * group, width), *blank(2, 2, 2, width)), [Norm(blank(width), 1e-6)] * 3
+        turned = Rotation(*blank(2, 2, width, dtype=torch.float32), False)
+        for has_drafts in (False, True):
+            own = replace(table, stores=[blank(64, 2, 2, width)], has_drafts=has_drafts)
+            ops.attend_paged(wide[0], wide[1:], turned, norms, own, 0, 1024, 1.0, integers)
+        ops.attend(*blank(3, 1, 256, 8, width), AttentionPlan([Span(0, 0, 256)], True))
+    ops.add_normed(x, [x, x], [norm] * 3, x)
     ops.project(x, [packed], norm)
     ops.unpack(packed)
     ops.feed_forward(x, norm, None, (experts, routing := ops.route(logits, None, 6, 0.0, None)))

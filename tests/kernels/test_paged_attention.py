@@ -83,3 +83,27 @@ def test_new_tokens_are_stored_and_only_a_sequences_own_are_read(draw, backend, 
     assert store.isfinite().flatten(1).any(1).sum() == sum(lengths)
     if name in ("mixed", "drafts"):  # a later layer that shares these keys
         torch.testing.assert_close(ops.attend_paged(query, None, *arguments), out, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("width", "window"),
+    [(24, None), (24, 20), *(pytest.param(*it, marks=pytest.mark.gpu) for it in ((256, 70), (512, None)))],
+)
+def test_keys_ahead_another_scale_and_a_norm_on_the_values(draw, width, window):  # noqa: F811
+    """The second sequence resumes inside one picture, and has another that crosses a page and a tile."""
+    counts, lengths, pages = [1, 70], [9, 80], [np.array([2 * PAGE]), np.array([PAGE, 0])]
+    tokens = text_tokens(0, np.zeros(71, int))
+    tokens["ahead"][1:6], tokens["ahead"][20:68] = range(4, -1, -1), range(47, -1, -1)
+    norms = [draw_norm(draw, width)._replace(offset=offset) for offset in (1.0, 1.0, 0.0)]
+    heads, rotation = list(draw(71, 10, width).split([6, 2, 2], dim=1)), draw_rotation(71, width, False)
+
+    def run(heads, norms, store, ops=REFERENCE):
+        batch = Batch(tokens, counts, lengths, [store.clone()], [Pages((0,), pages)], PAGE, [0])
+        packed = batch.pack(batch.shape)
+        view = batch.view(batch.shape, packed, torch.from_numpy(packed).to(DEVICE), None)
+        return ops.attend_paged(
+            heads[0], heads[1:], rotation, norms, view.tables[0], 0, window, 0.3 / width**0.5, view.ahead
+        )
+
+    arguments = heads, norms, draw(3 * PAGE, 2, 2, width)
+    check(run(*arguments, triton_ops()), run, *arguments)

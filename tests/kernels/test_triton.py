@@ -69,6 +69,30 @@ def draw_routing(tokens, count, top_k, members=None):
     return REFERENCE.route(torch.randn(tokens, count, device=DEVICE), None, top_k, 0.0, members)
 
 
+@pytest.mark.parametrize(("span", "offset"), [(8, 1.0), (12, 0.0)])
+def test_rotation_within_runs_of_channels_after_an_offset_norm(draw, span, offset):
+    rotation, norm = draw_rotation(3, 24, False)._replace(span=span), draw_norm(draw, 24)._replace(offset=offset)
+    check_operation("rotate", draw(3, 5, 24), rotation, norm)
+    check_operation("rms_norm", draw(3, 24), norm)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_adding_normed_parts(draw, count):
+    def expected(x, parts, norms, scalar):
+        total = sum(map(REFERENCE.rms_norm, parts, norms))
+        return (x + (total if count == 1 else REFERENCE.rms_norm(total, norms[2]))) * (1 if scalar is None else scalar)
+
+    norms = [draw_norm(draw, 72)._replace(offset=2.0 - count) for _ in range(2 * count - 1)]
+    arguments = draw(3, 72), [draw(3, 72) for _ in range(count)], norms, draw(1) if count == 2 else None
+    check(triton_ops().add_normed(*arguments), expected, *arguments)
+
+
+def test_routing_by_scaled_logits_with_a_gain_for_each_expert():
+    logits, gains = torch.randn(3, 6, device=DEVICE), torch.randn(6, device=DEVICE)
+    ids, weights = REFERENCE.route(logits * 0.3, None, 2, 0.0, None)
+    torch.testing.assert_close(tuple(triton_ops().route_scaled(logits, 0.3, 2, gains)), (ids, weights * gains[ids]))
+
+
 def test_rms_norm(draw):
     check_operation("rms_norm", draw(2, 3, 72), draw_norm(draw, 72))
 

@@ -196,3 +196,36 @@ def test_lightonocr_at_its_published_size(files):
     inputs = process(processor, user(image(noise(1700, 2200))))
     assert inputs.image_sizes.tolist() == [[1540, 1204]]
     assert (inputs.input_ids == processor.image_token_id).sum() == 2365
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma3", {}),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}),
+        ("gemma4", {}),
+        ("gemma4", {"max_soft_tokens": 140}),
+    ],
+    ids=str,
+)
+def test_gemma_pictures(files, family, options):
+    stock = getattr(transformers, f"{family.title()}Processor").from_pretrained(files(family))
+    ours, (conversations, _) = AutoProcessor.from_pretrained(files(family)), random_batch(1)
+    assert_same(
+        process(ours, conversations, **options), process(stock, conversations, processor_kwargs=STOCK_TEXT | options)
+    )
+
+
+@pytest.mark.parametrize(("count", "options"), [(4, {}), (37, {}), (37, {"num_frames": 7})], ids=str)
+def test_gemma4_videos(files, count, options):
+    stock, ours = (kind.from_pretrained(files("gemma4")) for kind in (transformers.Gemma4Processor, AutoProcessor))
+    frames, metadata = random_video(random.Random(count), count)
+    conversation, options = user(video(frames), "and", image(draw())), options | {"video_metadata": [metadata]}
+    assert_same(process(ours, conversation, **options), process(stock, conversation, processor_kwargs=dict(options)))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_gemma_saves_for_stock(files, family, tmp_path):
+    (ours := AutoProcessor.from_pretrained(files(family))).save_pretrained(tmp_path)
+    for kind in (getattr(transformers, f"{family.title()}Processor"), AutoProcessor):
+        assert_same(*(process(it, user(image(draw()), "Hello")) for it in (kind.from_pretrained(tmp_path), ours)))

@@ -167,18 +167,19 @@ _BUILDERS = {
 
 @torch.no_grad()
 def randomise(model):
+    kind = getattr(getattr(model, "config", None), "model_type", "")
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.normal_(std=0.05)
         elif weight.ndim == 1:
             # transformers starts a norm that scales by 1 + weight at zero.
             weight.normal_(mean=1 if weight.any() else 0, std=0.2)
-            if name.endswith("q_norm.weight") and model.config.model_type == "gemma4":
+            if name.endswith("q_norm.weight") and kind == "gemma4":
                 weight.mul_(len(weight) ** -0.5)  # which is this family's only scale of the scores
         else:
             weight.normal_(std=(weight.shape[-1] if "experts" in name else weight[0].numel()) ** -0.5)
-    if model.config.model_type.startswith("gemma"):  # or its scaled, tied embeddings would repeat the last token
-        norm, offset = model.get_decoder().norm.weight, float(model.config.model_type == "gemma3")
+    if kind.startswith("gemma"):  # or its scaled, tied embeddings would repeat the last token
+        norm, offset = model.get_decoder().norm.weight, float(kind == "gemma3")
         norm.copy_((norm + offset) * torch.randn_like(norm).sign() - offset)
     for name, buffer in model.named_buffers():
         if name.endswith(("layer_scalar", "std_scale", "std_bias")):

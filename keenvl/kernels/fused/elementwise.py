@@ -18,7 +18,7 @@ SIGMOID_SLOPES = {"silu": 1.0, "quick_gelu": 1.702}
 def load_scale(weights, inside, OFFSET: tl.constexpr):
     """What a norm multiplies by, in float32."""
     scale = tl.load(weights, mask=inside, other=0).to(tl.float32)
-    return scale + OFFSET if OFFSET else scale
+    return scale + OFFSET if OFFSET != 0 else scale
 
 
 @triton.jit

@@ -50,7 +50,8 @@ def rotate_token(
 
 @triton.jit
 def _rotate_kernel(
-    x, cos, sin, norm, out, x_stride, eps, HEADS: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr
+    x, cos, sin, norm, out, x_stride, eps,
+    HEADS: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     cos, sin = cos + token * D, sin + token * D

@@ -27,6 +27,7 @@ _OWN_ARGUMENTS = (
     "input_features",
     "input_features_mask",
 )
+_IN_PYTORCH = {"attn_implementation": "eager", "experts_implementation": "eager"}  # whatever the rest runs on
 _SPECTRA_A_TOKEN = 4
 _FIRST_VALUES = BOUNDS | {"std_bias": 0.0, "std_scale": 1.0, "position_embedding_table": 1.0}
 
@@ -43,7 +44,7 @@ class Gemma4Backbone(Backbone):
         vision, audio, hidden = config.vision_config, config.audio_config, config.text_config.hidden_size
         self.vision_tower = Gemma4Tower(vision)
         self.embed_vision = Embedder(vision.hidden_size, hidden, vision.rms_norm_eps)
-        self.audio_tower: Any = None if audio is None else AutoModel.from_config(audio, attn_implementation="eager")
+        self.audio_tower: Any = None if audio is None else AutoModel.from_config(audio, **_IN_PYTORCH)
         self.embed_audio: Any = None if audio is None else Embedder(audio.output_proj_dims, hidden, audio.rms_norm_eps)
 
     def token_kinds(self, ids: np.ndarray) -> np.ndarray:

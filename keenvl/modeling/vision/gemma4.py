@@ -1,4 +1,4 @@
-"""Gemma 4's tower: pictures of any shape, in blocks with a norm on either side of each part, then averaged in squares."""
+"""Gemma 4's tower: any shape of picture, in blocks with norms on both sides of each part, then pooled."""
 
 import math
 from dataclasses import replace
