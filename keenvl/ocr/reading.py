@@ -97,7 +97,7 @@ class Reader:
             nonlocal owed
             for task in tasks(rendered):
                 try:
-                    inputs = {**self._inputs(task.image), **self._draft(task.image)}
+                    inputs = {**self._inputs(task.image), **self._draft(task)}
                 except ValueError as error:
                     settled.append(task.failed(error))
                     continue
@@ -204,11 +204,11 @@ class Reader:
         content = [{"type": "image", "image": image}, *([{"type": "text", "text": prompt}] if prompt else [])]
         return chat_inputs(self.processor, [{"role": "user", "content": content}], may_think=False)
 
-    def _draft(self, image: Image.Image) -> dict[str, list[int]]:
+    def _draft(self, task: _Task) -> dict[str, list[int]]:
         """Models write a paragraph on one line. A scan has no text, and is drafted from its answer so far."""
         if not self._drafts:
             return {}
-        text, vocabulary = " ".join(str(image.info.get("text", "")).split()), self.model.model.vocabulary
+        text, vocabulary = " ".join(str(task.image.info.get("text", "")).split()), self.model.model.vocabulary
         return {"draft": draft_of(text, self.processor.tokenizer, vocabulary)}
 
     def _receive(self, task: _Task, output: GenerationOutput) -> Event:
