@@ -11,6 +11,8 @@ from keenvl.ocr.inputs import PageRanges
 from keenvl.ocr.loops import has_loop, is_looping
 from keenvl.ocr.recipes import without_thought
 from tests.cli.test_ocr import markdown, texts, write
+from tests.processing.test_pdf_losses import document as pdf_of
+from tests.support.engine import draft_freely
 
 
 @pytest.fixture
@@ -35,6 +37,18 @@ def test_one_source_and_a_loaded_model(tiny, tmp_path):
         for source in (book, str(book), book.read_bytes(), file):
             (document,) = keenvl.ocr(source, tiny.model, tiny.processor, max_new_tokens=5, pages=range(2, 9))
             assert [page.text for page in document.pages] == texts(tiny, book)[1:]
+
+
+def test_a_pdfs_own_text_is_its_draft_and_changes_nothing(tiny, monkeypatch):
+    draft_freely(monkeypatch)
+    drafts, submit = [], reading.Reader._draft
+    monkeypatch.setattr(reading.Reader, "_draft", lambda *given: drafts.append(submit(*given)) or drafts[-1])
+    pdf = pdf_of(b"BT /F1 12 Tf 20 60 Td (The total) Tj 0 -20 Td (is due) Tj ET")
+    with_drafts, without = (
+        next(keenvl.ocr(pdf, tiny.model, tiny.processor, max_new_tokens=20, dpi=30, drafts=it)) for it in (True, False)
+    )
+    assert with_drafts.pages == without.pages
+    assert drafts == [{"draft": tiny.processor.tokenizer.encode("The total is due", add_special_tokens=False)}, {}]
 
 
 def test_mistakes_raise_at_the_call(tiny, ernie):

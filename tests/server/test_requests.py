@@ -14,6 +14,7 @@ from openai.types.responses import Response
 
 from tests.processing.helpers import blank_pdf
 from tests.server.helpers import CHAT, NAME, PHOTO, PNG, TOOLS, data_uri, image_item, refused, serving
+from tests.support.engine import draft_freely
 from tests.support.tiny import picture, turn, video
 
 PDF = data_uri("PDF", *video(2, 30, 30)["video"])
@@ -135,6 +136,18 @@ def test_an_answer_may_fill_the_context_and_cached_tokens_are_counted(served):
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_prediction_saves_steps_and_changes_nothing(served, monkeypatch):
+    draft_freely(monkeypatch)
+    letters = served.service.engine._tokenizer.convert_tokens_to_ids(list("qxzjv"))
+    options = {"max_tokens": 30, "temperature": 5, "seed": 1, "logit_bias": dict.fromkeys(letters, 100)}
+    text = (plain := served.chat(**options)).choices[0].message.content
+    for content in (text, [{"type": "text", "text": part} for part in (text[:9], text[9:])]):
+        answer = served.chat(**options, prediction={"type": "content", "content": content})
+        assert answer.choices[0].message.content == text
+        assert answer.usage.completion_tokens_details.accepted_prediction_tokens > 15
+    assert plain.usage.completion_tokens_details.accepted_prediction_tokens is None
+
+
 def test_completions(served):
     create = functools.partial(served.client.completions.create, model=NAME, max_tokens=5)
     one, other = (create(prompt=prompt).choices[0].text for prompt in ("Hello", "The"))
@@ -314,6 +327,7 @@ def test_a_message_that_cannot_be_read_is_refused(served, path, message, cause):
         (CHAT, settings(num_beams=2) | {"logprobs": True}, "do not go with"),
         (CHAT, settings(num_beams=2) | {"temperature": 1e300}, "temperature must be from"),
         (CHAT, settings(num_beams=2, do_sample=True, suppress_tokens=list(range(512))), "forbid every token"),
+        (CHAT, {"prediction": {"type": "content", "content": 5}}, "prediction.content"),
         (CHAT, {"n": 65}, "less than or equal to 64"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"logit_bias": {"512": 1}}, "outside the vocabulary"),
