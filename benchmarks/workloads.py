@@ -31,6 +31,13 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
                         "max_position_embeddings": 8192, "rope_theta": 100000},
         "vision_config": {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16},
     }),
+    "qwen3.5-35b": ("qwen3_5_moe", {
+        "text_config": {"hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16, "head_dim": 256,
+                        "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8,
+                        "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+                        "rope_parameters": QWEN_ROPE | {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}},
+        "vision_config": {"out_hidden_size": 2048},
+    }),
     "gemma3-4b": ("gemma3", {
         "text_config": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34,
                         "sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
@@ -47,6 +54,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }  # fmt: skip
 # A model that is cut short has each of its kinds of layer in turn.
 MIXED_LAYERS = dict.fromkeys(("gemma3", "gemma4"), ("sliding_attention", "full_attention"))
+MIXED_LAYERS["qwen3_5_moe"] = "linear_attention", "full_attention"
 
 
 def make_config(shape: str, layers: int | None = None) -> Any:

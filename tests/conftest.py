@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 VARIANTS = ["ernie", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "lightonocr"]
-VARIANTS += [pytest.param(name, marks=pytest.mark.slow) for name in ("gemma4_moe",)]
+VARIANTS += [pytest.param(name, marks=pytest.mark.slow) for name in ("gemma4_moe", "qwen3_5_moe")]
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,8 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from keenvl.kernels.recurrence import state_size
+
 TIME, HEIGHT, WIDTH = range(3)
 _SCALED_ROPES = "linear", "yarn", "llama3", "proportional"
 
@@ -52,6 +54,7 @@ class SparseSpec:
     float32_router: bool = False
     correction_bias: bool = False
     weight_floor: float = 0.0
+    gates_shared: bool = False  # each token weighs the shared experts by a sigmoid
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,31 @@ class AttentionSpec:
     value_norm: bool = False  # without a weight
     keys_as_values: bool = False  # the key's projection, before its norm and RoPE, is also the value's
     both_ways: bool = False  # a picture's tokens see its later ones too
+    gated: bool = False  # the query's projection also gives a gate for each head's output
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """A gated DeltaNet, whose state has one size however many tokens it has seen."""
+
+    key_heads: int
+    value_heads: int
+    key_width: int
+    value_width: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_width + self.value_heads * self.value_width
+
+    @property
+    def state_size(self) -> int:
+        return state_size(self.channels, self.taps, self.value_heads, self.key_width, self.value_width)
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec  # what lets a token see the others, and so decides the layer's state
+    mixer: AttentionSpec | DeltaSpec  # what lets a token see the others, and so decides the layer's state
     feed_forward: DenseSpec | SparseSpec
     norm_eps: float
     post_norms: bool = False  # what each block gives is normalised too, before it joins the residual
@@ -111,9 +134,17 @@ class DecoderSpec:
     per_layer_input: PerLayerInputSpec | None = None
 
     @functools.cached_property
+    def attentions(self) -> list[AttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @functools.cached_property
+    def is_recurrent(self) -> bool:
+        return len(self.attentions) < len(self.layers)
+
+    @functools.cached_property
     def ropes(self) -> tuple[RopeSpec, ...]:
         """Each that a layer has, once."""
-        return tuple(dict.fromkeys(layer.mixer.rope for layer in self.layers))
+        return tuple(dict.fromkeys(mixer.rope for mixer in self.attentions))
 
     @functools.cached_property
     def sparse_layers(self) -> list[SparseSpec]:
@@ -130,11 +161,11 @@ class DecoderSpec:
     @functools.cached_property
     def borrowers(self) -> int:
         """How many layers read another's keys and values. They come last."""
-        return sum(layer.mixer.kv_layer is not None for layer in self.layers)
+        return sum(mixer.kv_layer is not None for mixer in self.attentions)
 
     @functools.cached_property
     def attends_both_ways(self) -> bool:
-        return any(layer.mixer.both_ways for layer in self.layers)
+        return any(mixer.both_ways for mixer in self.attentions)
 
     @functools.cached_property
     def has_vision_experts(self) -> bool:
@@ -175,11 +206,15 @@ def base_frequencies(theta: float, width: int) -> tuple[float, ...]:
 
 
 def describe_rope(
-    text: PreTrainedConfig, axes: Sequence[int] | None = None, adjacent: bool = False, layer_type: str | None = None
+    text: PreTrainedConfig,
+    axes: Sequence[int] | None = None,
+    adjacent: bool = False,
+    layer_type: str | None = None,
+    turned: int = 0,
 ) -> RopeSpec:
-    """With a `layer_type`, the config has RoPE parameters for each."""
+    """With a `layer_type`, the config has RoPE parameters for each. It may cover only the first `turned` channels."""
     parameters = text.rope_parameters[layer_type] if layer_type else text.rope_parameters
-    kind, width = parameters["rope_type"], head_width(text)
+    kind, width = parameters["rope_type"], turned or head_width(text)
     if not isinstance(theta := parameters["rope_theta"], (int, float)):
         raise ValueError(f"rope_theta must be a number, not {theta!r}.")
     if kind == "default":
@@ -193,7 +228,8 @@ def describe_rope(
     axes = [TIME] * (width // 2) if axes is None else axes
     if not len(axes) == len(frequencies) == width // 2:
         raise Unsupported(f"RoPE must cover a whole head of {width} channels; check {parameters}.")
-    return RopeSpec(frequencies, tuple(axes), adjacent, scale)
+    still = (head_width(text) - width) // 2
+    return RopeSpec(frequencies + (0.0,) * still, (*axes, *[TIME] * still), adjacent, scale, width if still else 0)
 
 
 def describe_decoder(

@@ -22,7 +22,7 @@ from keenvl.configuration.description import (
 ACTIVATION = "gelu_pytorch_tanh"
 
 
-def _describe(config: Any, adjust: Callable[[int, LayerSpec], LayerSpec], **fields: Any) -> DecoderSpec:
+def _describe(config: Any, adjust: Callable[[int, AttentionSpec, LayerSpec], LayerSpec], **fields: Any) -> DecoderSpec:
     """What both generations share. `adjust` makes each layer its generation's."""
     text = config.text_config
     require(text, hidden_activation=ACTIVATION, attention_dropout=0)
@@ -45,7 +45,7 @@ def _describe(config: Any, adjust: Callable[[int, LayerSpec], LayerSpec], **fiel
             window=text.sliding_window if kind == "sliding_attention" else None,
         )
         dense = DenseSpec(text.intermediate_size, activation=ACTIVATION)
-        return adjust(layer, LayerSpec(mixer, dense, text.rms_norm_eps, post_norms=True))
+        return adjust(layer, mixer, LayerSpec(mixer, dense, text.rms_norm_eps, post_norms=True))
 
     return DecoderSpec(
         vocabulary=text.vocab_size,
@@ -65,8 +65,8 @@ class Gemma3Config(SavedAsRead, transformers.Gemma3Config):
         require(text, use_bidirectional_attention=False)
         require(self.vision_config, model_type="siglip_vision_model", vision_use_head=False)
 
-        def adjust(layer: int, spec: LayerSpec) -> LayerSpec:
-            return replace(spec, mixer=replace(spec.mixer, scale=text.query_pre_attn_scalar**-0.5, both_ways=True))
+        def adjust(layer: int, mixer: AttentionSpec, spec: LayerSpec) -> LayerSpec:
+            return replace(spec, mixer=replace(mixer, scale=text.query_pre_attn_scalar**-0.5, both_ways=True))
 
         # transformers' class for pictures reads neither of the config's soft caps.
         return _describe(self, adjust, norm_offset=1.0)
@@ -82,10 +82,10 @@ class Gemma4Config(SavedAsRead, transformers.Gemma4Config):
             raise Unsupported("keenvl needs an earlier layer of each type for the layers that share keys and values.")
         experts = text.num_experts, text.top_k_experts, text.moe_intermediate_size
 
-        def adjust(layer: int, spec: LayerSpec) -> LayerSpec:
-            slides, borrows = spec.mixer.window is not None, layer >= len(owners)
+        def adjust(layer: int, mixer: AttentionSpec, spec: LayerSpec) -> LayerSpec:
+            slides, borrows = mixer.window is not None, layer >= len(owners)
             mixer = replace(
-                spec.mixer,
+                mixer,
                 scale=1.0,
                 value_norm=True,
                 keys_as_values=text.attention_k_eq_v and not slides,

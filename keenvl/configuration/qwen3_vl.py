@@ -18,13 +18,15 @@ from keenvl.configuration.description import (
 )
 
 
-def _describe(text: transformers.PreTrainedConfig, layers: Sequence[SparseSpec | None] | None = None) -> DecoderSpec:
-    # Frequencies cycle through time, height and width. Once height and width have their shares, the rest are time.
-    shares = text.rope_parameters.get("mrope_section", (24, 20, 20))
-    axes = [
-        pair % 3 if pair % 3 in (HEIGHT, WIDTH) and pair // 3 < shares[pair % 3] else TIME
-        for pair in range(head_width(text) // 2)
+def interleaved_axes(shares: Sequence[int], width: int) -> list[int]:
+    """Frequencies cycle through time, height and width. Once height and width have their shares, the rest are time."""
+    return [
+        pair % 3 if pair % 3 in (HEIGHT, WIDTH) and pair // 3 < shares[pair % 3] else TIME for pair in range(width // 2)
     ]
+
+
+def _describe(text: transformers.PreTrainedConfig, layers: Sequence[SparseSpec | None] | None = None) -> DecoderSpec:
+    axes = interleaved_axes(text.rope_parameters.get("mrope_section", (24, 20, 20)), head_width(text))
     return describe_decoder(text, layers=layers, rope_axes=axes, qk_norm=True, attention_bias=text.attention_bias)
 
 

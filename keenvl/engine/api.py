@@ -102,7 +102,7 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler = self._loop.scheduler
-        in_use = max(state.pool.in_use for state in self._loop.states) * self._loop.budget.page_size
+        in_use = max(state.pool.in_use for state in self._loop.paged) * self._loop.budget.page_size
         return Stats(len(scheduler.waiting), len(scheduler.running), in_use, scheduler.preemptions)
 
     @property
@@ -131,7 +131,7 @@ class Engine:
         with current_device(model.device), torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             version = model.version()
             runner = Runner(model.with_adapter(adapter, version), self._runner.graphs, version)
-            groups = [state.layers for state in self._loop.states]
+            groups = [state.layers for state in self._loop.paged]
             runner.capture_ahead(groups, budget.rows, budget.tokens)
             if drafts:
                 runner.capture_ahead(groups, budget.rows, budget.tokens, budget.drafted)

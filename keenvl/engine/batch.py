@@ -16,6 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from keenvl.kernels.operands import QUERY_TILE, Extent, PageTable
+from keenvl.kernels.recurrence import StateTable
 
 PAGE_SIZE = 64  # tokens: one block of keys for the attention kernels
 
@@ -38,6 +39,7 @@ class Shape(NamedTuple):
     depth: int
     page_size: int
     has_drafts: bool = False  # or each of `rows` has one token
+    is_recurrent: bool = False
 
     def rounded_up(self, sequences: int, step: int = 1) -> "Shape":
         """One of few shapes that holds this one, with room for `sequences`, and a multiple of `step` prompt tokens."""
@@ -77,6 +79,8 @@ def _sections(shape: Shape) -> tuple[dict[str, tuple[slice, tuple[int, ...]]], i
     tokens = shape.tokens
     sizes: dict[str, tuple[int, ...]] = {"ids": (tokens,), "positions": (tokens, 3), "addresses": (shape.depth,)}
     sizes |= {"is_visual": (tokens,), "ahead": (tokens,), "feature": (tokens,), "wanted": (shape.wanted or 0,)}
+    if shape.is_recurrent:
+        sizes["sequences"] = min(shape.rows + shape.tiles, tokens), 4
     for group in range(len(shape.groups)):
         sizes |= {f"slots{group}": (tokens,), f"rows{group}": (shape.rows, 4), f"tiles{group}": (shape.tiles, 4)}
     # Each begins on 16 bytes, or Triton would compile its kernels again.
@@ -100,6 +104,7 @@ class DeviceBatch:
     feature: Tensor  # [N]: each token's index in `features`, or -1
     wanted: Tensor | None  # the tokens whose hidden states are wanted; None for all
     tables: dict[int, PageTable]  # by layer
+    states: StateTable | None
 
 
 @dataclass
@@ -115,6 +120,7 @@ class Batch:
     feature: np.ndarray | None = None
     sampled_ids: Tensor | None = None  # those of the first tokens, which have not reached the host
     decoding: int = 0  # where some have a draft after their token, how many sequences decode
+    slots: np.ndarray | None = None  # [sequences, 2]: the recurrent state that each reads, and the one that it writes
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -130,6 +136,7 @@ class Batch:
             depth=len(self.stores),
             page_size=self.page_size,
             has_drafts=bool(self.decoding),
+            is_recurrent=self.slots is not None,
         )
 
     @functools.cached_property
@@ -162,6 +169,9 @@ class Batch:
             starts = np.flatnonzero((np.arange(count) - (ends - counts)[sequence]) % QUERY_TILE == 0)[rows:]
             starts = starts[np.argsort(-columns[starts])]  # those with the most keys go first
             tiles = np.stack([starts, np.minimum(ends[sequence[starts]] - starts, QUERY_TILE), columns[starts]], 1)
+        if self.slots is not None:
+            own = parts["sequences"][: len(counts)]
+            own[:, 0], own[:, 1], own[:, 2:] = ends - counts, counts, self.slots
         page, offset = np.divmod(columns, self.page_size)
         for group, firsts in enumerate(map(np.array, self._first_pages)):
             slots, decoding = parts[f"slots{group}"], parts[f"rows{group}"]
@@ -187,6 +197,10 @@ class Batch:
             host = self.stores, self.page_size, extents, packed[_sections(shape)[1] :]
             table = PageTable(*host, parts["addresses"], parts["pages"], **own, has_drafts=shape.has_drafts)
             tables |= dict.fromkeys(shape.groups[group], table)
+        states = None
+        if shape.is_recurrent:
+            listed = _split(packed, shape)["sequences"][: len(self.counts)]
+            states = StateTable(self.stores, listed, parts["addresses"], parts["sequences"], not shape.tiles)
         return DeviceBatch(
             ids=parts["ids"],
             positions=parts["positions"],
@@ -196,6 +210,7 @@ class Batch:
             feature=parts["feature"],
             wanted=None if shape.wanted is None else parts["wanted"],
             tables=tables,
+            states=states,
         )
 
     def fill_in_sampled(self, on_device: Tensor) -> None:

@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -23,6 +24,7 @@ _SAFE_SHARE, _AMPLE_BYTES = 0.25, 16 * 2**30
 _BYTES_A_SCORE = 64  # transformers' top-p sorts a copy of the scores, with 64-bit indices
 _FRAGMENTATION = 1.5
 _IDLE_BYTES, _FEATURE_BYTES = 2**30, 2**28
+_SLOT_SHARE, _IDLE_SLOTS = 0.5, 32  # of the cache's memory; and prefixes kept. A slot is 60 MiB in a 35B model
 _PROBE_TOKENS, _PROBE_BLANKS = 256, 64
 
 
@@ -84,6 +86,21 @@ def activation_bytes(runner: Runner, tokens: int) -> int:
     return int(max(decoder(tokens), pictures) + held_by_graphs)
 
 
+@dataclass(frozen=True)
+class SlotBudget:
+    """To a pool, a recurrent state is a page of one token."""
+
+    most: int
+    page_size = 1
+    idle_pages = _IDLE_SLOTS
+
+    def pages_allowed(self, wanted: int) -> int:
+        return min(wanted, self.most)
+
+    def hold_back(self, pages: int) -> None:
+        """Nothing is remembered, so the pool tries to grow again when it is next short."""
+
+
 class Budget:
     def __init__(
         self, runner: Runner, rows: int | None, tokens: int, share: float | None, cache_tokens: int | None, lasts: bool
@@ -94,9 +111,11 @@ class Budget:
         if not 0 < self._share <= 1:
             raise ValueError(f"max_memory_percent is a share of the free memory, above 0 and up to 1, not {share}.")
         self._page_bytes: Counter[torch.device] = Counter()
+        slot_bytes: Counter[torch.device] = Counter()
         for spec in filter(None, runner.state_specs()):
-            self._page_bytes[spec.device] += PAGE_SIZE * prod(spec.shape) * spec.dtype.itemsize
-        self._free = {device: free_bytes(device) for device in {model.device, *self._page_bytes}}
+            sizes, count = (slot_bytes, 1) if spec.is_recurrent else (self._page_bytes, PAGE_SIZE)
+            sizes[spec.device] += count * prod(spec.shape) * spec.dtype.itemsize
+        self._free = {device: free_bytes(device) for device in {model.device, *self._page_bytes, *slot_bytes}}
 
         if rows is None:
             fitting = int((1 - MEMORY_SHARE) * self._free[model.device]) // (model.vocabulary * _BYTES_A_SCORE)
@@ -104,12 +123,21 @@ class Budget:
         self.rows, self.tokens = whole("max_requests_per_batch", rows, 1), whole("max_batch_tokens", tokens, 1)
         self.drafted = max(DRAFT_SPAN, 4 * self.rows)  # tokens in a step, whose scores fit in the room that rows leave
         self.feature_bytes = min(_FEATURE_BYTES, int(self._share * self._free[model.device]) // 32)
+        self.slots = self._set_slots_aside(slot_bytes)
         self._most_pages = self._pages_for_now = self._pages_in(self._share)
         if cache_tokens is not None:
             self._limit_pages(-(-whole("max_cache_tokens", cache_tokens, 1) // PAGE_SIZE))
         keeps_all = lasts and model.device.type == "cuda"
         self.idle_pages = self._most_pages if keeps_all else _IDLE_BYTES // self._page_bytes.total()
         self._safe_pages = max(self._pages_in(_SAFE_SHARE), self._pages_in(1, _AMPLE_BYTES))
+
+    def _set_slots_aside(self, slot_bytes: Counter[torch.device]) -> SlotBudget:
+        """A running request takes two. The rest keep prefixes, and the pages get what is left."""
+        fitting = [int(_SLOT_SHARE * self._share * self._free[device]) // size for device, size in slot_bytes.items()]
+        count = max(2, min([2 * self.rows + _IDLE_SLOTS, *fitting]))
+        for device, size in slot_bytes.items():
+            self._free[device] = max(0, self._free[device] - int(count * size / self._share))
+        return SlotBudget(count)
 
     def _pages_in(self, share: float, reserved: int = 0) -> int:
         """On the device that fills up first."""

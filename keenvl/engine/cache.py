@@ -15,8 +15,10 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, Dynam
 
 from keenvl.engine.model import StateSpec
 from keenvl.engine.tokens import PADDING, TOKEN, UNKNOWN, text_tokens
+from keenvl.kernels.recurrence import NO_SLOT
 
 SPARE_COLUMNS = 256
+SLOTS = 3  # of a recurrent state: where the turn began, where it stands, and one to write or to step back to
 _PLAIN_LAYERS = DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 Rearrangement = Callable[[Tensor, int], Tensor]  # (contents [B, columns, ...], the value that pads them) -> new ones
 
@@ -29,6 +31,7 @@ class Ledger:
         self._decoded: list[Tensor] = []  # ids [B, 1] of text that follows those, which may still be on their way
         self.weights: Hashable = None  # the version of the model that began it
         self.turn: tuple[int, int] | None = None  # during `generate`: the columns and rows that it began with
+        self.slots: dict[int, int] | None = None  # with recurrent layers, the slot that has their state at each length
 
     def __len__(self) -> int:
         return self._tokens.shape[1] + len(self._decoded)
@@ -48,7 +51,29 @@ class Ledger:
         else:
             self._tokens = np.concatenate([self.tokens, tokens], axis=1) if len(self) else tokens.copy()
 
+    def take_slots(self, rows: int, new: int) -> np.ndarray:
+        """[rows, 2]: the recurrent slot that each row reads in a pass of `new` tokens, and the one that it writes."""
+        length, held = len(self), self.slots or {}
+        if length and length not in held:
+            raise ValueError("This cache has no state for the model's recurrent layers, so it cannot be continued.")
+        kept = {at: slot for at, slot in held.items() if at == length or (self.turn and at == self.turn[0] <= length)}
+        target = min(set(range(SLOTS)) - set(kept.values()))
+        self.slots = kept | {length + new: target}
+        slots = np.arange(rows)[:, None] * SLOTS + [kept[length] if length else 0, target]
+        if not length:
+            slots[:, 0] = NO_SLOT
+        return slots
+
+    def resumable(self, length: int) -> int:
+        """The most columns, up to `length`, that the cache can be cut to."""
+        return length if self.slots is None else max(at for at in (0, *self.slots) if at <= length)
+
     def crop(self, length: int) -> None:
+        if length < len(self) and (possible := self.resumable(length)) != length:
+            raise ValueError(
+                f"This cache has recurrent layers, whose state was kept at {possible} tokens and not at {length}. "
+                "Give generate the whole conversation, and it cuts the cache as far as it must."
+            )
         self._tokens, self._decoded = self._tokens[:, :length], self._decoded[: max(0, length - self._tokens.shape[1])]
 
     def rearrange(self, change: Rearrangement) -> None:
@@ -59,7 +84,8 @@ class Ledger:
 class KVLayer(CacheLayerMixin):
     """One layer's keys and values in a buffer [B, capacity, 2, G, D].
 
-    With tokens outermost, a buffer is a run of slots, as the stores of a page table are.
+    With tokens outermost, a buffer is a run of slots, as the stores of a page table are. A recurrent layer's buffer is
+    [B, SLOTS, size], and the ledger says what each slot holds.
     """
 
     is_sliding = False
@@ -77,11 +103,11 @@ class KVLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> Tensor | None:
-        return self.buffer[:, : self.length, 0].transpose(1, 2) if self.is_initialized else None
+        return self.buffer[:, : self.length, 0].transpose(1, 2) if self.buffer.ndim == 5 else None
 
     @property
     def values(self) -> Tensor | None:
-        return self.buffer[:, : self.length, 1].transpose(1, 2) if self.is_initialized else None
+        return self.buffer[:, : self.length, 1].transpose(1, 2) if self.buffer.ndim == 5 else None
 
     def make_room(self, like: StateSpec, rows: int, length: int, capacity: int | None = None) -> None:
         """Have `length` columns that may be written, or exactly `capacity`."""
@@ -94,6 +120,11 @@ class KVLayer(CacheLayerMixin):
             raise ValueError(f"The cache holds {len(buffer)} rows, and the input has {rows}.")
         # Autograd may still need the old buffer, and one made in inference mode cannot be written outside it.
         is_read_only = buffer.requires_grad or (buffer.is_inference() and not torch.is_inference_mode_enabled())
+        if like.is_recurrent:
+            if not self.length or is_read_only:
+                empty = torch.empty((rows, SLOTS, *like.shape), dtype=like.dtype, device=like.device)
+                self.buffer = empty.copy_(buffer) if self.length else empty
+            return
         if self.length and not is_read_only and length <= buffer.shape[1] and capacity in (None, buffer.shape[1]):
             return
         columns = capacity or length + max(SPARE_COLUMNS, self.length // 4)
@@ -188,7 +219,9 @@ def adopt(cache: Cache, depth: int, borrowers: int = 0) -> list[KVLayer]:
     The last `borrowers` layers read the keys and values of others.
     """
     if not (cache.layers and isinstance(cache.layers[0], KVLayer)):
-        if cache.offloading or any(type(layer) not in _PLAIN_LAYERS for layer in cache.layers):
+        if cache.offloading or any(
+            isinstance(it, CacheLayerMixin) and type(it) not in _PLAIN_LAYERS for it in cache.layers
+        ):
             warnings.warn("keenvl keeps this cache on the model's device, and does not quantise it.", stacklevel=2)
         own = [KVLayer(ledger := Ledger()), *(KVLayer() for _ in range(depth - 1))]
         if filled := [layer for layer in cache.layers if _held_by(layer)]:
@@ -212,7 +245,7 @@ def reserve(cache: Cache, specs: Sequence[StateSpec | None], rows: int, length: 
     for layer, spec in zip(cache.layers, specs, strict=True):
         if spec is not None:
             layer.make_room(spec, rows, length, capacity)
-            capacity = layer.buffer.shape[1]
+            capacity = capacity if spec.is_recurrent else layer.buffer.shape[1]
     return [layer.buffer for layer in cache.layers]
 
 

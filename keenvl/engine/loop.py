@@ -20,6 +20,7 @@ from keenvl.engine.budget import Budget
 from keenvl.engine.choices import Choices
 from keenvl.engine.features import FeatureCache
 from keenvl.engine.graphs import current_device, step_lock
+from keenvl.engine.recurrent import RecurrentState
 from keenvl.engine.request import FinishReason, Request, Token
 from keenvl.engine.runner import Runner
 from keenvl.engine.scheduler import Chunk, Scheduler
@@ -40,7 +41,10 @@ class Loop:
     def __init__(self, runner: Runner, budget: Budget) -> None:
         self._runner, self.budget = runner, budget
         self._specs = runner.state_specs()
-        self.states = PagedState.for_layers(self._specs, budget)
+        self.paged = PagedState.for_layers(self._specs, budget)
+        is_recurrent = any(spec and spec.is_recurrent for spec in self._specs)
+        self._recurrent = RecurrentState(self._specs, budget) if is_recurrent else None
+        self.states: list[PagedState | RecurrentState] = [*self.paged, *filter(None, [self._recurrent])]
         self.scheduler = Scheduler(self.states, budget)
         self._features = FeatureCache(budget.feature_bytes)
         self._in_flight: Choices | None = None
@@ -190,7 +194,8 @@ class Loop:
             counts=counts,
             lengths=lengths,
             stores=[stores.get(layer, nothing) for layer in range(len(self._specs))],
-            pages=[state.pages_of(requests) for state in self.states],
+            pages=[state.pages_of(requests) for state in self.paged],
+            slots=self._recurrent.slots_of(requests) if self._recurrent else None,
             page_size=self.budget.page_size,
             wanted=[*range(len(ids)), *ended],
             sampled_ids=sampled_ids,
@@ -275,7 +280,7 @@ class Loop:
 
     def _give_all_memory_to(self, request: Request) -> None:
         """The last resort, and the test of whether it can run at all."""
-        self._pages_before = max(state.pool.capacity for state in self.states)
+        self._pages_before = max(state.pool.capacity for state in self.paged)
         for other in reversed(list(self.scheduler.running)):
             self.scheduler.preempt(other)
         self._clear_caches()

@@ -38,6 +38,7 @@ class StateSpec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     window: int | None  # only this many of the latest tokens are read again
+    is_recurrent: bool = False  # it keeps this for a whole sequence, and not for each token
 
 
 class Workload(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 import torch
 
-from keenvl.engine.budget import Budget
+from keenvl.engine.budget import Budget, SlotBudget
 from keenvl.engine.model import StateSpec
 
 _FIRST_TOKENS = 4096
@@ -17,8 +17,11 @@ class PagePool:
     A page is in use, free, or idle: in use by no request, but still in the index until its room is needed.
     """
 
-    def __init__(self, specs: dict[int, StateSpec], budget: Budget) -> None:
+    def __init__(
+        self, specs: dict[int, StateSpec], budget: Budget | SlotBudget, first_pages: int | None = None
+    ) -> None:
         self._specs, self._budget = specs, budget
+        self._first_pages = first_pages or _FIRST_TOKENS // budget.page_size
         self.clear()
 
     def clear(self) -> None:
@@ -49,7 +52,7 @@ class PagePool:
         self._evict(min(count - len(self._free), len(self._idle) - self._budget.idle_pages))
         if (missing := count - len(self._free)) > 0:
             least = self.capacity + missing - len(self._idle)
-            doubled = max(2 * self.capacity, self.capacity + missing, _FIRST_TOKENS // self._budget.page_size)
+            doubled = max(2 * self.capacity, self.capacity + missing, self._first_pages)
             try:
                 self._grow(max(least, self._budget.pages_allowed(doubled)))
             except torch.OutOfMemoryError:

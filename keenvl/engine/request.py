@@ -61,6 +61,7 @@ class Request:
     sampled: int = 0  # new tokens; the last may not have reached the host
     weights: Hashable = None  # that all its state was computed with; None once they have changed
     has_run: bool = False
+    stops: set[int] = field(default_factory=set)  # where a chunk of its prompt ends, to leave a snapshot for others
     features: dict[bytes, tuple[Hashable, Tensor]] = field(default_factory=dict)  # of a picture that is part done
     history: Tensor | None = None  # its ids on the device, for the logits processors that read them
 

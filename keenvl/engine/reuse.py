@@ -74,6 +74,9 @@ def keep_common_prefix(cache: Cache, tokens: np.ndarray) -> int:
     moves = list(zip(sources, old_starts, new_starts, strict=True))
     ends = [new + _common_length(cached[src, old:], tokens[row, new:]) for row, (src, old, new) in enumerate(moves)]
     kept = min(*ends, tokens.shape[1] - 1)  # the last token always runs, for its logits
+    stays_in_place = len(cached) == len(tokens) and old_starts == new_starts
+    if (ledger := ledger_of(cache)).slots is not None:  # a recurrent state stands at one column for all rows
+        kept = ledger.resumable(kept) if stays_in_place else 0
 
     def realign(rows: Tensor, padding: int) -> Tensor:
         moved = torch.full((len(moves), kept, *rows.shape[2:]), padding, dtype=rows.dtype, device=rows.device)
@@ -83,7 +86,7 @@ def keep_common_prefix(cache: Cache, tokens: np.ndarray) -> int:
 
     if not kept:
         cache.reset()
-    elif len(cached) == len(tokens) and old_starts == new_starts:
+    elif stays_in_place:
         cache.crop(kept - cache.get_seq_length())
     else:
         for layer in cache.layers:

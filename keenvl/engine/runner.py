@@ -14,6 +14,7 @@ from keenvl.engine.model import Model, StateSpec, Version
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import DRAFT_SPAN, pinned, upload
+from keenvl.kernels.recurrence import NO_SLOT
 
 GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
 _CHEAP_TOKENS = 1024  # a step of so many takes about as long as launching any step eagerly
@@ -76,7 +77,7 @@ class Runner:
         on_device, held = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, model.device), None
         if shape.levels:
             size = shape.levels, GRAPH_TOKENS, model.hidden_width
-            held = graphs.buffer("features", size, batch.stores[0].dtype, model.device)
+            held = graphs.buffer("features", size, next(it.dtype for it in batch.stores if it.ndim > 3), model.device)
 
         def work() -> Tensor:
             return model.run(batch.view(shape, packed, on_device, held))
@@ -143,12 +144,16 @@ class Runner:
         nothing = torch.empty(0)
         specs = self.state_specs()
         stores = [
-            torch.zeros((PAGE_SIZE, *it.shape), dtype=it.dtype, device=it.device) if it else nothing for it in specs
+            torch.zeros((0 if it.is_recurrent else PAGE_SIZE, *it.shape), dtype=it.dtype, device=it.device)
+            if it
+            else nothing
+            for it in specs
         ]
         tokens = text_tokens(0, np.zeros(sum(counts), np.int64))
         tokens["is_visual"] = is_visual
         pages = Pages(tuple(range(len(specs))), [np.zeros(count // PAGE_SIZE + 1, np.int64) for count in counts])
-        return Batch(tokens, counts, counts, stores, [pages], PAGE_SIZE, wanted=[0])
+        slots = np.full((len(counts), 2), NO_SLOT) if any(it and it.is_recurrent for it in specs) else None
+        return Batch(tokens, counts, counts, stores, [pages], PAGE_SIZE, wanted=[0], slots=slots)
 
     def warm_up(self, visuals: Sequence[Any]) -> None:
         """Compile, side by side, the kernels of every prompt length and batch size. One by one they take 20 s."""

@@ -30,7 +30,8 @@ Drafting = Callable[[Sequence[Request]], dict[Request, list[int]]]  # for some o
 
 
 def _next_chunk(request: Request) -> int:
-    return min(request.pending, request.params.chunk or request.pending)
+    to_stops = (stop - request.computed for stop in request.stops if stop > request.computed)
+    return min(request.pending, request.params.chunk or request.pending, *to_stops)
 
 
 def _to_end_of_picture(request: Request, count: int) -> int:
@@ -92,8 +93,14 @@ class Scheduler:
         while self.waiting and queued < tokens and len(self.running) < self._budget.rows:
             request = self.waiting.popleft()
             request.weights = weights
-            cached = max(set.intersection(*(state.resumable(request) for state in self._states)))
-            if any(self._will_provide(other, request, cached) for other in prefilling):
+            resumable = [state.resumable(request) for state in self._states]
+            cached, size = max(set.intersection(*resumable)), self._budget.page_size
+            if any(state.has_snapshots for state in self._states):
+                # Where it parts from an earlier prompt, and where a next turn or another sample would part from it.
+                request.stops = {max(map(max, resumable)), (request.prompt_length - 1) // size * size}
+            if provider := next((it for it in prefilling if self._will_provide(it, request, cached)), None):
+                if request.stops:
+                    provider.stops |= {self._shared_length(provider, request)}
                 passed_over.append(request)
                 if len(passed_over) == _LOOK_AHEAD:
                     break
@@ -118,6 +125,13 @@ class Scheduler:
         if cached + size >= request.length or not other.computed < cached + size <= other.known:
             return False
         return other.page_key(cached // size, size) == request.page_key(cached // size, size)
+
+    def _shared_length(self, other: Request, request: Request) -> int:
+        size, pages = self._budget.page_size, 0
+        most = min(other.known, request.length - 1) // size
+        while pages < most and other.page_key(pages, size) == request.page_key(pages, size):
+            pages += 1
+        return pages * size
 
     def start(self, request: Request, cached: int) -> None:
         request.computed, self.running[request] = cached, None

@@ -21,6 +21,7 @@ class LayerState(Protocol):
     """
 
     takes_drafts: bool  # `commit` may stand at any token of the last step, and not only at its end
+    has_snapshots: bool  # others can fork only from a page's end at which a step has stopped
 
     def resumable(self, request: Request) -> set[int]:
         """The lengths of `request`'s prefixes, 0 included, whose state other requests have left."""
@@ -57,7 +58,7 @@ class _Held:
 class PagedState:
     """Keys and values in pages. Layers with a window give a page back once no query can see it."""
 
-    takes_drafts = True
+    takes_drafts, has_snapshots = True, False
 
     def __init__(self, specs: dict[int, StateSpec], budget: Budget) -> None:
         self.pool, self.layers = PagePool(specs, budget), tuple(specs)
@@ -69,7 +70,7 @@ class PagedState:
         """One for each size of window."""
         groups: dict[int | None, dict[int, StateSpec]] = {}
         for layer, spec in enumerate(specs):
-            if spec is not None:
+            if spec is not None and not spec.is_recurrent:
                 groups.setdefault(spec.window, {})[layer] = spec
         return [cls(group, budget) for group in groups.values()]
 

@@ -7,12 +7,14 @@ from typing import Any
 from keenvl.configuration.ernie import Ernie4_5_VLMoeConfig, FlatErnieConfig
 from keenvl.configuration.gemma import Gemma3Config, Gemma4Config
 from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
+from keenvl.configuration.qwen3_5 import Qwen3_5Config, Qwen3_5MoeConfig
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
 from keenvl.configuration.smolvlm import Idefics3Config, SmolVLMConfig
 from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration
 from keenvl.modeling.families.gemma3 import Gemma3ForConditionalGeneration
 from keenvl.modeling.families.gemma4 import Gemma4ForConditionalGeneration
 from keenvl.modeling.families.lighton_ocr import LightOnOcrForConditionalGeneration
+from keenvl.modeling.families.qwen3_5 import Qwen3_5ForConditionalGeneration, Qwen3_5MoeForConditionalGeneration
 from keenvl.modeling.families.qwen3_vl import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
 from keenvl.modeling.families.smolvlm import Idefics3ForConditionalGeneration, SmolVLMForConditionalGeneration
 from keenvl.processing.base import Processor
@@ -71,6 +73,11 @@ FAMILIES = (
     Family(
         "Qwen3-VL",
         {Qwen3VLConfig: Qwen3VLForConditionalGeneration, Qwen3VLMoeConfig: Qwen3VLMoeForConditionalGeneration},
+        Qwen3VLProcessor,
+    ),
+    Family(
+        "Qwen3.5",
+        {Qwen3_5Config: Qwen3_5ForConditionalGeneration, Qwen3_5MoeConfig: Qwen3_5MoeForConditionalGeneration},
         Qwen3VLProcessor,
     ),
     Family(

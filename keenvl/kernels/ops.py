@@ -16,6 +16,7 @@ from keenvl.kernels.operands import (
     Routing,
 )
 from keenvl.kernels.packing import Packed, Weight
+from keenvl.kernels.recurrence import DeltaWeights, StateTable
 
 
 class Ops(Protocol):
@@ -50,6 +51,13 @@ class Ops(Protocol):
 
         Heads are [N, heads, D], before their norm and RoPE. With no `new`, an earlier layer has filled `layer`'s store.
         `norms` are the query's, the key's and perhaps the value's. The last three are as in an `AttentionPlan`.
+        """
+
+    def delta_rule(self, projected: Sequence[Tensor], weights: DeltaWeights, table: StateTable, layer: int) -> Tensor:
+        """A gated DeltaNet between its projections. Each sequence's state goes from one slot to another.
+
+        `projected` is [N, ...]: the queries, keys and values side by side; the output's gate; and for each value head,
+        what sets the rate of its correction and the step of its decay.
         """
 
     def exponential_noise(self, seeds: Sequence[int], like: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from keenvl.kernels.operands import (
     Span,
 )
 from keenvl.kernels.packing import Packed, Weight, stored, unpack, with_data
+from keenvl.kernels.recurrence import delta_rule
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -34,6 +35,8 @@ class ReferenceOps:
 
     name = "torch"
     fuses = False
+
+    delta_rule = staticmethod(delta_rule)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()

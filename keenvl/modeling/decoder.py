@@ -13,13 +13,15 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MultimodalMoeBaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from keenvl.configuration.description import DecoderSpec, context_of
+from keenvl.configuration.description import DecoderSpec, DeltaSpec, context_of
 from keenvl.engine.batch import DeviceBatch
 from keenvl.engine.cache import KVLayer, adopt, commit, ledger_of
-from keenvl.engine.tokens import UNKNOWN
+from keenvl.engine.model import StateSpec
+from keenvl.engine.tokens import PADDING, UNKNOWN
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import AttentionPlan, PageTable, upload
 from keenvl.kernels.ops import Ops
+from keenvl.kernels.recurrence import StateTable
 from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.inputs.arguments import (
     OUTPUT_FLAGS,
@@ -30,8 +32,9 @@ from keenvl.modeling.inputs.arguments import (
     read_ids,
     require_packing_positions,
 )
-from keenvl.modeling.inputs.masks import plan_attention, real_columns
+from keenvl.modeling.inputs.masks import document_spans, plan_attention, real_columns
 from keenvl.modeling.inputs.prompt import override_positions, tabulate
+from keenvl.modeling.inputs.states import plan_states
 from keenvl.modeling.layers.block import DecoderLayer
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.embedding import ScaledEmbedding, ids_of
@@ -61,6 +64,7 @@ class Described(NamedTuple):
     is_visual: Tensor | None  # [N]
     ahead: Tensor | None  # [N]
     per_layer_inputs: Tensor | None  # [B, T, layers, width]
+    states: StateTable | None
 
 
 class Decoder(Part):
@@ -90,7 +94,10 @@ class Decoder(Part):
                 raise ValueError("This model has an input for each layer, so none can be added or taken out.")
             self._spec = replace(self._spec, layers=tuple(layer.spec for layer in layers))
             for index, layer in enumerate(layers):
-                layer.self_attn.kv_layer, layer.self_attn.rope = index, self._spec.ropes.index(layer.spec.mixer.rope)
+                if isinstance(mixer := layer.spec.mixer, DeltaSpec):
+                    layer.linear_attn.layer = index
+                else:
+                    layer.self_attn.kv_layer, layer.self_attn.rope = index, self._spec.ropes.index(mixer.rope)
         if (stated := vars(self.config)["max_position_embeddings"]) != self._stated_context:
             self._spec, self._stated_context = replace(self._spec, context=context_of(vars(self.config))), stated
         return self._spec
@@ -123,6 +130,21 @@ class Decoder(Part):
         projected = self.per_layer_model_projection(inputs_embeds) * inputs_embeds.shape[-1] ** -0.5
         normed = self.per_layer_projection_norm(projected.unflatten(-1, (len(self.layers), -1)), ops)
         return (normed + per_layer_inputs.to(normed.device)) * 2**-0.5
+
+    def describe_state(self, like: Tensor) -> list[StateSpec | None]:
+        """`like` has the dtype that the model computes in, and the device on which offloaded layers run."""
+        specs: list[StateSpec | None] = []
+        layer: Any
+        for layer, spec in zip(self.layers, self.spec.layers, strict=True):
+            weight, mixer = layer.input_layernorm.weight, spec.mixer
+            device = like.device if weight.is_meta else device_of(weight)
+            if isinstance(mixer, DeltaSpec):
+                wide = torch.promote_types(like.dtype, torch.float32)
+                specs.append(StateSpec((mixer.state_size,), wide, device, None, is_recurrent=True))
+            else:
+                own = StateSpec((2, mixer.kv_heads, mixer.head_width), like.dtype, device, mixer.window)
+                specs.append(own if mixer.kv_layer is None else None)
+        return specs
 
     def open_cache(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:
         """The cache that a pass is to use, if any, with our layers in it."""
@@ -182,7 +204,7 @@ class Decoder(Part):
         """
         given = one_input(input_ids, inputs_embeds)
         if batch is not None:
-            described = Described(batch.positions, batch.is_visual, batch.ahead, per_layer_inputs)
+            described = Described(batch.positions, batch.is_visual, batch.ahead, per_layer_inputs, batch.states)
             return self._run(given, deepstack, described, batch.tables, None)
         cache = self.open_cache(kwargs.pop("past_key_values", None) if cache is None else cache, use_cache)
         (rows, new), past = given.shape[:2], 0 if cache is None else cache.get_seq_length()
@@ -210,10 +232,19 @@ class Decoder(Part):
         plan = plan_attention(attention_mask, position_ids, rows, past, new)
         looks_ahead = tokens["ahead"].any() and (attention_mask is None or attention_mask.ndim != 4)
         flags = (asked_for(name, kwargs, self.config) for name in OUTPUT_FLAGS)
-        layers = None if cache is None else cache.layers
+        layers, states = None if cache is None else cache.layers, None
+        if self.spec.is_recurrent:
+            real = tokens["id"] != PADDING
+            documents = document_spans(real, None if past else position_ids, at_gaps=attention_mask is None)
+            states = plan_states(real, documents, cache, self.describe_state(hidden), hidden)
         is_visual, ahead = fields[:, 3] if has_visual else None, fields[:, 4] if looks_ahead else None
         out = self._run(
-            hidden, deepstack, Described(fields[:, :3], is_visual, ahead, per_layer_inputs), plan, layers, *flags
+            hidden,
+            deepstack,
+            Described(fields[:, :3], is_visual, ahead, per_layer_inputs, states),
+            plan,
+            layers,
+            *flags,
         )
         if cache is not None:
             commit(cache, tokens)
@@ -231,7 +262,7 @@ class Decoder(Part):
         with_logits: bool = False,
     ) -> DecoderOutput:
         """The layers on `hidden` [B, T, H]."""
-        positions, is_visual, ahead, per_layer_inputs = described
+        positions, is_visual, ahead, per_layer_inputs, states = described
         gradients, router_logits = torch.is_grad_enabled(), []
         record = Recording(self.backends.ops_for(hidden, gradients), len(self.layers), hidden_states, attentions)
         context = Context(
@@ -243,6 +274,7 @@ class Decoder(Part):
             cache=cache,
             is_visual=is_visual.bool() if is_visual is not None and self.spec.has_vision_experts else None,
             ahead=ahead,
+            states=states,
         )
         own_inputs: Sequence[Tensor] = ()
         if per_layer_inputs is not None:

@@ -243,7 +243,7 @@ class Generating(Batched):
         return super()._assisted_decoding(*given, inputs_tensor=inputs_tensor, **kwargs)
 
     def _obstacle_to_drafts(self, assistant: Any) -> str | None:
-        return None
+        return "This model's recurrent state cannot take tokens back" if self.model.decoder.spec.is_recurrent else None
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
         """True makes the loop check for the end a step late, so the host queues a token while the GPU runs one."""

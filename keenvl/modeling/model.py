@@ -32,6 +32,7 @@ from keenvl.modeling.inputs.arguments import drop_unread
 from keenvl.modeling.inputs.prompt import Layout
 from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.block import DecoderLayer
+from keenvl.modeling.layers.delta import DeltaNet, HeldWeight
 from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, TORCH_FUNCTIONS, backend_named, hub_may_load
 from keenvl.modeling.layers.norm import RMSNorm
@@ -85,9 +86,14 @@ class VisionLanguageModel(Splittable):
                 init.normal_(weight, std=self.config.text_config.initializer_range)
         elif isinstance(module, CorrectionBias):
             init.zeros_(module.e_score_correction_bias)
+        elif isinstance(module, DeltaNet):
+            init.ones_(module.dt_bias)
+            init.copy_(module.A_log, torch.empty_like(module.A_log).uniform_(0.01, 16).log_())
+        elif isinstance(module, HeldWeight) and module.weight.ndim > 1:
+            init.normal_(module.weight, std=self.config.text_config.initializer_range)
         elif isinstance(module, RMSNorm):
             init.constant_(module.weight, 1 - module.offset)
-        elif isinstance(module, NormedRouter | DecoderLayer):  # whose own tensors are all scales
+        elif isinstance(module, NormedRouter | DecoderLayer | HeldWeight):  # whose own tensors are all scales
             for scale in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 init.ones_(scale)
         else:

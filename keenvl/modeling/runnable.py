@@ -21,7 +21,6 @@ from keenvl.modeling.inputs.prompt import Visual
 from keenvl.modeling.layers.context import is_bare
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.losses import capped
-from keenvl.modeling.ranks import device_of
 
 _PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
 _FETCHING = 40  # times as long as reading, for an offloaded expert that is on the GPU about half of the time
@@ -81,14 +80,7 @@ class Runnable:
         return adapted
 
     def describe_state(self) -> list[StateSpec | None]:
-        probe, decoder, specs = self._backbone.probe(), self._backbone.decoder, list[StateSpec | None]()
-        layer: Any
-        for layer, spec in zip(decoder.layers, decoder.spec.layers, strict=True):
-            weight, mixer = layer.input_layernorm.weight, spec.mixer
-            device = probe.device if weight.is_meta else device_of(weight)
-            own = StateSpec((2, mixer.kv_heads, mixer.head_width), probe.dtype, device, mixer.window)
-            specs.append(own if mixer.kv_layer is None else None)
-        return specs
+        return self._backbone.decoder.describe_state(self._backbone.probe())
 
     def describe_work(self) -> Workload:
         decoder, held, routed = self._backbone.decoder, set[Tensor](), list[Tensor]()

@@ -22,7 +22,8 @@ class Session:
         self._runner, self._starts, self._first_column = runner, starts, 0 if prefills else layout.end_column
         self._offsets = layout.tokens["next_position"][:, -1] - layout.end_column  # a new token's position less column
         self._specs = runner.state_specs()
-        self._dtype = next(spec.dtype for spec in self._specs if spec is not None)
+        self._dtype = next(spec.dtype for spec in self._specs if spec is not None and not spec.is_recurrent)
+        self._is_recurrent, self._capacity = any(spec and spec.is_recurrent for spec in self._specs), 0
         self._stores: list[Tensor] = []
         self._pages: list[Pages] = []
         self.queued: tuple[Cache, Tensor, np.ndarray] | None = None  # a prefill's cache, logits and tokens
@@ -66,27 +67,30 @@ class Session:
             adopt(cache, len(self._specs))
         self._make_room(cache, rows, past + new)
         shared = (past + new - self._starts).tolist(), self._stores, self._pages, PAGE_SIZE
+        slots = ledger_of(cache).take_slots(rows, new) if self._is_recurrent else None
 
         if new == 1 and past >= layout.end_column:  # the host has not seen these ids, and need not
             tokens = text_tokens(0, past + self._offsets)
-            return self._runner.run(Batch(tokens, [1] * rows, *shared, range(rows), sampled_ids=ids[:, 0])), ids
+            return self._runner.run(
+                Batch(tokens, [1] * rows, *shared, range(rows), sampled_ids=ids[:, 0], slots=slots)
+            ), ids
 
         tokens, feature = layout.window(past, rows, new, ids)
         real = past + np.arange(new) >= self._starts[:, None]
         counts = real.sum(axis=1)
         wanted = (counts.cumsum()[:, None] + np.arange(-logits_to_keep, 0)).ravel().tolist()
-        batch = Batch(tokens[real], counts.tolist(), *shared, wanted)
+        batch = Batch(tokens[real], counts.tolist(), *shared, wanted, slots=slots)
         if layout.features is not None and (feature >= 0).any():
             batch.features, batch.feature = layout.features.to(self._runner.model.device), feature[real]
         if (padding := int(self._starts.max())) > past:  # a later pass with a mask would read it
-            torch._foreach_zero_([store[:, past:padding] for store in self._stores if store.ndim > 1])
+            torch._foreach_zero_([store[:, past:padding] for store in self._stores if store.ndim == 5])
         return self._runner.run(batch, rows=rows), tokens
 
     def _make_room(self, cache: Cache, rows: int, length: int) -> None:
         moved = any(layer.buffer is not store for layer, store in zip(cache.layers, self._stores, strict=False))
-        if moved or not self._stores or length > self._stores[0].shape[1]:
+        if moved or not self._stores or length > self._capacity:
             self._stores = []  # so that each old buffer is freed as its layer grows
             self._stores = reserve(cache, self._specs, rows, length)
-            capacity = self._stores[0].shape[1]
+            capacity = self._capacity = next(store.shape[1] for store in self._stores if store.ndim == 5)
             starts = (np.arange(rows) * capacity + self._starts)[:, None] + np.arange(0, capacity, PAGE_SIZE)
             self._pages = [Pages(tuple(range(len(self._specs))), list(starts))]

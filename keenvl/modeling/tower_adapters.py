@@ -35,7 +35,9 @@ def keep_off_towers(model: Any, config: Any) -> None:
     backbone = model.model
     in_decoder = _linear_layers(model, backbone.decoder)
     if isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
-        config.target_modules = {name.rpartition(".")[2] for name in in_decoder if not name.endswith(".router.proj")}
+        config.target_modules = {
+            name.rpartition(".")[2] for name in in_decoder if not name.endswith((".router.proj", ".shared_expert_gate"))
+        }
     if not config.target_modules or isinstance(config.target_modules, str):
         return
     shared = {it for it in config.target_modules if any(f".{name}".endswith(f".{it}") for name in in_decoder)}

@@ -72,6 +72,10 @@ class Processor(MediaReader, ProcessorMixin):
         """The constructor's arguments that are the family's own. Pops the entries of `options` that it reads."""
         raise NotImplementedError
 
+    @classmethod
+    def _tokenizer_for(cls, checkpoint: Checkpoint) -> type[TokenizersBackend]:
+        return cls._tokenizer_type
+
     def _collate(self, rows: list[list[ProcessedMedia]]) -> dict[str, torch.Tensor]:
         raise NotImplementedError
 
@@ -106,7 +110,7 @@ class Processor(MediaReader, ProcessorMixin):
         tokenizer_options = {"padding_side": "left", **take(options, TOKENIZER_OPTIONS)}
         tokenizer = options.pop("tokenizer", None)
         if tokenizer is None:
-            tokenizer = checkpoint.load_tokenizer(cls._tokenizer_type, **tokenizer_options)
+            tokenizer = checkpoint.load_tokenizer(cls._tokenizer_for(checkpoint), **tokenizer_options)
         arguments: dict[str, Any] = {
             "tokenizer": tokenizer,
             "chat_template": checkpoint.chat_template(),

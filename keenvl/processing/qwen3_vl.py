@@ -1,10 +1,16 @@
-"""The processor of Qwen3-VL, dense and MoE."""
+"""The processor of Qwen3-VL and Qwen3.5, dense and MoE."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from transformers import Qwen2Tokenizer, Qwen2VLImageProcessor, Qwen3VLVideoProcessor, TokenizersBackend
+from transformers import (
+    Qwen2Tokenizer,
+    Qwen2VLImageProcessor,
+    Qwen3_5Tokenizer,
+    Qwen3VLVideoProcessor,
+    TokenizersBackend,
+)
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 from keenvl.processing.chat import Kind
@@ -31,7 +37,6 @@ class Qwen3VLProcessor(GridProcessor):
     _delimiters = (START, END)
     _page_separator = END + START
     _video_options = GridProcessor._video_options | {"cap_pixels_per_frame", "max_video_tokens"}
-    _tokenizer_type = Qwen2Tokenizer
     _spread = Clip.first_to_last
     _patchify_options: ClassVar[dict[str, Any]] = {"cap_pixels_per_frame": False}
 
@@ -47,6 +52,14 @@ class Qwen3VLProcessor(GridProcessor):
             image_processor, tokenizer, video_processor, chat_template=chat_template, context_length=context_length
         )
         self.video_token_id = self._token_id(self.video_token)
+
+    @classmethod
+    def _tokenizer_for(cls, checkpoint: Checkpoint) -> type[TokenizersBackend]:
+        """Qwen3.5 splits words by another rule, which keeps combining marks with their letters."""
+        named = checkpoint.model_config.get("model_type") or checkpoint.read_json("tokenizer_config.json").get(
+            "tokenizer_class"
+        )
+        return Qwen3_5Tokenizer if str(named).lower().startswith("qwen3_5") else Qwen2Tokenizer
 
     @classmethod
     def _load_parts(cls, checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,11 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
 import keenvl  # noqa: F401 (registers its classes)
+from benchmarks.workloads import SHAPES
 
 
 def ernie(hidden, mlp, layers, heads, kv_heads, widths, top_k, **rest):
@@ -70,6 +72,35 @@ def test_parameter_count(values, parameters):
         model = AutoModelForImageTextToText.from_config(config_of(values))
     assert model.num_parameters() == parameters
     assert model.generation_config.eos_token_id == values.get("eos_token_id")
+
+
+def with_text(model_type, text, vision, **rest):
+    return {"model_type": model_type, "text_config": text, "vision_config": vision} | rest
+
+
+QWEN3_5_27B = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64, "num_attention_heads": 24}
+GEMMA4_E2B = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35, "num_key_value_heads": 1}
+GEMMA4_E2B |= {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
+GEMMA4_E2B |= {"num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *({"model_type": SHAPES[it][0], **SHAPES[it][1]} for it in ("qwen3.5-35b", "gemma3-4b", "gemma4-26b")),
+        with_text("qwen3_5", QWEN3_5_27B | {"linear_num_value_heads": 48}, {"out_hidden_size": 5120}),
+        with_text("gemma4", GEMMA4_E2B, {"use_clipped_linears": True}, audio_config={}),
+    ],
+    ids=["qwen3.5-35b", "gemma3-4b", "gemma4-26b", "qwen3.5-27b", "gemma4-e2b"],
+)
+def test_every_tensor_is_one_of_transformers(values):
+    with torch.device("meta"):
+        ours = AutoModelForImageTextToText.from_config(config_of(values))
+        stock = getattr(transformers, type(ours).__name__)(config_of(values))
+    assert type(ours) is not type(stock)
+    shapes = ({name: tensor.shape for name, tensor in model.state_dict().items()} for model in (ours, stock))
+    assert next(shapes) == next(shapes)
+    assert ours.num_parameters() == stock.num_parameters()
 
 
 def test_ernies_layer_ranges_and_interval():

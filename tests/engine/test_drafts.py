@@ -42,6 +42,9 @@ def test_greedy_tokens_are_transformers_whatever_the_draft(tiny, monkeypatch):
     drafts = [expected, spoilt(expected), expected[::-1], inputs["input_ids"][0], []]
     results = list(tiny.model.generate_batch([inputs | {"draft": it} for it in drafts], max_new_tokens=24).values())
     assert [result.generated_tokens for result in results] == [expected] * len(drafts)
+    if tiny.is_recurrent:
+        assert not any(result.drafted_tokens for result in results)
+        return
     assert results[0].accepted_tokens > 12
     assert results[2].accepted_tokens < results[2].drafted_tokens
 

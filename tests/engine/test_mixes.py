@@ -132,8 +132,7 @@ def run_mixes(model, requests, expected, seeds, page_sizes):
     preemptions, cached_tokens, accepted, rejected = map(sum, zip(*counts, strict=True))
     assert preemptions
     assert cached_tokens
-    assert accepted
-    assert rejected
+    assert bool(accepted) == bool(rejected) != model.model.decoder.spec.is_recurrent  # which takes no drafts
 
 
 def test_seeded_mixes(tiny):

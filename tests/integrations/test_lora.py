@@ -231,6 +231,8 @@ def test_prompt_and_prefix_tuning(tiny, tmp_path, kind, beams):
     """transformers' own classes with positions in three dimensions take pictures under neither."""
     if tiny.family.startswith("gemma4") and (kind is PrefixTuningConfig or tiny.family == "gemma4_e"):
         pytest.skip("PEFT gives only some of its layers a prefix, and no per-layer inputs to a prompt")
+    if tiny.is_recurrent and kind is PrefixTuningConfig:
+        pytest.skip("a prefix is keys and values, which a recurrent layer has none of")
     name = "text" if tiny.family in VIDEO_FAMILIES else "pictures"
     inputs = tiny.inputs(*prompts(tiny.family)[name])
     plain = {key: value for key, value in inputs.items() if "token_type" not in key}

@@ -15,6 +15,7 @@ import torch
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import AttentionPlan, DrawParams, ExpertWeights, LowRank, Norm, PageTable, Rotation, Span
 from keenvl.kernels.packing import Packed, Packing
+from keenvl.kernels.recurrence import DeltaWeights, StateTable
 
 triton = pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
@@ -51,6 +52,10 @@ def launch_at_ernies_widths():
             own = replace(table, stores=[blank(64, 2, 2, width)], has_drafts=has_drafts)
             ops.attend_paged(wide[0], wide[1:], turned, norms, own, 0, 1024, 1.0, integers)
         ops.attend(*blank(3, 1, 256, 8, width), AttentionPlan([Span(0, 0, 256)], True))
+    delta = DeltaWeights(blank(8192, 4), blank(32), blank(32), Norm(blank(128), 1e-6), 16, 128)  # Qwen3.5's
+    for is_decoding in (False, True):
+        states = StateTable([], None, integers, integers[None], is_decoding)
+        ops.delta_rule([blank(2, width) for width in (8192, 4096, 32, 32)], delta, states, 0)
     ops.add_normed(x, [x, x], [norm] * 3, x)
     ops.project(x, [packed], norm)
     ops.unpack(packed)

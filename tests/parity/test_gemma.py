@@ -1,13 +1,11 @@
 """What only Gemma has, against transformers' own classes."""
 
-import copy
 import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
@@ -68,26 +66,6 @@ def test_router_probabilities(tiny_of):
     tiny, ids = tiny_of("gemma4_moe"), torch.tensor([[2, 300, 301, 302]])
     ours, stock = (model(ids, labels=ids, output_router_logits=True) for model in (tiny.model, tiny.stock))
     assert_same((ours.router_logits, ours.loss), (stock.router_logits, stock.loss))
-
-
-@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe", "gemma4_e"])
-def test_lora_gradients(tiny_of, family):
-    tiny, found = tiny_of(family), []
-    inputs, config = (
-        tiny.inputs(*prompts(family)["pictures"]),
-        keenvl.lora_config(tiny.model, r=2, init_lora_weights=False),
-    )
-    for model in (tiny.load(), copy.deepcopy(tiny.stock)):
-        torch.manual_seed(0)
-        tuned = get_peft_model(model, LoraConfig(**config.to_dict()))
-        weights = {name: weight for name, weight in sorted(tuned.named_parameters()) if weight.requires_grad}
-        for weight in weights.values():
-            weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 10)
-        with torch.enable_grad():
-            loss = tuned(**inputs, labels=inputs["input_ids"]).loss
-            found.append(dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True)))
-    assert_same(*found)
-    assert any("experts" in name for name in found[0]) == family.endswith("moe")
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4"])

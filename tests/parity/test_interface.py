@@ -124,6 +124,10 @@ def test_parts_save_as_transformers_parts_do(tiny, tmp_path):
 def test_a_cache_that_transformers_class_filled(tiny):
     ids = torch.tensor([[40, 41, 42, 43, 44]])
     cache = tiny.stock(ids[:, :3], use_cache=True).cache
+    if tiny.is_recurrent:
+        with pytest.raises(ValueError, match="transformers' own class may take it"):
+            tiny.model(ids[:, 3:], cache=cache)
+        return
     assert_same(tiny.model(ids[:, 3:], cache=cache).logits, tiny.stock(ids).logits[:, 3:])
 
 
@@ -144,7 +148,7 @@ def test_an_assistant_changes_no_token(tiny, assistant):
     helper.generation_config.assistant_confidence_threshold = 0
     model.lm_head.register_forward_hook(lambda *unused: passes.append(1))
     assert_same(model.generate(**inputs, max_new_tokens=8, assistant_model=helper), expected)
-    assert len(passes) == 1 or assistant != "ours"  # the same weights and pictures draft the same tokens
+    assert len(passes) == 1 or assistant != "ours" or tiny.is_recurrent  # the same weights draft the same tokens
 
 
 def test_torch_compile(tiny):
@@ -216,13 +220,16 @@ def test_layers_may_be_hooked_called_and_taken_out(tiny):
     for model in (tiny.load(), copy.deepcopy(tiny.stock)):
         model.generate(**inputs, max_new_tokens=1)
         layers = model.get_decoder().layers
-        dense = layers[1 if tiny.family == "qwen3_vl_moe" else 0].mlp(torch.ones(1, 2, 96))
+        dense = layers[1 if tiny.family == "qwen3_vl_moe" else 0].mlp
+        dense = getattr(dense, "shared_expert", dense)(torch.ones(1, 2, 96))
         del layers[1]
         model.config.text_config.num_hidden_layers = 2
         getattr(model.config.text_config, "layer_types", [0, 0]).pop(1)
         layers[1].self_attn.layer_idx = 1
         tokens = model.generate(**inputs, max_new_tokens=3)
-        layers[0].self_attn.register_forward_hook(lambda module, given, out: (out[0] * 2, *out[1:]))
+        layers[int(tiny.is_recurrent)].self_attn.register_forward_hook(
+            lambda module, given, out: (out[0] * 2, *out[1:])
+        )
         results.append((dense, tokens, model(**inputs).logits))
     assert_same(*results)
 
@@ -234,8 +241,8 @@ def test_our_class_takes_transformers_config(tiny):
 
 
 def test_a_caller_may_load_the_first_layers_alone(tiny):
-    if tiny.family.startswith("gemma4"):
-        pytest.skip("its config names a layer that is gone")
+    if tiny.family.startswith("gemma4") or tiny.is_recurrent:
+        pytest.skip("its last layer is its only one of full attention")
     config, ids = AutoConfig.from_pretrained(tiny.folder), torch.tensor([[40, 41, 42]])
     config.text_config.num_hidden_layers = 2
     for name in ("layer_types", "mlp_layer_types"):

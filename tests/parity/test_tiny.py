@@ -1,11 +1,14 @@
 """Every family against transformers' own class, in float32, on tiny checkpoints in the published layout."""
 
+import copy
 import re
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
-from tests.support.tiny import CASES, prompts
+import keenvl
+from tests.support.tiny import CASES, LATER_FAMILIES, prompts
 
 UNTRAINED = re.compile("correction_bias|audio")  # by a prompt of pictures
 TYPES = ("mm_token_type_ids", "moe_mm_token_type_ids")
@@ -155,3 +158,23 @@ def test_smolvlm_tiles_with_padded_pixels(tiny_of):
     inputs = tiny.inputs(*prompts("smolvlm")["pictures"])
     inputs["pixel_attention_mask"][0, 0, 41:] = inputs["pixel_attention_mask"][0, 1, :, 24:] = 0
     assert_same(tiny.model(**inputs).logits, tiny.stock(**inputs).logits)
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_lora_gradients(tiny_of, family):
+    tiny, found = tiny_of(family), []
+    inputs, config = (
+        tiny.inputs(*prompts(family)["pictures"]),
+        keenvl.lora_config(tiny.model, r=2, init_lora_weights=False),
+    )
+    for model in (tiny.load(), copy.deepcopy(tiny.stock)):
+        torch.manual_seed(0)
+        tuned = get_peft_model(model, LoraConfig(**config.to_dict()))
+        weights = {name: weight for name, weight in sorted(tuned.named_parameters()) if weight.requires_grad}
+        for weight in weights.values():
+            weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 10)
+        with torch.enable_grad():
+            loss = tuned(**inputs, labels=inputs["input_ids"]).loss
+            found.append(dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True)))
+    assert_same(*found)
+    assert any("experts" in name for name in found[0]) == family.endswith("moe")

@@ -21,8 +21,16 @@ import keenvl
 from tests.support.processor_files import write_processor_files
 
 FAMILIES = ["ernie", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "lightonocr"]
-LATER_FAMILIES = ["smolvlm2", "gemma3", "gemma4", "gemma4_moe", "gemma4_e"]  # than the first release
-VIDEO_FAMILIES = ["ernie", "qwen3_vl", "qwen3_vl_moe"]
+LATER_FAMILIES = [
+    "smolvlm2",
+    "gemma3",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_e",
+    "qwen3_5",
+    "qwen3_5_moe",
+]  # than the first release
+VIDEO_FAMILIES = ["ernie", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 TEXT = {
     "vocab_size": 512,
     "hidden_size": 96,
@@ -94,6 +102,30 @@ def _qwen(ids, text_ids, **experts):
     return getattr(transformers, f"{name}ForConditionalGeneration")(config), published
 
 
+def _qwen3_5(ids, text_ids, **experts):
+    rope = {"rope_type": "default", "rope_theta": 500, "mrope_section": [2, 2, 2], "partial_rotary_factor": 0.5}
+    text = {"head_dim": 24, "rope_parameters": rope, "linear_conv_kernel_dim": 4}
+    text |= {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+    text |= {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 20,
+    }
+    vision = {"depth": 2, "hidden_size": 48, "intermediate_size": 72, "num_heads": 2, "out_hidden_size": 96}
+    name, model_type = ("Qwen3_5Moe", "qwen3_5_moe") if experts else ("Qwen3_5", "qwen3_5")
+    published = ids | {
+        "architectures": [f"{name}ForConditionalGeneration"],
+        "model_type": model_type,
+        "tie_word_embeddings": False,
+        "text_config": TEXT | text_ids | text | experts,
+        "vision_config": vision
+        | {"model_type": model_type, "num_position_embeddings": 25, "deepstack_visual_indexes": []},
+    }
+    config = getattr(transformers, f"{name}Config")(**copy.deepcopy(published))
+    return getattr(transformers, f"{name}ForConditionalGeneration")(config), published
+
+
 def _lightonocr(ids, text_ids):
     fields = ids | {
         "text_config": TEXT | text_ids | {"model_type": "qwen3", "head_dim": 24, "rope_theta": 500},
@@ -157,6 +189,10 @@ _BUILDERS = {
     "qwen3_vl_moe": functools.partial(
         _qwen, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=40, mlp_only_layers=[1]
     ),
+    "qwen3_5": _qwen3_5,
+    "qwen3_5_moe": functools.partial(
+        _qwen3_5, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=40, shared_expert_intermediate_size=56
+    ),
     "lightonocr": _lightonocr,
     "gemma3": _gemma3,
     "gemma4": functools.partial(_gemma4, text=_LARGE_GEMMA4, vision={"standardize": True}),
@@ -171,6 +207,8 @@ def randomise(model):
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.normal_(std=0.05)
+        elif name.endswith("A_log"):  # so that some heads forget within a few tokens, and others hardly do
+            weight.copy_(torch.linspace(-5, -1, len(weight)))
         elif weight.ndim == 1:
             # transformers starts a norm that scales by 1 + weight at zero.
             weight.normal_(mean=1 if weight.any() else 0, std=0.2)
@@ -206,6 +244,11 @@ class Tiny:
     @functools.cached_property
     def processor(self):
         return keenvl.AutoProcessor.from_pretrained(self.folder)
+
+    @property
+    def is_recurrent(self):
+        """Then a cache cannot be cut at any token: no drafts, and less of an earlier turn is used again."""
+        return self.model.model.decoder.spec.is_recurrent
 
     def inputs(self, *conversations):
         return self.processor.apply_chat_template(

@@ -22,6 +22,8 @@ AROUND = {
     "qwen3_vl": ("", "<|im_end|>"),
     "qwen3_vl_moe": ("", "<|im_end|>"),
     "lightonocr": ("", "<|im_end|>"),
+    "qwen3_5": ("", "<|im_end|>"),
+    "qwen3_5_moe": ("", "<|im_end|>"),
     "gemma3": ("", "<end_of_turn>"),
     "gemma4_moe": ("", "<turn|>"),
     "gemma4_e": ("", "<turn|>"),

@@ -10,6 +10,7 @@ from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.matvec import feed_forward, project
 from keenvl.kernels.fused.paged_attention import attend_paged
+from keenvl.kernels.fused.recurrence import delta_rule
 from keenvl.kernels.fused.rotary import rotate
 from keenvl.kernels.fused.routing import route, route_groups, route_scaled, router_logits, sort_picks
 from keenvl.kernels.fused.sampling import draw, exponential_noise
@@ -34,6 +35,7 @@ class TritonOps(ReferenceOps):
     run_groups = staticmethod(run_groups)
 
     attend_paged = staticmethod(attend_paged)
+    delta_rule = staticmethod(delta_rule)
     draw = staticmethod(draw)
     exponential_noise = staticmethod(exponential_noise)
     assign_slots = staticmethod(assign_slots)

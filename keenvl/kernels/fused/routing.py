@@ -12,6 +12,7 @@ from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, la
 from keenvl.kernels.operands import Routing
 
 _TOKENS_AT_ONCE = 64
+_EXPERTS_AT_ONCE = 128  # with more, comparing every pair does not fit in registers
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -96,7 +97,7 @@ def _route_kernel(
 def _route(logits: Tensor, *others: Tensor | None, top_k: int, floor: float, scale: float = 1.0) -> Routing:
     tokens, count = logits.shape
     routing = Routing(logits.new_empty((tokens, top_k), dtype=torch.int64), logits.new_empty((tokens, top_k)))
-    shape, in_turn = (scale, count, top_k, power_of_two(count)), tokens > _TOKENS_AT_ONCE
+    shape, in_turn = (scale, count, top_k, power_of_two(count)), tokens > _TOKENS_AT_ONCE or count > _EXPERTS_AT_ONCE
     launch(_route_kernel, (tokens,), logits, *others, *routing, floor, *shape, in_turn, num_warps=1 if in_turn else 8)
     return routing
 

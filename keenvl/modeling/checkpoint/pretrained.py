@@ -178,9 +178,12 @@ class StoredAsPublished(PreTrainedModel):
         parameters, given = self.state_dict(), with_current_names(self.model, state_dict)
         given = {name: tensor for name, tensor in given.items() if not self.is_carried(name)}
         if not assign and given.keys() - parameters.keys():
-            read = set()
+            read, layouts = set(), [self.layouts[self._layout_read], *self.layouts]
+            layout = max(
+                layouts, key=lambda it: sum(view.name in given for item in parameters.items() for view in it(*item))
+            )
             for name, parameter in parameters.items():
-                views = [view for view in self.layouts[self._layout_read](name, parameter) if view.name in state_dict]
+                views = [view for view in layout(name, parameter) if view.name in state_dict]
                 for stored in views:
                     if state_dict[stored.name].shape != stored.shape:
                         raise ValueError(f"{stored.name} is {state_dict[stored.name].shape}, not {stored.shape}.")

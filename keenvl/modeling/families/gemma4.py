@@ -159,8 +159,8 @@ class Gemma4ForConditionalGeneration(VisionLanguageModel):
     def is_carried(self, name: str) -> bool:
         """The E sizes were first published with keys and values for the layers that read another's."""
         found = re.search(r"language_model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.weight$", name)
-        layers = self.model.decoder.spec.layers
-        return found is not None and int(found[1]) < len(layers) and layers[int(found[1])].mixer.kv_layer is not None
+        spec = self.model.decoder.spec
+        return found is not None and 0 < len(spec.layers) - int(found[1]) <= spec.borrowers
 
     def get_per_layer_input_embeddings(self) -> nn.Module:
         return self.model.get_per_layer_input_embeddings()

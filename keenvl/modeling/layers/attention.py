@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from keenvl.configuration.description import DecoderSpec
+from keenvl.configuration.description import AttentionSpec, DecoderSpec
 from keenvl.kernels.operands import Norm
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.norm import RMSNorm, WeightlessNorm
@@ -15,11 +15,12 @@ class Attention(Adaptable):
     def __init__(self, decoder: DecoderSpec, layer: int) -> None:
         super().__init__()
         spec, eps = decoder.layers[layer].mixer, decoder.layers[layer].norm_eps
+        assert isinstance(spec, AttentionSpec)
         self.spec, self.rope, has_kv = spec, decoder.ropes.index(spec.rope), spec.kv_layer is None
         self.head_width, self.window = spec.head_width, spec.window
         self.kv_layer = layer if spec.kv_layer is None else spec.kv_layer
-        self.lends_kv = any(other.mixer.kv_layer == layer for other in decoder.layers)
-        heads = {"q_proj": spec.heads}
+        self.lends_kv = any(other.kv_layer == layer for other in decoder.attentions)
+        heads = {"q_proj": spec.heads * (2 if spec.gated else 1)}
         if has_kv:
             heads |= dict.fromkeys(("k_proj",) if spec.keys_as_values else ("k_proj", "v_proj"), spec.kv_heads)
         self.widths = {name: count * spec.head_width for name, count in heads.items()}
@@ -67,6 +68,12 @@ class Attention(Adaptable):
         return None
 
     def _attend(self, projected: list[Tensor], context: Context) -> Tensor:
+        if not self.spec.gated:
+            return self._mix(projected, context)
+        query, gate = projected[0].unflatten(-1, (-1, 2, self.head_width)).unbind(-2)
+        return (self._mix([query, *projected[1:]], context).view_as(gate) * gate.sigmoid()).flatten(2)
+
+    def _mix(self, projected: list[Tensor], context: Context) -> Tensor:
         spec, rows, device = self.spec, projected[0].shape[:2], projected[0].device
         heads = [x.reshape(rows.numel(), -1, self.head_width) for x in projected]
         if len(heads) == 2:

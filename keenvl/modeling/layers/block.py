@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from keenvl.configuration.description import DecoderSpec, DenseSpec, SparseSpec
+from keenvl.configuration.description import DecoderSpec, DeltaSpec, DenseSpec, SparseSpec
 from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.context import Context, is_bare
+from keenvl.modeling.layers.delta import DeltaNet
 from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.layers.norm import RMSNorm, add_normed
@@ -19,18 +20,24 @@ from keenvl.modeling.layers.weights import Adaptable, format_of, unwrap_experts
 def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context, **options: bool) -> Tensor | None:
     """`hidden + block(norm(hidden))` in a few kernels, where no module has to be called."""
     kind = type(block)
-    has_kernels = context.ops.fuses if kind is SparseMLP else kind in (Attention, MLP) and context.takes_matvec()
+    has_kernels = (
+        context.ops.fuses if kind is SparseMLP else kind in (Attention, DeltaNet, MLP) and context.takes_matvec()
+    )
     if has_kernels and is_bare(norm, RMSNorm) and is_bare(block, kind):
         return block.fused(hidden, norm, context, **options)
     return None
+
+
+def _called(block: nn.Module, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor:
+    out = block(norm(hidden, context.ops), context)
+    return out if isinstance(out, Tensor) else out[0]
 
 
 def _after_norm(block: nn.Module, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor:
     """`block(norm(hidden))`."""
     if (fused := _fused(block, hidden, norm, context, adds_input=False)) is not None:
         return fused
-    out = block(norm(hidden, context.ops), context)
-    return out if isinstance(out, Tensor) else out[0]
+    return _called(block, hidden, norm, context)
 
 
 class DecoderLayer(GradientCheckpointingLayer, Adaptable):
@@ -44,7 +51,10 @@ class DecoderLayer(GradientCheckpointingLayer, Adaptable):
         def norm() -> RMSNorm:
             return RMSNorm(hidden, own.norm_eps, spec.norm_offset)
 
-        self.self_attn = Attention(spec, layer)
+        if isinstance(own.mixer, DeltaSpec):
+            self.linear_attn = DeltaNet(spec, layer)
+        else:
+            self.self_attn = Attention(spec, layer)
         self.mlp = SparseMLP(hidden, mlp) if isinstance(mlp, SparseSpec) else MLP(hidden, mlp)
         self.input_layernorm, self.post_attention_layernorm = norm(), norm()
         if own.post_norms:
@@ -63,6 +73,10 @@ class DecoderLayer(GradientCheckpointingLayer, Adaptable):
             self.pre_feedforward_layernorm_2 = norm()
 
     @property
+    def mixer(self) -> Any:
+        return self.linear_attn if isinstance(self.spec.mixer, DeltaSpec) else self.self_attn
+
+    @property
     def expert_groups(self) -> list[Any]:
         """The modules that have `experts`: that for text, and then that for pictures if there is one."""
         return self.mlp.groups if isinstance(self.mlp, SparseMLP) else [self] if self.spec.branch else []
@@ -74,10 +88,10 @@ class DecoderLayer(GradientCheckpointingLayer, Adaptable):
         hidden, context = hidden.contiguous(), context.on(hidden.device)
         if self.spec.post_norms:
             return self._with_post_norms(hidden, own_input, context, with_logits)
-        if (fused := _fused(self.self_attn, hidden, self.input_layernorm, context)) is not None:
+        if (fused := _fused(self.mixer, hidden, self.input_layernorm, context)) is not None:
             hidden = fused
         else:
-            hidden = hidden + self.self_attn(self.input_layernorm(hidden, context.ops), context)[0]
+            hidden = hidden + _called(self.mixer, hidden, self.input_layernorm, context)
 
         if not with_logits and (fused := _fused(self.mlp, hidden, self.post_attention_layernorm, context)) is not None:
             return fused

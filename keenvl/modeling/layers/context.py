@@ -10,6 +10,7 @@ from keenvl.engine.cache import KVLayer
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import AttentionPlan, PageTable, Rotation
 from keenvl.kernels.ops import Ops
+from keenvl.kernels.recurrence import StateTable
 
 if TYPE_CHECKING:
     from keenvl.kernels.fused.ops import TritonOps
@@ -28,6 +29,7 @@ class Context:
     cache: list[KVLayer] | None = None  # with a plan
     is_visual: Tensor | None = None  # [N]: the tokens for the vision experts; None when there are none
     ahead: Tensor | None = None  # [N]: how many later tokens each sees where pictures attend both ways
+    states: StateTable | None = None  # for the recurrent layers
     shared_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # with a plan: for later layers
 
     def on(self, device: torch.device) -> "Context":

@@ -13,7 +13,7 @@ from keenvl.modeling.layers.experts_backends import run_experts, takes_hub
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.offloading import ExpertCache
-from keenvl.modeling.layers.router import Router
+from keenvl.modeling.layers.router import Router, Scores
 from keenvl.modeling.layers.weights import Adaptable, format_of, unwrap_experts, weight_of
 
 
@@ -101,7 +101,20 @@ class SparseMLP(ExpertGroup):
             holder = self.get_submodule(group.name)
             holder.gate = Router(hidden, spec)
             holder.experts = Experts(spec.experts, hidden, group.width) if group.width else IdentityExperts()
-        self.shared_experts = MLP(hidden, spec.shared) if spec.shared else None
+        shared, self.gates_shared = MLP(hidden, spec.shared) if spec.shared else None, spec.gates_shared
+        if spec.gates_shared:
+            self.shared_expert, self.shared_expert_gate = shared, Scores(hidden, 1, bias=False)
+        else:
+            self.shared_experts = shared
+
+    @property
+    def shared(self) -> MLP | None:
+        return self.shared_expert if self.gates_shared else self.shared_experts
+
+    def _run_shared(self, x: Tensor, context: Context) -> Tensor:
+        assert self.shared is not None
+        out = self.shared(x, context)
+        return out * self.shared_expert_gate(x).sigmoid() if self.gates_shared else out
 
     @property
     def groups(self) -> list[ExpertGroup]:
@@ -115,7 +128,7 @@ class SparseMLP(ExpertGroup):
             visual_out, visual_logits = others[0].route_and_run(tokens, context, is_visual)
             out, logits = out + visual_out, torch.where(is_visual[:, None], visual_logits, logits)
         out = out.view_as(x)
-        return out if self.shared_experts is None else out + self.shared_experts(x, context), logits
+        return out if self.shared is None else out + self._run_shared(x, context), logits
 
     def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
         """`hidden + self(norm(hidden))` in fewer kernels; None if a router or a group of experts has to be called."""
@@ -134,16 +147,24 @@ class SparseMLP(ExpertGroup):
     def _on_matvec(
         self, hidden: Tensor, norm: RMSNorm, context: Context, router: Router, experts: Experts
     ) -> Tensor | None:
-        shared = self.shared_experts.operand() if self.shared_experts and is_bare(self.shared_experts, MLP) else None
+        shared = self.shared.operand() if self.shared and is_bare(self.shared, MLP) else None
         weights = *experts.operand[:2], *(shared or ())[:3]
-        if (self.shared_experts is not None and shared is None) or len(set(map(format_of, weights))) > 1:
+        if (self.shared is not None and shared is None) or len(set(map(format_of, weights))) > 1:
             return None
 
-        x = hidden.flatten(0, 1)
-        logits = context.triton.project(x, [router.weight], norm.operand, dtype=torch.float32)
+        gates = [self.shared_expert_gate] if self.gates_shared else []
+        if not all(is_bare(it, Scores) and it.weight.dtype == router.weight.dtype for it in gates):
+            return None
+
+        x, gate = hidden.flatten(0, 1), None
+        logits = context.triton.project(
+            x, [router.weight, *(it.weight for it in gates)], norm.operand, dtype=torch.float32
+        )
+        if gates:
+            logits, gate = logits[:, :-1].contiguous(), logits[:, -1].contiguous()
         context.backends.record("experts", "triton")
         with experts.on_device(router.pick(logits, context), context) as routed:
-            return context.triton.feed_forward(x, norm.operand, shared, routed).view_as(hidden)
+            return context.triton.feed_forward(x, norm.operand, shared, routed, dense_gate=gate).view_as(hidden)
 
     def _in_one_pass(
         self, hidden: Tensor, norm: RMSNorm, context: Context, parts: list[tuple[Router, Experts]]
@@ -157,9 +178,9 @@ class SparseMLP(ExpertGroup):
                 return None
 
         normed = ops.rms_norm(hidden, norm_operand)
-        x, mlp = normed.flatten(0, 1), self.shared_experts
+        x, mlp = normed.flatten(0, 1), self.shared
         scores = [(router.score(x, context), router.offsets()) for router, _ in parts]
         routing = ops.route_groups(scores, spec.top_k, spec.weight_floor, context.is_visual)
         context.backends.record("experts", "triton")
-        shared = None if mlp is None else lambda: mlp(normed, context).expand_as(hidden).contiguous()
+        shared = None if mlp is None else lambda: self._run_shared(normed, context).expand_as(hidden).contiguous()
         return ops.run_groups(x, routing, groups, shared, hidden)

@@ -27,5 +27,5 @@ def rotation_for(spec: RopeSpec, positions: Tensor) -> Rotation:
     angles = (positions[:, axes] if spec.is_spatial else positions[:, :1]) * frequencies
     cos, sin = angles.cos(), angles.sin()
     if spec.scale != 1.0:
-        cos, sin = cos * spec.scale, sin * spec.scale
+        cos, sin = (cos * spec.scale).where(frequencies != 0, cos) if spec.span else cos * spec.scale, sin * spec.scale
     return Rotation(cos, sin, spec.adjacent, spec.span)

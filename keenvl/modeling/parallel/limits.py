@@ -61,7 +61,7 @@ def check_options(options: dict[str, Any]) -> None:
 
 
 def check_sizes(spec: DecoderSpec, config: DistributedConfig) -> None:
-    if any(layer.post_norms for layer in spec.layers):
+    if spec.is_recurrent or any(layer.post_norms for layer in spec.layers):
         raise Unsupported("keenvl does not split this family's layers among ranks.")
     splits_dense, whole_experts = config.tp_plan != {}, config.ep_size > 1
     if whole_experts and not spec.sparse_layers:

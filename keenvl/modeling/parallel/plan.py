@@ -49,7 +49,7 @@ def _heads_divide(spec: AttentionSpec, ranks: int) -> bool:
 
 
 def obstacle_to_splitting(spec: DecoderSpec, ranks: int, splits_dense: bool, whole_experts: bool) -> str | None:
-    for mixer in (layer.mixer for layer in spec.layers):
+    for mixer in spec.attentions:
         if splits_dense and not _heads_divide(mixer, ranks):
             return f"{mixer.heads} query heads with {mixer.kv_heads} KV heads do not divide among {ranks} ranks"
     for layer in spec.sparse_layers:

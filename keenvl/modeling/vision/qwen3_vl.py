@@ -61,11 +61,12 @@ def _stretched(table: Tensor, grids: list[Grid], merge: int) -> Tensor:
 
 
 class QwenTower(Tower):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, has_deepstack: bool = True) -> None:
         super().__init__(config)
         width, heads = config.hidden_size, config.num_heads
         spec = BlockSpec(width, heads, config.intermediate_size, config.hidden_act, NORM_EPS, NAMES)
-        self.spatial_merge_size, self.taps = config.spatial_merge_size, list(config.deepstack_visual_indexes)
+        self.spatial_merge_size, self.has_deepstack = config.spatial_merge_size, has_deepstack
+        self.taps = list(config.deepstack_visual_indexes) if has_deepstack else []
         self.rope = axial_rope(config.rope_parameters["rope_theta"], width // heads)
         kernel = config.temporal_patch_size, config.patch_size, config.patch_size
         convolution = PatchConv3d(config.in_channels, width, kernel, stride=kernel)
@@ -87,6 +88,8 @@ class QwenTower(Tower):
         mergers = [self.deepstack_merger_list[self.taps.index(depth)] for depth in sorted(set(self.taps))]
         tapped = [merger(state, record.ops) for merger, state in zip(mergers, states, strict=False)]
         merged = self.merger(x, record.ops)
-        out = TowerOutput(last_hidden_state=x, pooler_output=merged, deepstack_features=tapped)
+        out = TowerOutput(
+            last_hidden_state=x, pooler_output=merged, deepstack_features=tapped if self.has_deepstack else None
+        )
         out.hidden_states, out.attentions = record.outputs().values()  # last, as in transformers' tuples
         return out
