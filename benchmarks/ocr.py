@@ -156,7 +156,7 @@ def speed(folder: Path, arguments: argparse.Namespace) -> None:
         line |= {"pages_per_s": round(len(pages) / seconds, 2), "backends": model.backends_used()}
         return line | peak_gib() | {"kept_a_step": round(kept_a_step(list(reader.results.values())), 2)}
 
-    print(json.dumps(read("first call", [2])), flush=True)
+    print(json.dumps(read("first call", [2], drafts=True)), flush=True)
     spread = np.linspace(*arguments.new_tokens, arguments.pages).round().astype(int)
     lengths = np.random.default_rng(0).permutation(spread).tolist()
     print(json.dumps(read("no drafts", lengths)), flush=True)

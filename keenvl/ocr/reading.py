@@ -1,4 +1,7 @@
-"""From documents to pages. One thread renders them, a second processes them, and the caller's runs the model."""
+"""From documents to pages. One thread renders them, a second processes them, and the caller's runs the model.
+
+With drafts, an H100 reads a page in 80 ms, so no two of these stages can share a thread.
+"""
 
 import itertools
 from collections import deque
@@ -26,7 +29,7 @@ from keenvl.processing.any_model import chat_inputs
 from keenvl.processing.media.document import load_pages
 from keenvl.processing.media.limits import MediaError
 
-RENDER_AHEAD = 8
+RENDER_AHEAD, _PROCESS_AHEAD = 8, 2
 _FIRST_TRY = {"stop_when": is_looping}
 # It runs to its end: a large empty table looks like a loop, and text may follow it.
 _SECOND_TRY = {"do_sample": True, "temperature": 0.7, "top_p": 0.95}
@@ -115,7 +118,8 @@ class Reader:
         run = self._batched if isinstance(self.model, VisionLanguageModel) else self._one_by_one
         with (
             closing(ReadAhead(itertools.chain.from_iterable(map(self._render, jobs)), RENDER_AHEAD)) as rendered,
-            closing(run(requests(rendered))) as outputs,
+            closing(ReadAhead(requests(rendered), _PROCESS_AHEAD)) as processed,
+            closing(run(iter(processed))) as outputs,
         ):
             try:
                 for output in outputs:
