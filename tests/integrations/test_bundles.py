@@ -44,10 +44,15 @@ print(json.dumps(results))
 """
 
 
-def test_bundles_run_and_save_again_without_keenvl_and_then_beside_it(tiny_of, tmp_path):
+@pytest.mark.parametrize(
+    "families",
+    [FAMILIES, pytest.param(["smolvlm2", "gemma3", "gemma4_e", "qwen3_5_moe"], marks=pytest.mark.slow)],
+    ids=["first", "later"],
+)
+def test_bundles_run_and_save_again_without_keenvl_and_then_beside_it(tiny_of, tmp_path, families):
     item = picture(90, 60)
     item["image"].save(tmp_path / "picture.png")
-    for family in FAMILIES:
+    for family in families:
         tiny, folder = tiny_of(family), tmp_path / family
         if family in ("smolvlm", "qwen3_vl"):
             tiny.model.save_pretrained(folder, bundle_code=True)
@@ -55,12 +60,12 @@ def test_bundles_run_and_save_again_without_keenvl_and_then_beside_it(tiny_of, t
         else:
             assert CliRunner().invoke(app, ["bundle", str(tiny.folder), str(folder)]).exit_code == 0
 
-    command = [sys.executable, "-c", WITHOUT_KEENVL, tmp_path / "picture.png", *(tmp_path / name for name in FAMILIES)]
+    command = [sys.executable, "-c", WITHOUT_KEENVL, tmp_path / "picture.png", *(tmp_path / name for name in families)]
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     run = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert run.returncode == 0, run.stderr
     *results, together = json.loads(run.stdout.splitlines()[-1])
-    for family, result in zip(FAMILIES, results, strict=True):
+    for family, result in zip(families, results, strict=True):
         tiny = tiny_of(family)
         assert all(".keenvl__" in module for module in result["modules"])
         assert result["tokens"] == tiny.stock.generate(**tiny.inputs([turn(item)]), max_new_tokens=4)[0].tolist()

@@ -12,7 +12,9 @@ import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig, DistributedConfig
+from transformers.distributed import DistributedConfig
 
+from keenvl.configuration.description import Unsupported
 from keenvl.modeling.checkpoint.reading import LazyParameter, open_tensors
 from keenvl.modeling.inputs.prompt import IMAGE, Visual
 from keenvl.modeling.parallel.limits import check_sizes
@@ -293,3 +295,9 @@ def test_the_documented_memory_plan_of_ernie_424b(folder):
         sizes = [sum(size for name, size in plans[ranks].items() if re.search(names, name)) for ranks in (8, 16)]
         row = next(line for line in manual.partition("## ERNIE 424B")[2].splitlines() if line.startswith(f"| {part}"))
         assert re.findall(r"\d+\.\d\d", row) == [f"{size / 2**30:.2f}" for size in sizes], part
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_layers_that_we_do_not_split_are_left_to_transformers(tiny_of, family):
+    with pytest.raises(Unsupported, match="does not split this family's layers"):
+        check_sizes(tiny_of(family).model.model.decoder.spec, DistributedConfig(tp_size=2))

@@ -229,3 +229,22 @@ def test_gemma_saves_for_stock(files, family, tmp_path):
     (ours := AutoProcessor.from_pretrained(files(family))).save_pretrained(tmp_path)
     for kind in (getattr(transformers, f"{family.title()}Processor"), AutoProcessor):
         assert_same(*(process(it, user(image(draw()), "Hello")) for it in (kind.from_pretrained(tmp_path), ours)))
+
+
+def test_gemma4_fits_a_video_into_the_context(files):
+    ours = AutoProcessor.from_pretrained(files("gemma4"), context_length=500, num_frames=32)
+    with pytest.warns(UserWarning, match="spaced further apart"):
+        inputs = process(ours, user(video(numbered_film(200)), "What happens?"))
+    assert 350 < inputs.input_ids.shape[1] <= 500 - 500 // 8
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}), ("gemma4", {}), ("smolvlm2", {})],
+)
+def test_a_size_foretells_the_placeholders_and_no_more_tokens_than_are_written(files, family, options):
+    ours = AutoProcessor.from_pretrained(files(family))
+    for size in ((1, 1), (3000, 2), (3, 599), (90, 60), (41, 130)):
+        length, read = ours._picture_length(size, options), ours._read_picture(noise(*size), options)
+        assert length.placeholders == read.placeholders
+        assert sum(length) <= ours._count_tokens(read.text)
