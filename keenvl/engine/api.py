@@ -133,7 +133,7 @@ class Engine:
             runner = Runner(model.with_adapter(adapter, version), self._runner.graphs, version)
             groups = [state.layers for state in self._loop.paged]
             runner.capture_ahead(groups, budget.rows, budget.tokens)
-            if drafts:
+            if drafts and self._loop.takes_drafts:
                 runner.capture_ahead(groups, budget.rows, budget.tokens, budget.drafted)
             budget.measure()
 

@@ -161,10 +161,14 @@ class Batch:
         if shape.wanted:
             parts["wanted"][: len(self.wanted)] = self.wanted
 
-        lengths, counts = np.array(self.lengths), np.array(self.counts)
-        sequence, ends = np.arange(len(counts)).repeat(counts), counts.cumsum()
-        columns = np.arange(count) + (lengths - ends)[sequence]
-        if has_prompts := rows < len(counts):
+        lengths, edges = np.array(self.lengths), [0, *accumulate(self.counts)]
+        if rows == count:
+            sequence, columns = np.arange(count), lengths - 1
+        else:
+            counts, ends = np.array(self.counts), np.array(edges[1:])
+            sequence = np.arange(len(counts)).repeat(counts)
+            columns = np.arange(count) + (lengths - ends)[sequence]
+        if has_prompts := rows < len(self.counts):
             parts["ahead"][:count] = np.minimum(self.tokens["ahead"], lengths[sequence] - 1 - columns)
             starts = np.flatnonzero((np.arange(count) - (ends - counts)[sequence]) % QUERY_TILE == 0)[rows:]
             starts = starts[np.argsort(-columns[starts])]  # those with the most keys go first
@@ -173,18 +177,16 @@ class Batch:
             own = parts["sequences"][: len(counts)]
             own[:, 0], own[:, 1], own[:, 2:] = ends - counts, counts, self.slots
         page, offset = np.divmod(columns, self.page_size)
-        for group, firsts in enumerate(map(np.array, self._first_pages)):
+        for group, firsts in enumerate(self._first_pages):
             slots, decoding = parts[f"slots{group}"], parts[f"rows{group}"]
-            slots[:count], slots[count:] = parts["pages"][firsts[sequence] + page] + offset, -1
-            decoding[:rows, 0], decoding[:rows, 1] = lengths[:rows], firsts[:rows]
-            if rows:  # rows of padding begin and end where the last real one ends
-                decoding[rows:, 2:], decoding[1:rows, 2], decoding[:rows, 3] = (
-                    ends[rows - 1],
-                    ends[: rows - 1],
-                    ends[:rows],
-                )
+            slots[:count], slots[count:] = (
+                parts["pages"][(first_pages := np.array(firsts)[sequence]) + page] + offset,
+                -1,
+            )
+            decoding.T[:, :rows] = self.lengths[:rows], firsts[:rows], edges[:rows], edges[1 : rows + 1]
+            decoding[rows:, 2:] = edges[rows]  # rows of padding begin and end where the last real one ends
             if has_prompts:
-                parts[f"tiles{group}"][: len(tiles)] = np.column_stack([tiles, firsts[sequence[starts]]])
+                parts[f"tiles{group}"][: len(tiles)] = np.column_stack([tiles, first_pages[starts]])
         return packed
 
     def view(self, shape: Shape, packed: np.ndarray, on_device: Tensor, features: Tensor | None) -> DeviceBatch:

@@ -29,7 +29,7 @@ class Choices:
     """
 
     def __init__(self, logits: Tensor, chunks: Sequence[Chunk], ops: Ops, before: "Choices | None", at_once: bool):
-        self.drafting = {chunk.request for chunk in chunks if chunk.draft}
+        self.has_drafts = any(chunk.draft for chunk in chunks)
         self._logits, self._ops = logits, ops
         self._drafted: list[int | None] = []  # for each row, the token under which the next one was computed
         self._due: dict[int, Request] = {}  # the rows that count
@@ -46,6 +46,8 @@ class Choices:
 
     @staticmethod
     def _take(logits: Tensor, rows: list[int]) -> Tensor:
+        if len(rows) == len(logits):
+            return logits
         in_a_row = rows[-1] - rows[0] == len(rows) - 1
         return logits[slice(rows[0], rows[-1] + 1) if in_a_row else upload(rows, logits.device)]
 

@@ -34,6 +34,11 @@ class Drafter:
         self._odds = [list(_PRIOR) for _ in self._texts]
         self.hit_rate = 0.0  # of late
 
+    @property
+    def is_promising(self) -> bool:
+        """A chance match of one token is not."""
+        return self._matched > 1 or self.hit_rate > 1 / (2 * _SHORT_MEMORY)
+
     def follow(self, token: int) -> None:
         char, odds, matched = chr(token), self._odds[self._source], self._matched
         is_hit = self._texts[self._source].startswith(char, self._next)

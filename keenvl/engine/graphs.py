@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MAX_GRAPHS = 192
+MAX_GRAPHS = 192  # beside those that were captured ahead
 Fact = TypeVar("Fact")
 
 # Graphs share their buffers, and offloaded experts their slots, so one thread at a time queues work on them.
@@ -115,6 +115,7 @@ class Graphs:
         self.graphs: OrderedDict[Any, CudaGraph] = OrderedDict()
         self.misses: Counter[Hashable] = Counter()  # how often each was wanted while it was missing
         self.prepared: set[Hashable] = set()  # the sets of graphs that were captured ahead of their use
+        self.kept: set[Hashable] = set()  # their keys. An engine's thread could not capture one again
         self._facts: dict[Hashable, Any] = {}
         self._buffers: dict[Hashable, Tensor] = {}
         self._last_stream: torch.cuda.Stream | None = None
@@ -145,7 +146,8 @@ class Graphs:
             return self._facts[name]
 
     def clear(self) -> None:
-        self.graphs, self.misses, self.prepared, self._buffers = OrderedDict(), Counter(), set(), {}
+        self.graphs, self.misses, self._buffers = OrderedDict(), Counter(), {}
+        self.prepared, self.kept = set(), set()
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         if (key := (name, shape, dtype, device)) not in self._buffers:
@@ -165,6 +167,6 @@ class Graphs:
                 graph = self.graphs[key] = CudaGraph(work, device, next(iter(self.graphs.values()), None))
         except (torch.OutOfMemoryError, torch.AcceleratorError):  # the second, if another thread waited for the GPU
             return None
-        if len(self.graphs) > MAX_GRAPHS:
-            self.graphs.popitem(last=False)
+        if len(self.graphs) > MAX_GRAPHS + len(self.kept):
+            del self.graphs[next(old for old in self.graphs if old not in self.kept)]
         return graph

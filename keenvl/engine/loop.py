@@ -32,6 +32,7 @@ from keenvl.kernels.operands import upload
 Event = tuple[Request, Token | None]  # None: it has ended without a last token
 _SMALL_CHUNK = 16  # tokens; less would hardly save memory
 _VERSION_AGE = 0.02  # seconds; looking at every weight takes half as long as a small model's step
+_NO_STORE = torch.empty(0, device="cpu")
 _STEPS_TO_REGROW = 64  # after running out of memory, steps double in size again this often
 
 
@@ -49,6 +50,8 @@ class Loop:
         self._features = FeatureCache(budget.feature_bytes)
         self._in_flight: Choices | None = None
         self._events: list[Event] = []
+        # Fixed, so that its tensors and those of the caller's logits processors can be written in every step.
+        self._is_inference = torch.is_inference_mode_enabled()
         # After a failure:
         self._tokens, self._rows, self._regrow_at = budget.tokens, budget.rows, 0
         self._suspects: deque[list[Request]] = deque()  # groups that run apart, until the one at fault is alone
@@ -63,10 +66,15 @@ class Loop:
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._events)
 
+    @property
+    def takes_drafts(self) -> bool:
+        return all(state.takes_drafts for state in self.states)
+
     @functools.cached_property
     def _speculation(self) -> Speculation:
-        model = self._runner.model
-        return Speculation(model.describe_work(), self._specs, model.vocabulary, model.device.type != "cpu")
+        model = (runner := self._runner).model
+        work = runner.graphs.recall(runner.version.layout, "work", model.describe_work)
+        return Speculation(work, self._specs, model.vocabulary, model.device.type != "cpu")
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -83,7 +91,7 @@ class Loop:
         request.result.end(reason, error)
 
     def step(self) -> list[Event]:
-        with current_device(self._runner.model.device), torch.inference_mode(False), torch.no_grad():
+        with current_device(self._runner.model.device), torch.inference_mode(self._is_inference), torch.no_grad():
             if self._in_flight is not None and self.runs_ahead and self._in_flight.sampled.download.has_arrived:
                 self._receive()
             self._advance()
@@ -133,14 +141,12 @@ class Loop:
         if group is None:
             scheduler.admit(weights, self._tokens)
         ready = [request for request in scheduler.running if request.pending and (group is None or request in group)]
-        if not any(request.drafter for request in ready):
-            return scheduler.plan(ready, self._tokens, self._rows)
-
-        drafts = scheduler.steps >= self._draft_again_at and all(state.takes_drafts for state in self.states)
-        if (before := self._in_flight) is not None:
-            decoding = [request for request in ready if request.is_decoding]
-            if before.drafting or (drafts and self._speculation.is_worth_waiting(decoding)):
-                ready = self._without_guessers(ready)
+        drafts = any(request.drafter and request.drafter.is_promising for request in ready)
+        drafts = drafts and self.takes_drafts and scheduler.steps >= self._draft_again_at
+        if (before := self._in_flight) is not None and (
+            before.has_drafts or (drafts and self._speculation.is_worth_waiting([it for it in ready if it.is_decoding]))
+        ):
+            ready = self._without_guessers(ready)
         most = min(self._tokens // 2, self.budget.drafted)
         drafting = functools.partial(self._speculation.choose, most=most) if drafts else None
         return scheduler.plan(ready, self._tokens, self._rows, drafting)
@@ -160,7 +166,8 @@ class Loop:
         model = self._runner.model.with_adapter(chunks[0].request.params.adapter, version)
         runner = Runner(model, self._runner.graphs, version)
         if starting := [request for request, *_ in chunks if not request.has_run]:
-            runner.warm_up([request.prompt.pictures[0].visual for request in starting if request.prompt.pictures])
+            visuals = [request.prompt.pictures[0].visual for request in starting if request.prompt.pictures]
+            runner.warm_up(visuals, drafts=any(request.drafter for request in starting))
 
         batch = self._batch(chunks)
         batch.features, batch.feature = self._features.gather(chunks, model, version.weights) or (None, None)
@@ -188,12 +195,12 @@ class Loop:
             rows = [before.row_of[request] for request in ahead]
             in_order = rows == list(range(len(rows)))
             sampled_ids = before.tokens[slice(len(rows)) if in_order else upload(rows, before.tokens.device)]
-        stores, nothing = {k: v for state in self.states for k, v in state.pool.stores.items()}, torch.empty(0)
+        stores = {k: v for state in self.states for k, v in state.pool.stores.items()}
         return Batch(
             tokens=tokens[0] if len(tokens) == 1 else np.concatenate(tokens),
             counts=counts,
             lengths=lengths,
-            stores=[stores.get(layer, nothing) for layer in range(len(self._specs))],
+            stores=[stores.get(layer, _NO_STORE) for layer in range(len(self._specs))],
             pages=[state.pages_of(requests) for state in self.paged],
             slots=self._recurrent.slots_of(requests) if self._recurrent else None,
             page_size=self.budget.page_size,

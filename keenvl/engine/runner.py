@@ -1,7 +1,7 @@
 """Running a `Batch` on a model: replayed from a CUDA graph where one can be had, else the same kernels one by one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -94,7 +94,7 @@ class Runner:
         if not self.version.replays_decoding or name in graphs.prepared:
             return
         blank, _ = model.blank_visuals()
-        self.warm_up([blank])
+        self.warm_up([blank], drafts=bool(drafted))
         first = 2 if drafted else 1
         decoding, mixed = self.blank_batch([first]), self.blank_batch([first, 2], is_visual=True)
         for batch in (decoding, mixed):
@@ -117,6 +117,7 @@ class Runner:
                 graphs.follow(layout, model.device)
                 if self._graph_for(batch, shape, batch.pack(shape))[0] is None:
                     return
+                graphs.kept.add((shape, model.adapter))
         graphs.prepared.add(name)
 
     def _shape_at_hand(self, batch: Batch) -> Shape:
@@ -132,9 +133,8 @@ class Runner:
         fitting = [it for it, name in graphs.graphs if name == adapter and it.tokens <= most and it.holds(exact)]
         if not exact.tiles and exact.rows > 1:  # a batch that has begun to grow is likely to go on
             roomy = roomy._replace(rows=sequences)
-        return min(
-            fitting, key=lambda it: (it.tokens, it.rows), default=roomy.rounded_up(sequences, _CHEAP_TOKENS // 2)
-        )
+        new = roomy.rounded_up(sequences, _CHEAP_TOKENS // 2)
+        return min(fitting, key=lambda it: (it.tokens, it.rows), default=new)
 
     def state_specs(self) -> list[StateSpec | None]:
         return self.graphs.recall(self.version.layout, "state", self.model.describe_state)
@@ -155,9 +155,9 @@ class Runner:
         slots = np.full((len(counts), 2), NO_SLOT) if any(it and it.is_recurrent for it in specs) else None
         return Batch(tokens, counts, counts, stores, [pages], PAGE_SIZE, wanted=[0], slots=slots)
 
-    def warm_up(self, visuals: Sequence[Any]) -> None:
+    def warm_up(self, visuals: Sequence[Any], drafts: bool = False) -> None:
         """Compile, side by side, the kernels of every prompt length and batch size. One by one they take 20 s."""
-        model, kind = self.model, ("warm", self.model.adapter, bool(visuals))
+        model, kind = self.model, ("warm", self.model.adapter, bool(visuals), drafts)
         if model.device.type != "cuda" or not self.version.replays_decoding or self.version.is_observed:
             return  # something other than a kernel would see the rubbish
 
@@ -168,5 +168,7 @@ class Runner:
                 model.logits(self.run_eagerly(self.blank_batch([1]))[None])
                 for tokens, is_visual in ((15, False), (127, False), (127, True)):
                     self.run_eagerly(self.blank_batch([1, tokens], is_visual))
+                if drafts and not any(spec and spec.is_recurrent for spec in self.state_specs()):
+                    self.run_eagerly(replace(self.blank_batch([2]), wanted=range(2), decoding=1))
 
         self.graphs.recall(self.version.layout, kind, compile_all)

@@ -55,6 +55,22 @@ def _combining_whole_adapters(combine: Callable[..., Any]) -> Callable[..., Any]
     return wrapped
 
 
+def _refuse_batch(*unused: object, **also_unused: object) -> None:
+    raise ValueError("Continuous batching does not run prompt or prefix tuning. Use generate for that.")
+
+
+def _refusing_batches(add: Callable[..., Any]) -> Callable[..., Any]:
+    """A tuned prompt lives in the wrapper, which would hand these calls to a model that knows nothing of it."""
+
+    @functools.wraps(add)
+    def wrapped(model: Any, adapter_name: str, peft_config: Any, *args: Any, **options: Any) -> Any:
+        if peft_config.is_prompt_learning and _is_ours(model.base_model):
+            model.generate_batch = model.stream_batch = _refuse_batch
+        return add(model, adapter_name, peft_config, *args, **options)
+
+    return wrapped
+
+
 def _reading_weights(load: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load)
     def wrapped(
@@ -118,6 +134,7 @@ PEFT_WRAPPERS: Wrappers = {
     "peft.tuners.tuners_utils": {"BaseTuner.inject_adapter": _choosing_layers},
     "peft.peft_model": {
         "set_peft_model_state_dict": _reading_weights,
+        "PeftModel.add_adapter": _refusing_batches,
         "PeftModel.save_pretrained": _saving_in_one_step,
         "PeftModel._get_base_model_class": _naming_the_auto_class,
     },

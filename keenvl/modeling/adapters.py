@@ -58,6 +58,16 @@ def check_adapter_name(model: nn.Module, name: object) -> None:
         raise ValueError(f"The model has no adapter {name!r}. It has {names}, and {NO_ADAPTER!r} means none.")
 
 
+def refuse_activated_lora(model: nn.Module, view: nn.Module) -> None:
+    """PEFT's wrapper tells the layers where an aLoRA begins, and without that they run as the base model."""
+    configs = getattr(model, "peft_config", {})
+    if names := {name for name, config in configs.items() if getattr(config, "alora_invocation_tokens", None)}:
+        for layer in map(vars, filter(is_adapter_layer, view.modules())):
+            active = layer["_active_adapter"]
+            if not layer.get("_disable_adapters") and names & {*([active] if isinstance(active, str) else active)}:
+                raise ValueError("Continuous batching does not run activated LoRA (aLoRA). Use generate for that.")
+
+
 def under_adapter(module: Module, name: str | None) -> Module:
     """A view of `module` in which adapter `name` alone is active, or with None, whatever is active now.
 

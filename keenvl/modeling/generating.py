@@ -29,6 +29,8 @@ from keenvl.modeling.lookup import engine_can_look_up, look_up
 from keenvl.modeling.runnable import Runnable
 from keenvl.modeling.session import Session
 
+_OF_ASSISTANTS = "assistant_model", "assistant_tokenizer", "tokenizer"
+
 
 class _ContextEnd:
     """Ends each row where the model's context does."""
@@ -111,8 +113,11 @@ class Generating(Batched):
         real = real_columns(mask, len(inputs), length)
         if not real[:, -1].all():
             raise ValueError("A row ends in padding, which generate would continue. Pad on the left.")
-        version = self.model.version() if cache is not None else None
-        if cache is not None and version is not None:
+        version = self.model.version()
+        # The engine gives no cache or scores, and transformers' own lookup is slower than plain decoding on graphs.
+        if embeds is not None or (version.replays_decoding and (cache is not None or settings.return_dict_in_generate)):
+            settings.prompt_lookup_num_tokens = None
+        if cache is not None:
             self._drop_if_unusable(cache, version, settings, follows_cache)
             if not follows_cache and ids is not None and self._leaves_out_cached_pictures(cache, ids, real, media):
                 ids, follows_cache = ids[:, cache.get_seq_length() :], True
@@ -124,7 +129,6 @@ class Generating(Batched):
         if prompt.tokens["ahead"].any():  # a chunk must not end inside such a picture
             settings.prefill_chunk_size = None
 
-        version = version or self.model.version()
         if cache is not None or settings.return_dict_in_generate:
             prompt.weights = version.weights
             prompt.identify_pictures()
@@ -231,12 +235,8 @@ class Generating(Batched):
         given = input_ids, logits_processor, stopping_criteria, generation_config
         if obstacle := self._obstacle_to_drafts(kwargs.get("assistant_model")):
             warnings.warn(f"{obstacle}, so it decodes without drafts, which changes no answer.", stacklevel=2)
-            own = {
-                name: it
-                for name, it in kwargs.items()
-                if name not in ("assistant_model", "assistant_tokenizer", "tokenizer")
-            }
-            return self._sample(*given, **own)
+        if obstacle or generation_config.get_generation_mode(kwargs.get("assistant_model")) != "assisted_generation":
+            return self._sample(*given, **{name: it for name, it in kwargs.items() if name not in _OF_ASSISTANTS})
         is_alone = kwargs.get("assistant_model") is None and not kwargs.get("synced_gpus")
         if is_alone and engine_can_look_up(self, kwargs.get("prompt"), generation_config):
             return look_up(self, kwargs["prompt"], *given, kwargs.get("streamer"))

@@ -15,7 +15,7 @@ from keenvl.engine.batch import DeviceBatch
 from keenvl.engine.model import Picture, Prompt, StateSpec, Version, Workload
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.ops import Ops
-from keenvl.modeling.adapters import check_adapter_name, under_adapter
+from keenvl.modeling.adapters import check_adapter_name, refuse_activated_lora, under_adapter
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.inputs.prompt import Visual
 from keenvl.modeling.layers.context import is_bare
@@ -74,6 +74,7 @@ class Runnable:
         weights, adapted = self._adapted.get(name, (None, None))
         if adapted is None or weights != version.weights:
             adapted = Runnable(self._model, name, under_adapter(self._backbone, name))
+            refuse_activated_lora(self._model, adapted._backbone)
             self.version()  # if another thread changed the model meanwhile, no later request gets this `version`
             current = {key: value for key, value in self._adapted.items() if value[0] == version.weights}
             self._adapted = current | {name: (version.weights, adapted)}

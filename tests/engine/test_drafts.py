@@ -250,6 +250,18 @@ class TestPromptLookup:
         assert torch.equal(ernie.model.generate(ids, **options, cache=(cache := DynamicCache())), out.sequences)
         assert cache.get_seq_length() == 8
 
+    def test_embeddings_give_plain_generates_answer(self, ernie):
+        ids = torch.tensor([PROMPT * 3])
+        inputs = {"input_ids": ids, "inputs_embeds": ernie.model.get_input_embeddings()(ids).detach()}
+        assert alone(ernie.model, inputs, **LONG, prompt_lookup_num_tokens=4) == alone(ernie.model, inputs, **LONG)
+
+    def test_a_processor_may_write_its_own_tensors_in_inference_mode(self, ernie):
+        with torch.inference_mode():
+            calls = torch.zeros(())
+            processors = [lambda ids, scores: scores + 0 * calls.add_(1)]
+            alone(ernie.model, PROMPT, max_new_tokens=5, prompt_lookup_num_tokens=4, logits_processor=processors)
+        assert calls == 5
+
     def test_an_error_is_raised(self, ernie):
         with pytest.raises(ValueError, match="not finite"):
             alone(

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import GenerationConfig
 
 import keenvl
@@ -179,3 +180,15 @@ def test_an_engine_that_is_dropped_ends_its_thread_and_frees_the_model(ernie, wi
     gc.collect()
     assert not thread.is_alive()
     assert alive() is None
+
+
+def test_adapters_that_live_in_pefts_wrapper_are_refused(ernie):
+    targets = {"target_modules": r".*language_model.*q_proj", "task_type": "CAUSAL_LM"}
+    activated = get_peft_model(ernie.load(), LoraConfig(alora_invocation_tokens=[6, 7], **targets))
+    with pytest.raises(ValueError, match="aLoRA"):
+        keenvl.Engine(activated)
+    outputs = activated.generate_batch([[5, 6, 7], {"input_ids": [5], "adapter": "__base__"}], max_new_tokens=2)
+    assert ["aLoRA" in (output.error or "") for output in outputs.values()] == [True, False]
+    prompted = get_peft_model(ernie.load(), PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
+    with pytest.raises(ValueError, match="prompt or prefix tuning"):
+        prompted.generate_batch([[5]], max_new_tokens=2)

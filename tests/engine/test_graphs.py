@@ -139,6 +139,26 @@ def test_a_padded_graph_gives_another_batchs_own_tokens(tiny_of, monkeypatch):
     assert len(fast._graphs.graphs) == 1
 
 
+def test_graphs_that_an_engine_could_not_capture_again_are_not_evicted(ernie, monkeypatch):
+    use_graphs(monkeypatch, Blank)
+    monkeypatch.setattr("keenvl.engine.graphs.MAX_GRAPHS", 1)
+    with keenvl.Engine(model := ernie.load(), max_batch_tokens=128) as engine:
+        engine._warm_up(None, drafts=True)
+        ahead = set(model._graphs.graphs)
+        for length in (2, 40, 70):
+            model.generate(torch.tensor([[5] * length]), max_new_tokens=1)
+    assert ahead < set(model._graphs.graphs)
+    assert len(model._graphs.graphs) == len(ahead) + 1
+
+
+def test_a_lookup_that_wants_its_cache_decodes_on_graphs_and_reuses_it(ernie, monkeypatch, batches):
+    use_graphs(monkeypatch, Blank)
+    model, options = ernie.load(), {"max_new_tokens": 4, "prompt_lookup_num_tokens": 3, "pad_token_id": 99}
+    out = model.generate(torch.tensor([[5] * 9]), **options, return_dict_in_generate=True)
+    model.generate(out.sequences, **options, cache=out.cache)
+    assert [batch.counts for batch in batches] == [[9]] + [[1]] * 7
+
+
 def test_a_rounded_shape_holds_its_own():
     for tokens in (2, 33, 129, 1062, 2049, 4096):
         for sequences in (1, 2, 17, 256):

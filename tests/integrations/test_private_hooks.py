@@ -29,6 +29,8 @@ SFT = "trl.trainer.sft_trainer"
 
 # Each function's parameters.
 SIGNATURES = {
+    f"{GENERATION}._assisted_decoding": "self input_ids logits_processor stopping_criteria generation_config "
+    "synced_gpus streamer inputs_tensor assistant_model assistant_tokenizer tokenizer model_kwargs",
     f"{GENERATION}._get_candidate_generator": "self generation_config input_ids inputs_tensor logits_processor "
     "model_kwargs assistant_model target_tokenizer assistant_tokenizer",
     f"{GENERATION}._get_logits_processor": "self generation_config input_ids_seq_length encoder_input_ids "
