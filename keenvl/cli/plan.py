@@ -13,7 +13,7 @@ def plan(
     gpu_memory: GpuMemory = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="How many GPUs of --gpu-memory each. By default 1.")] = None,
 ) -> None:
-    """Show what each precision needs and what would be offloaded. Reads only the config."""
+    """Show what each precision needs and what would be offloaded. Downloads no weights."""
     if gpus is not None and gpu_memory is None:
         raise typer.BadParameter("it needs --gpu-memory, the size of each GPU.", param_hint="'--gpus'")
     from keenvl.cli.planning import plan_table

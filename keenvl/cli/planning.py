@@ -1,6 +1,7 @@
 """The table that `keenvl plan` shows."""
 
 import math
+from typing import Any
 
 import torch
 from rich.table import Table
@@ -8,7 +9,16 @@ from rich.table import Table
 from keenvl.integrations.families import model_classes
 from keenvl.loading import QUANTIZATIONS, load_config
 from keenvl.modeling.checkpoint.placement import GIB, Footprint, free_bytes, gib, plan
+from keenvl.modeling.checkpoint.prequantised import (
+    estimate,
+    foreign_format,
+    safetensors_files,
+    survey,
+    with_quantisation,
+)
 from keenvl.modeling.checkpoint.quantizer import PackingConfig, packing_config
+from keenvl.modeling.checkpoint.reading import open_tensors
+from keenvl.quantization.format import WeightFormat
 
 
 def _describe(footprint: Footprint, budgets: list[int]) -> str:
@@ -23,6 +33,17 @@ def _describe(footprint: Footprint, budgets: list[int]) -> str:
     return f"{gib(footprint.experts)} of experts on the host; {cached}"
 
 
+def _as_held(name: str, model: Any, format: WeightFormat) -> dict[str, PackingConfig | None]:
+    """From the tensors' shapes if they are at hand, and else from the config."""
+    try:
+        tensors = open_tensors(safetensors_files(name, local_files_only=True), weights_only=True)
+    except OSError:  # some are not downloaded yet
+        tensors = {}
+    if tensors:
+        return {format.method: survey(model, format, tensors, name, {})[0]}
+    return {f"{format.method} (estimated)": estimate(model, format)}
+
+
 def plan_table(model: str, gpu_memory: float | None, gpus: int) -> Table:
     """For `gpus` GPUs of `gpu_memory` GiB each, or without a size, for those at hand."""
     config = load_config(model)
@@ -31,14 +52,16 @@ def plan_table(model: str, gpu_memory: float | None, gpus: int) -> Table:
     else:
         budgets = [int(gpu_memory * GIB)] * gpus
     choices = {"bf16": None} | {name: packing_config(settings) for name, settings in QUANTIZATIONS.items()}
-    if stored := getattr(config, "quantization_config", None):
-        if stored.get("quant_method") != "keenvl":
-            raise ValueError(f"{model} is quantised with {stored.get('quant_method')}, which keenvl does not load.")
+    model_class = model_classes()[type(config)]
+    if (format := foreign_format(config)) is not None:
+        config = with_quantisation(config, None)
+        choices = _as_held(model, model_class.without_weights(config, torch.bfloat16), format)
+    elif stored := getattr(config, "quantization_config", None):
         choices = {stored["weights"]: PackingConfig(**stored)}
 
     table = Table("precision", "weights", "of which experts", "to run", "placement", box=None, pad_edge=False)
     for name, settings in choices.items():
-        footprint = model_classes()[type(config)].footprint(config, torch.bfloat16, settings)
+        footprint = model_class.footprint(config, torch.bfloat16, settings)
         sizes = footprint.total, footprint.experts, footprint.total + footprint.working
         table.add_row(name, *map(gib, sizes), _describe(footprint, budgets))
     return table

@@ -1,1 +1,1 @@
-"""Making quantised weights, in the layouts that the kernels read."""
+"""Making quantised weights, and reading other libraries', in the layout that the kernels take."""

@@ -1,33 +1,41 @@
-"""Quantising to NF4, FP4 or int8. `keenvl.kernels.packing` describes the bytes."""
+"""Quantising to NF4, FP4 or int8, as a `BitsAndBytesConfig` asks."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from keenvl.kernels.packing import BLOCK, CHUNK, Packing
+from keenvl.quantization.rows import Parts, nibbles, rows_of
+
+KINDS = ("nf4", "fp4", "int8")
 
 
-def _pack_rows(rows: Tensor, packing: Packing) -> Tensor:
-    rows = F.pad(rows.float(), (0, packing.blocks * BLOCK - packing.width)).contiguous()
+def packing_for(kind: str, double: bool, width: int, dtype: torch.dtype) -> Packing:
+    """`double` quantises the scales of 4-bit blocks too."""
+    if kind == "int8":
+        return Packing(kind, width, dtype, group=None)
+    return Packing(kind, width, dtype, scales="root" if double else "float32")
+
+
+def _quantise(rows: Tensor, packing: Packing) -> Parts:
+    rows = F.pad(rows.float(), (0, packing.padded_width - packing.width)).contiguous()
     if packing.kind == "int8":
         scales = rows.abs().amax(1, keepdim=True) * (1 / 127)  # as a GPU divides, so a CPU gives the same bytes
-        parts = [(rows / scales).nan_to_num().round().to(torch.int8), scales]
-    else:
-        from bitsandbytes.functional import quantize_4bit
+        return Parts((rows / scales).nan_to_num().round().to(torch.int8), scales)
 
-        codes, state = quantize_4bit(rows, blocksize=BLOCK, quant_type=packing.kind)
-        scales = state.absmax.view(len(rows), -1)
-        parts = [codes.view(len(rows), -1), scales]
-        if packing.double:
-            largest = scales.amax(1, keepdim=True)
-            parts[1:] = largest, ((scales / largest).nan_to_num().sqrt() * 255).round().to(torch.uint8)
-    packed = torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
-    return F.pad(packed, (0, packing.row_bytes - packed.shape[1]))
+    from bitsandbytes.functional import quantize_4bit
+
+    pairs, state = quantize_4bit(rows, blocksize=BLOCK, quant_type=packing.kind)
+    codes, scales = nibbles(pairs.view(len(rows), -1), (1, 0)), state.absmax.view(len(rows), -1)
+    if packing.scales != "root":
+        return Parts(codes, scales)
+    largest = scales.amax(1, keepdim=True)
+    return Parts(codes, ((scales / largest).nan_to_num().sqrt() * 255).round(), factor=largest)
 
 
 def pack(weight: Tensor, packing: Packing) -> Tensor:
-    out = weight.new_empty((*weight.shape[:-1], packing.row_bytes), dtype=torch.uint8)
+    out = weight.new_empty(packing.stored_shape(weight.shape), dtype=torch.uint8)
     step = max(1, CHUNK // packing.width)
     for source, target in zip(weight.flatten(0, -2).split(step), out.flatten(0, -2).split(step), strict=True):
-        target.copy_(_pack_rows(source, packing))
+        target.copy_(rows_of(_quantise(source, packing), packing))
     return out

@@ -146,7 +146,7 @@ def test_experts_are_offloaded_one_by_one_only_on_triton(ernie, monkeypatch):
     room = {0: footprint.dense + footprint.working + footprint.largest_group}
     for name, offloads in [(None, True), ("grouped_mm", True), ("eager", False), ({"text_config": "sonicmoe"}, False)]:
         options = {"device_map": "auto", "max_memory": room, "experts_implementation": name, "dtype": torch.float32}
-        assert (settle_options(type(ernie.model), ernie.folder, options) is not None) == offloads
+        assert (settle_options(type(ernie.model), ernie.folder, options).placement is not None) == offloads
 
 
 def test_triton_is_not_swapped_silently(ernie, monkeypatch):

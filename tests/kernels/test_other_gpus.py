@@ -16,6 +16,7 @@ from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import AttentionPlan, DrawParams, ExpertWeights, LowRank, Norm, PageTable, Rotation, Span
 from keenvl.kernels.packing import Packed, Packing
 from keenvl.kernels.recurrence import DeltaWeights, StateTable
+from tests.support.packed import PACKINGS
 
 triton = pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
@@ -26,14 +27,19 @@ def blank(*shape, dtype=torch.float16):
     return torch.empty(shape, dtype=dtype)  # never read or written, so it takes no memory
 
 
+def packed(name, *shape):
+    packing = Packing(width=shape[-1], dtype=torch.float16, **PACKINGS[name])
+    return Packed(blank(*packing.stored_shape(shape), dtype=torch.uint8), packing)
+
+
 def launch_at_ernies_widths():
+    from keenvl.kernels.fused.packed import experts_product
     from keenvl.kernels.fused.training import DifferentiableOps
 
     ops, x, norm = triton_ops(), blank(2, 2560), Norm(blank(2560), 1e-5)
     integers, logits = blank(2, dtype=torch.int64), blank(2, 64, dtype=torch.float32)
     rotation, heads = Rotation(*blank(2, 2, 128, dtype=torch.float32), True), (blank(2, 20, 128), *blank(2, 2, 4, 128))
-    experts, packing = ExpertWeights(blank(64, 3072, 2560), blank(64, 2560, 1536)), Packing("nf4", True, 2560, x.dtype)
-    packed = Packed(blank(2560, packing.row_bytes, dtype=torch.uint8), packing)
+    experts = ExpertWeights(blank(64, 3072, 2560), blank(64, 2560, 1536))
 
     ops.activate(ops.rms_norm(x, norm), "silu", x)
     ops.add_and_layer_norm(x, x, norm, norm.weight)
@@ -57,10 +63,12 @@ def launch_at_ernies_widths():
         states = StateTable([], None, integers, integers[None], is_decoding)
         ops.delta_rule([blank(2, width) for width in (8192, 4096, 32, 32)], delta, states, 0)
     ops.add_normed(x, [x, x], [norm] * 3, x)
-    ops.project(x, [packed], norm)
-    ops.unpack(packed)
+    ops.project(x, [packed("nf4", 2560, 2560)], norm)
+    ops.unpack(packed("nvfp4", 2560, 2560))
+    ops.linear(x, packed("fp8", 2560, 2560))
     ops.feed_forward(x, norm, None, (experts, routing := ops.route(logits, None, 6, 0.0, None)))
     ops.experts(x, routing, experts)
+    experts_product(x, packed("int8-ordered", 64, 3072, 2560), ops.sort_picks(routing.ids, 64), "silu")
     ops.assign_slots(routing.ids, integers, integers, integers)
     ops.copy_experts(experts.down, experts.down, integers, integers)
     scores = blank(2, 103424, dtype=torch.float32)

@@ -2,12 +2,12 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-from keenvl.kernels.packing import Packed, Packing, unpack
-from keenvl.quantization.blockwise import pack
+from keenvl.kernels.packing import Packed, unpack
+from keenvl.quantization.blockwise import pack, packing_for
 
 
 def round_trip(weight, kind, double=False):
-    packing = Packing(kind, double, weight.shape[-1], weight.dtype)
+    packing = packing_for(kind, double, weight.shape[-1], weight.dtype)
     return unpack(Packed(pack(weight, packing), packing))
 
 
@@ -32,7 +32,7 @@ def test_8_bit_weights_are_within_half_a_step():
 
 @pytest.mark.gpu
 def test_8_bit_weights_are_the_same_bytes_on_a_cpu_and_a_gpu():
-    weight, packing = torch.randn(1000, 70), Packing("int8", False, 70, torch.float32)
+    weight, packing = torch.randn(1000, 70), packing_for("int8", False, 70, torch.float32)
     assert torch.equal(pack(weight.cuda(), packing).cpu(), pack(weight, packing))
 
 
@@ -50,7 +50,7 @@ def test_the_bytes_of_format_version_1():
     codes, two, half = "f0" + "77" * 31 + "7f" + "77" * 31, "00000040", "0000003f"
 
     def packed(kind, double, weight=weight):
-        return bytes(pack(weight, Packing(kind, double, 66, torch.float32))[0].tolist()).hex()
+        return bytes(pack(weight, packing_for(kind, double, 66, torch.float32))[0].tolist()).hex()
 
     assert packed("nf4", False) == codes + two + half + "00" * 8
     assert packed("nf4", True) == codes + two + "ff80" + "00" * 10

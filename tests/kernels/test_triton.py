@@ -1,5 +1,8 @@
 """Each Triton kernel against the PyTorch reference: on the GPU if there is one, else in Triton's interpreter."""
 
+import functools
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,9 +17,9 @@ from keenvl.kernels.operands import (
     Rotation,
     Span,
 )
-from keenvl.kernels.packing import Packed, Packing, unpack
+from keenvl.kernels.packing import Packed, unpack
 from keenvl.kernels.reference import REFERENCE
-from keenvl.quantization.blockwise import pack
+from tests.support.packed import PACKINGS, random_packed
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,7 +34,7 @@ def widen(value):
     if isinstance(value, torch.Tensor):
         return value.float() if value.is_floating_point() else value
     if isinstance(value, Packed):
-        return unpack(value._replace(packing=value.packing._replace(dtype=torch.float32)))
+        return unpack(value._replace(packing=replace(value.packing, dtype=torch.float32)))
     if hasattr(value, "_fields"):
         return type(value)(*map(widen, value))
     if isinstance(value, list):
@@ -172,20 +175,21 @@ def test_grouped_experts_skip_tokens_of_another_group(draw, tokens):
     check_operation("experts", draw(tokens, 72), draw_routing(tokens, 6, 3, members), draw_experts(draw, 6, 72, 40))
 
 
-FORMATS = [None, ("nf4", True), ("fp4", False), ("int8", False)]
+FORMATS = [None, *PACKINGS]
+UNORDERED = [name for name in FORMATS if name != "int8-ordered"]
 
 
 def in_format(weight, format):
+    """Other weights of the same shape."""
     if format is None or not isinstance(weight, torch.Tensor | tuple):
         return weight
     if hasattr(weight, "_fields"):
         return type(weight)(*(in_format(part, format) for part in weight))
-    packing = Packing(*format, weight.shape[-1], weight.dtype)
-    return Packed(pack(weight, packing), packing)
+    return random_packed(format, *weight.shape, dtype=weight.dtype, device=DEVICE)
 
 
-@pytest.mark.parametrize("tokens", [7, pytest.param(3000, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("format", FORMATS[:2], ids=str)
+@pytest.mark.parametrize("tokens", [7, *(pytest.param(count, marks=pytest.mark.gpu) for count in (30, 60, 3000))])
+@pytest.mark.parametrize("format", [None, "nf4", "int8-ordered"], ids=str)
 def test_two_groups_of_experts_in_one_pass(draw, tokens, format):
     x, shared, residual = draw(3, tokens, 72)
     in_second = torch.arange(tokens, device=DEVICE) % 3 > 0
@@ -201,13 +205,24 @@ def test_two_groups_of_experts_in_one_pass(draw, tokens, format):
     check(triton_ops().run_groups(x, routing, groups, lambda: shared, residual), reference, x, shared, residual, groups)
 
 
-@pytest.mark.parametrize("format", FORMATS[1:], ids=str)
+@pytest.mark.parametrize("format", PACKINGS)
+def test_packed_experts_with_very_uneven_loads(draw, format):
+    from keenvl.kernels.fused.packed import experts_product
+
+    loads = torch.tensor([1, 0, 16, 17, 300] if DEVICE == "cuda" else [1, 0, 17], device=DEVICE)
+    ids = torch.arange(len(loads), device=DEVICE).repeat_interleave(loads).flip(0)
+    x, weight = draw(len(ids), 136), in_format(draw(len(loads), 40, 136), format)
+    out = experts_product(x, weight, triton_ops().sort_picks(ids, len(loads)), uneven=True)
+    check(out, lambda x, weight: (unpack(weight)[ids] @ x[..., None])[..., 0], x, weight)
+
+
+@pytest.mark.parametrize("format", PACKINGS)
 def test_unpacking(draw, format):
     weight = in_format(draw(2, 11, 600), format)
     torch.testing.assert_close(triton_ops().unpack(weight), unpack(weight))
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("format", UNORDERED, ids=str)
 def test_projection_fuses_the_norm_three_matrices_and_the_residual(draw, format):
     x, residual, norm = draw(2, 600), draw(2, 10), draw_norm(draw, 600)
     weights = [in_format(draw(height, 600, std=600**-0.5), format) for height in (4, 4, 2)]
@@ -216,6 +231,36 @@ def test_projection_fuses_the_norm_three_matrices_and_the_residual(draw, format)
         return residual + F.linear(REFERENCE.rms_norm(x, norm), torch.cat([unpack(weight) for weight in weights]))
 
     check(triton_ops().project(x, weights, norm, residual), reference, x, norm, residual, *weights)
+
+
+def test_projection_by_columns_in_another_order(draw):
+    x, norm, weight = draw(2, 100), draw_norm(draw, 100), in_format(draw(6, 100), "int8-ordered")
+
+    def reference(x, norm, weight):
+        return F.linear(REFERENCE.rms_norm(x, norm), unpack(weight))
+
+    check(triton_ops().project(x, [weight], norm), reference, x, norm, weight)
+
+
+@pytest.mark.parametrize("tokens", [5, *(pytest.param(count, marks=pytest.mark.gpu) for count in (20, 50, 70))])
+@pytest.mark.parametrize("format", ["nvfp4", "int4-zeros", "int8-ordered"])
+def test_packed_matrices_side_by_side(draw, format, tokens):
+    x, weights = draw(1, tokens, 200), [in_format(draw(height, 200), format) for height in (20, 64, 64, 64, 20)]
+
+    def reference(x, weights):
+        return F.linear(x, torch.cat([unpack(weight) for weight in weights]))
+
+    check(torch.cat(triton_ops().linears(x, weights), dim=-1), reference, x, weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("format", PACKINGS)
+def test_each_weight_that_the_tensor_cores_get_is_within_three_roundings(format, dtype):
+    weight, identity = random_packed(format, 64, 512, dtype=dtype, device=DEVICE), torch.eye(512, device=DEVICE)
+    seen = torch.cat([triton_ops().linear(rows, weight) for rows in identity.to(dtype).split(8)]).T
+    limits = torch.finfo(dtype)
+    torch.testing.assert_close(seen.float(), widen(weight), rtol=1.5 * limits.eps, atol=limits.tiny)
 
 
 @pytest.mark.parametrize("ranks", [(3, 0, 8), (1, 4, 2), (0, 5), (16,)], ids=str)
@@ -266,7 +311,7 @@ def check_backward(name, seed, *arguments):
 
 
 @pytest.mark.parametrize("tokens", [20, pytest.param(3000, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("format", "rank"), [(None, 0), (None, 8), (("nf4", True), 3)], ids=str)
+@pytest.mark.parametrize(("format", "rank"), [(None, 0), (None, 8), ("nf4", 3), ("int8-ordered", 2)], ids=str)
 def test_experts_backward(draw, tokens, format, rank):
     routing = draw_routing(tokens, 5, 2, torch.arange(tokens, device=DEVICE) % 4 > 0)
     weights = in_format(draw_experts(draw, 5, 72, 40), format)
@@ -281,7 +326,7 @@ def test_routing_backward():
     check_backward("route", seed, logits, None, 3, 1e-12, torch.arange(9, device=DEVICE) % 3 > 0)
 
 
-@pytest.mark.parametrize("format", [None, ("nf4", False)], ids=str)
+@pytest.mark.parametrize("format", [None, "fp4"], ids=str)
 def test_projections_with_lora_backward(draw, format):
     weights = [in_format(draw(height, 72, std=0.1), format) for height in (48, 16)]
     loras = [LowRank(draw(rank, 72, std=0.1), draw(height, rank), 0.3 / rank) for height, rank in ((48, 8), (16, 3))]
@@ -307,9 +352,17 @@ def test_slots_go_to_the_picked_experts_and_the_least_recently_used_is_evicted()
     assert tally.tolist() == [9, 5]
 
 
+def feed_forward_reference(routing, x, norm, dense, experts):
+    normed = REFERENCE.rms_norm(x, norm)
+    if dense:
+        gate, up, down = map(unpack, dense[:3])
+        x = x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+    return x + REFERENCE.experts(normed, routing, experts) if experts else x
+
+
 @pytest.mark.parametrize(
     ("with_dense", "with_experts", "format"),
-    [(True, False, None), (False, True, None), *((True, True, format) for format in FORMATS)],
+    [(True, False, None), (False, True, None), *((True, True, format) for format in UNORDERED)],
     ids=str,
 )
 def test_matrix_vector_feed_forward(draw, with_dense, with_experts, format):
@@ -318,15 +371,16 @@ def test_matrix_vector_feed_forward(draw, with_dense, with_experts, format):
     experts = draw_experts(draw, 5, 40, 12) if with_experts else None
     dense, experts = in_format(dense, format), in_format(experts, format)
 
-    def reference(x, norm, dense, experts):
-        normed = REFERENCE.rms_norm(x, norm)
-        if dense:
-            gate, up, down = map(unpack, dense[:3])
-            x = x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
-        return x + REFERENCE.experts(normed, routing, experts) if experts else x
-
     out = triton_ops().feed_forward(x, norm, dense, experts and (experts, routing))
-    check(out, reference, x, norm, dense, experts)
+    check(out, functools.partial(feed_forward_reference, routing), x, norm, dense, experts)
+
+
+def test_feed_forward_with_a_format_for_each_matrix(draw):
+    x, norm, routing = draw(2, 40), draw_norm(draw, 40), draw_routing(2, 5, 2)
+    dense, experts = DenseWeights(*draw(2, 18, 40, std=0.16), draw(40, 18, std=0.2)), draw_experts(draw, 5, 40, 12)
+    experts = ExpertWeights(in_format(experts.gate_up, "nvfp4"), in_format(experts.down, "fp8"))
+    out = triton_ops().feed_forward(x, norm, dense, (experts, routing))
+    check(out, functools.partial(feed_forward_reference, routing), x, norm, dense, experts)
 
 
 def test_feed_forward_with_gelu_an_offset_norm_a_gated_dense_part_and_no_residual(draw):

@@ -139,17 +139,20 @@ def test_other_quantisers_are_left_to_transformers(tiny, tmp_path, monkeypatch):
         with pytest.warns(UserWarning, match=f"{reason}.*Using transformers'"):
             assert type(tiny.load(quantization_config=settings)["quantization_config"]) is type(settings)
 
-    theirs = json.loads(BitsAndBytesConfig(load_in_4bit=True).to_json_string(use_diff=False))
-    with pytest.warns(UserWarning, match="quantised with bitsandbytes.*Using transformers'"):
+    theirs = json.loads(BitsAndBytesConfig(load_in_8bit=True).to_json_string(use_diff=False))
+    with pytest.warns(UserWarning, match="bitsandbytes saved with 4 bits.*Using transformers'"):
         given = AutoModelForImageTextToText.from_pretrained(edited(tiny, tmp_path, quantization_config=theirs))
     assert (type(given["config"]), given["config"].quantization_config) == (type(tiny.stock.config), theirs)
 
 
-def test_what_no_class_would_read_rightly_is_refused(ernie, tmp_path):
-    with pytest.raises(ValueError, match="experts' scales"):
-        AutoModelForImageTextToText.from_pretrained(
-            edited(ernie, tmp_path, quantization_config={"quant_method": "fp8"})
-        )
-    newer = {"quant_method": "keenvl", "format_version": 2, "weights": "nf4"}
-    with pytest.raises(ValueError, match="needs a newer keenvl"):
-        AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path, quantization_config=newer))
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "experts' scales"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ.*does not read ModelOpt"),
+        ({"quant_method": "keenvl", "format_version": 3, "weights": "nf4"}, "needs a newer keenvl"),
+    ],
+)
+def test_what_no_class_would_read_rightly_is_refused(ernie, tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        AutoModelForImageTextToText.from_pretrained(edited(ernie, tmp_path, quantization_config=settings))

@@ -1,5 +1,6 @@
 """Experts for many tokens, forward and backward, with LoRA as two thin grouped products on the routed tokens."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.gates import activated, activation_slope
 from keenvl.kernels.fused.grouped import grouped_outer, grouped_product, sum_picks
 from keenvl.kernels.fused.launch import launch
+from keenvl.kernels.fused.packed import experts_product
 from keenvl.kernels.fused.routing import Picks, sort_picks
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.kernels.packing import Packed, Weight, stored
@@ -59,29 +60,36 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype, memory_format=torch.contiguous_format)).contiguous()
 
 
+def _product(
+    x: Tensor, weight: Weight, picks: Picks, backward: bool = False, uneven: bool = False, **options: Any
+) -> Tensor:
+    """`grouped_product` by a stack in any format, or if `backward`, by its transpose."""
+    if isinstance(weight, Packed):
+        return experts_product(x, weight, picks, backward=backward, uneven=uneven, **options)
+    weight = _cast(weight, x.dtype)
+    return grouped_product(x, weight.mT if backward else weight, picks, **options)
+
+
 class _Matrix:
-    """`weight + scale * up @ down`, which is never formed. A quantised weight is unpacked for one product at a time."""
+    """`weight + scale * up @ down`, which is never formed."""
 
     def __init__(self, weight: Weight, lora: LowRank | None, dtype: torch.dtype) -> None:
-        self.weight, self.lora, self.dtype = weight, lora, dtype
+        self.weight, self.lora = weight, lora
         if lora is not None:
             self.down, self.up, self.scale = _cast(lora.down, dtype), _cast(lora.up, dtype), float(lora.scale)
-
-    def floats(self, picks: Picks) -> Tensor:
-        return _cast(unpack(self.weight, picks.counts), self.dtype)
 
     def _low(self, x: Tensor, picks: Picks) -> Tensor:
         return grouped_product(x, self.down, picks, scale=self.scale)
 
     def times(self, x: Tensor, picks: Picks) -> Tensor:
-        out = grouped_product(x, self.floats(picks), picks)
+        out = _product(x, self.weight, picks)
         if self.lora is not None:
             grouped_product(self._low(x, picks), self.up, picks, out=out, add=True)
         return out
 
     def back(self, d_out: Tensor, picks: Picks) -> tuple[Tensor, Tensor | None]:
         """The gradients of the input and of `x @ down.T`."""
-        d_in, d_low = grouped_product(d_out, self.floats(picks).mT, picks), None
+        d_in, d_low = _product(d_out, self.weight, picks, backward=True), None
         if self.lora is not None:
             d_low = grouped_product(d_out, self.up.mT, picks, scale=self.scale)
             grouped_product(d_low, self.down.mT, picks, out=d_in, add=True)
@@ -157,14 +165,12 @@ def run_groups(
     """
     count = groups[0].down.shape[0]
     picks, results = sort_picks(routing.ids, count * len(groups)), None
-
-    def floats(weight: Weight, group: int) -> Tensor:
-        stack = weight if isinstance(weight, Tensor) else unpack(weight, picks.counts[group * count :])
-        return _cast(stack, x.dtype)
-
+    product = functools.partial(
+        _product, picks=picks, uneven=len(groups) > 1
+    )  # a picture's prompt may have little text
     for group, weights in enumerate(groups):
-        inner = grouped_product(x, floats(weights.gate_up, group), picks, weights.activation, group=group)
-        results = grouped_product(inner, floats(weights.down, group), picks, out=results, group=group)
+        inner = product(x, weights.gate_up, gate=weights.activation, group=group)
+        results = product(inner, weights.down, out=results, group=group)
         del inner
     assert results is not None
     return sum_picks(results, *routing, count * len(groups), None if shared is None else shared(), residual)

@@ -17,6 +17,33 @@ from keenvl.kernels.fused.launch import blocks_of, dot_width, is_warming_up, lau
 from keenvl.kernels.fused.routing import Picks
 
 
+@triton.jit
+def find_picks(
+    tile, order, counts, group, E: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+    FEWEST: tl.constexpr = 0, MOST: tl.constexpr = None,
+):  # fmt: skip
+    """A tile's expert, its picks, and which of them exist. Only experts with FEWEST to MOST picks have tiles.
+
+    The host launches as many tiles as any routing could need. Those left over get an expert of E or more.
+    """
+    experts = tl.arange(0, BLOCK_E)
+    if group > 0:
+        order += tl.sum(tl.load(counts + experts, mask=experts < E, other=0))
+        counts += E
+    loads = tl.load(counts + experts, mask=experts < E, other=0)
+    tiles = (loads + BLOCK_M - 1) // BLOCK_M
+    if FEWEST > 0:
+        tiles = tl.where(loads < FEWEST, 0, tiles)
+    if MOST is not None:
+        tiles = tl.where(loads > MOST, 0, tiles)
+    before = tl.cumsum(tiles, axis=0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    places = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    live = places < tl.load(counts + expert, mask=expert < E, other=0)
+    picks = tl.load(order + tl.sum(tl.where(before, loads, 0)) + places, mask=live, other=0).to(tl.int64)
+    return expert, picks, live
+
+
 @triton.jit(do_not_specialize=["group"])
 def _product_kernel(
     x, weights, out, order, counts, group, scale,
@@ -25,21 +52,11 @@ def _product_kernel(
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     GATED: tl.constexpr = GATE is not None
-    # The host launches as many tiles as any routing could need. Each finds its expert from the counts.
-    tile = tl.program_id(0) // tl.cdiv(OUT, BLOCK_N)
-    experts = tl.arange(0, BLOCK_E)
-    if group > 0:
-        order += tl.sum(tl.load(counts + experts, mask=experts < E, other=0))
-        counts += E
-    loads = tl.load(counts + experts, mask=experts < E, other=0)
-    tiles = (loads + BLOCK_M - 1) // BLOCK_M
-    before = tl.cumsum(tiles, axis=0) <= tile
-    expert = tl.sum(before.to(tl.int32))
+    expert, picks, live = find_picks(
+        tl.program_id(0) // tl.cdiv(OUT, BLOCK_N), order, counts, group, E, BLOCK_E, BLOCK_M
+    )
     if expert >= E:
         return
-    places = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    live = places < tl.load(counts + expert)
-    picks = tl.load(order + tl.sum(tl.where(before, loads, 0)) + places, mask=live, other=0).to(tl.int64)
 
     columns = tl.program_id(0) % tl.cdiv(OUT, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
     lanes = tl.arange(0, BLOCK_K)

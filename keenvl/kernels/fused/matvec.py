@@ -2,48 +2,80 @@
 
 The norm before a projection and the residual after it are fused in, and quantised weights are read as they are. A
 program handles a few weight rows for one token; neighbouring programs take the same rows for the other tokens, and so
-find them in the L2 cache. The matrices of one call must all be in one format.
+find them in the L2 cache. Matrices that one kernel reads side by side must be in one format.
 """
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.dequantize import load_weights, reader_of
+from keenvl.kernels.fused.assembly import reader_of
+from keenvl.kernels.fused.dequantize import load_factors, load_runs, multiply_runs
 from keenvl.kernels.fused.gates import activated
 from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
 from keenvl.kernels.operands import DenseWeights, ExpertWeights, LowRank, Norm, Routing
-from keenvl.kernels.packing import Weight, stored
+from keenvl.kernels.packing import Packed, Weight, format_of, stored
+
+
+@triton.jit
+def _no_sums(ROWS: tl.constexpr, BLOCK: tl.constexpr, PACKING: tl.constexpr):
+    """A sum for each column of a step, or for each run of quantised ones."""
+    return tl.zeros((ROWS, BLOCK if PACKING is None else BLOCK // 8), tl.float32)
+
+
+@triton.jit
+def _load_inputs(x, norm, start, OFFSET: tl.constexpr, IN: tl.constexpr, BLOCK: tl.constexpr):
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    values = tl.load(x + columns, mask=columns < IN, other=0).to(tl.float32)
+    if norm is not None:
+        scales = tl.load(norm + columns, mask=columns < IN, other=0).to(tl.float32)
+        values *= scales + OFFSET if OFFSET != 0 else scales
+    return values
+
+
+@triton.jit
+def _load_steps(rows, FIRST: tl.constexpr, STOP: tl.constexpr, BLOCK: tl.constexpr, PACKING: tl.constexpr):
+    steps = ()
+    for start in tl.static_range(FIRST, STOP, BLOCK):
+        steps += (load_runs(rows, start, BLOCK, PACKING),)  # type: ignore[assignment]
+    return steps
 
 
 @triton.jit
 def _accumulate(
-    total, rows, levels, x, norm, factor,
-    OFFSET: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, OVERLAP: tl.constexpr,
+    total, rows, x, norm, factor,
+    OFFSET: tl.constexpr, IN: tl.constexpr, BLOCK: tl.constexpr, PACKING: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Add `rows * x * (norm + OFFSET) * factor` to `total` [rows, BLOCK]. The first weights come before `x` does."""
-    BLOCK: tl.constexpr = total.shape[1]
-    for start in tl.static_range(0, IN, BLOCK):
-        weights = load_weights(rows, start, levels, IN, BLOCK, FORMAT)
-        if start == 0:
-            await_previous(OVERLAP)
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        values = tl.load(x + columns, mask=columns < IN, other=0).to(tl.float32) * factor
-        if norm is not None:
-            scales = tl.load(norm + columns, mask=columns < IN, other=0).to(tl.float32)
-            values *= scales + OFFSET if OFFSET != 0 else scales
-        total += weights * values
+    """Add `rows * x * (norm + OFFSET) * factor` to `total`. The first weights are fetched before `x` is ready."""
+    if PACKING is None:
+        for start in tl.static_range(0, IN, BLOCK):
+            columns = start + tl.arange(0, BLOCK)[None, :]
+            weights = tl.load(rows + columns, mask=columns < IN, other=0).to(tl.float32)
+            if start == 0:
+                await_previous(OVERLAP)
+            total += weights * (_load_inputs(x, norm, start, OFFSET, IN, BLOCK) * factor)
+    elif IN > 0:
+        AHEAD: tl.constexpr = 6 * BLOCK  # codes take few registers, so most matrices' rows come whole
+        factors, sums = load_factors(rows, True, PACKING), tl.zeros_like(total)
+        for first in tl.static_range(0, IN, AHEAD):
+            steps = _load_steps(rows, first, min(IN, first + AHEAD), BLOCK, PACKING)
+            if first == 0:
+                await_previous(OVERLAP)
+            for step in tl.static_range(len(steps)):
+                values = _load_inputs(x, norm, first + step * BLOCK, OFFSET, IN, BLOCK)
+                sums += multiply_runs(steps[step], values, PACKING)
+        total += sums * (factors * factor)
     return total
 
 
 @triton.jit
-def _reduce(total, x, norm, eps, IN: tl.constexpr):
+def _reduce(total, x, norm, eps, IN: tl.constexpr, BLOCK: tl.constexpr):
     """The sums of `total`'s rows, divided by the size of `x` if there is a `norm`."""
-    BLOCK: tl.constexpr = total.shape[1]
     scale = 1.0
     if norm is not None:  # after the sum, this would take a thread past 128 registers, and fewer would run at once
         squares = tl.zeros((1, BLOCK), tl.float32)
@@ -65,11 +97,11 @@ def _load_up(up, rows, HEIGHT: tl.constexpr, RANK: tl.constexpr, START: tl.const
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project_kernel(
-    x, norm, first, second, third, levels, residual, out, tokens, eps, OFFSET: tl.constexpr,
+    x, norm, first, second, third, residual, out, tokens, eps, OFFSET: tl.constexpr,
     lows, first_up, second_up, third_up, first_scale, second_scale, third_scale,
     R1: tl.constexpr, R2: tl.constexpr, R3: tl.constexpr, RANKS: tl.constexpr,
-    IN: tl.constexpr, X_STRIDE: tl.constexpr, STRIDE: tl.constexpr, OUT: tl.constexpr, FORMAT: tl.constexpr,
-    FIRST_END: tl.constexpr, SECOND_END: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    IN: tl.constexpr, X_STRIDE: tl.constexpr, STRIDE: tl.constexpr, OUT: tl.constexpr, FIRST_END: tl.constexpr,
+    SECOND_END: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PACKING: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # `lows` is `x` times the first factors of the matrices' LoRAs, side by side. Their ranks are R1, R2 and R3.
     release_next(OVERLAP)
@@ -87,21 +119,21 @@ def _project_kernel(
         ups += second_scale * _load_up(second_up, outputs - FIRST_END, SECOND_END - FIRST_END, R2, R1, RANKS)
         ups += third_scale * _load_up(third_up, outputs - SECOND_END, OUT - SECOND_END, R3, R1 + R2, RANKS)
     rows, x = weights + lanes[:, None] * STRIDE, x + token * X_STRIDE
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    total = _accumulate(total, rows, levels, x, norm, 1.0, OFFSET, IN, FORMAT, OVERLAP)
+    total = _accumulate(_no_sums(ROWS, BLOCK, PACKING), rows, x, norm, 1.0, OFFSET, IN, BLOCK, PACKING, OVERLAP)
     # No load moves ahead of a sum's barrier, so all come first.
     added = 0.0 if residual is None else tl.load(residual + token * OUT + row + lanes).to(tl.float32)
     if lows is not None:
         ranks = tl.arange(0, RANKS)[None, :]
         added += tl.sum(ups * tl.load(lows + token * (R1 + R2 + R3) + ranks, ranks < R1 + R2 + R3, other=0), axis=1)
-    tl.store(out + token * OUT + row + lanes, _reduce(total, x, norm, eps, IN) + added)
+    tl.store(out + token * OUT + row + lanes, _reduce(total, x, norm, eps, IN, BLOCK) + added)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_up_kernel(
-    x, norm, dense_gate, dense_up, experts, levels, ids, out, tokens, eps, OFFSET: tl.constexpr,
-    H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr, FORMAT: tl.constexpr,
-    STRIDE: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    x, norm, dense_gate, dense_up, experts, ids, out, tokens, eps, OFFSET: tl.constexpr,
+    H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr, STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr, ALIGNED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PACKING: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # A token's output is the dense MLP's inner vector, then each picked expert's.
     release_next(OVERLAP)
@@ -115,48 +147,49 @@ def _gate_up_kernel(
         up = gate + W * STRIDE
     lanes = tl.arange(0, 2 * ROWS)[:, None]
     rows = tl.where(lanes % 2 == 0, gate, up) + lanes // 2 * STRIDE
+    if ALIGNED:  # which Triton 3.8 forgets in `where`, and then reads a weight at a time
+        rows = tl.multiple_of(rows, (16, 16))
     x += token * H
-    total = tl.zeros((2 * ROWS, BLOCK), tl.float32)
-    total = _accumulate(total, rows, levels, x, norm, 1.0, OFFSET, H, FORMAT, OVERLAP)
-    gates, ups = _reduce(total, x, norm, eps, H).reshape(ROWS, 2).split()
+    total = _accumulate(_no_sums(2 * ROWS, BLOCK, PACKING), rows, x, norm, 1.0, OFFSET, H, BLOCK, PACKING, OVERLAP)
+    gates, ups = _reduce(total, x, norm, eps, H, BLOCK).reshape(ROWS, 2).split()
     tl.store(out + token * (DENSE + K * W) + row + tl.arange(0, ROWS), activated(gates, ACTIVATION) * ups)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _down_kernel(
-    inner, dense, experts, levels, ids, shares, dense_gate, residual, out, tokens,
-    H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr, FORMAT: tl.constexpr,
-    DENSE_STRIDE: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    inner, dense, experts, ids, shares, dense_gate, residual, out, tokens,
+    H: tl.constexpr, DENSE: tl.constexpr, K: tl.constexpr, W: tl.constexpr, DENSE_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, DENSE_PACKING: tl.constexpr, PACKING: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     token = tl.program_id(0) % tokens
     rows = tl.program_id(0) // tokens * ROWS + tl.arange(0, ROWS)
     inner += token * (DENSE + K * W)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    dense += rows[:, None] * DENSE_STRIDE
-    total = _accumulate(total, dense, levels, inner, None, 1.0, 0, DENSE, FORMAT, OVERLAP)
+    total, weights = _no_sums(ROWS, BLOCK, PACKING), dense + rows[:, None] * DENSE_STRIDE
+    total = _accumulate(total, weights, inner, None, 1.0, 0, DENSE, BLOCK, DENSE_PACKING, OVERLAP)
     await_previous(OVERLAP)
     if dense_gate is not None:
         total *= tl.sigmoid(tl.load(dense_gate + token))
     for slot in tl.static_range(K):
         weights = experts + (tl.load(ids + token * K + slot).to(tl.int64) * H + rows[:, None]) * STRIDE
         share = tl.load(shares + token * K + slot)
-        total = _accumulate(total, weights, levels, inner + DENSE + slot * W, None, share, 0, W, FORMAT, False)
+        total = _accumulate(total, weights, inner + DENSE + slot * W, None, share, 0, W, BLOCK, PACKING, False)
     offsets = token * H + rows
     added = 0.0 if residual is None else tl.load(residual + offsets).to(tl.float32)
     tl.store(out + offsets, added + tl.sum(total, axis=1))
 
 
-def _tiles(rows: int, heights: list[int], width: int, format: str, step: int = 512) -> dict[str, int]:
+def _tiles(rows: int, heights: list[int], weight: Weight, step: int = 512) -> dict[str, Any]:
     """`rows` weight rows a program, or as many as divide every matrix.
 
-    On an H100, steps of 512 columns over 2 to 4 rows stream 2.8 TB/s. Quantised rows take more registers, and half
-    as many a program decodes 7% faster.
+    On an H100, steps of 512 columns over 2 to 4 rows stream 2.8 TB/s, and suit quantised rows best too.
     """
-    block = min(step, power_of_two(width if format == "float" else max(width, 64)))
-    rows = rows if format == "float" else max(1, rows // 2)
+    reader = reader_of(weight)
+    block = min(step, power_of_two(weight.shape[-1] if reader is None else reader.padded_width))
     rows = min(128, rows * max(1, 512 // block) ** 2)  # or a narrow matrix's programs would not be worth starting
-    return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "num_warps": min(8, max(1, block // 256))}
+    warps = min(8, max(1, block // 256))
+    return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "PACKING": reader, "num_warps": warps}
 
 
 def _lora_arguments(x: Tensor, norm: Norm | None, adapters: Sequence[LowRank | None]) -> tuple[object, ...]:
@@ -182,16 +215,18 @@ def project(
     tokens, width = x.shape
     heights = [weight.shape[0] for weight in weights]
     out = x.new_empty((tokens, sum(heights)), dtype=dtype)
-    data, levels, format = reader_of(weights[0])
+    loras, first = _lora_arguments(x, norm, adapters), weights[0]
+    if isinstance(first, Packed) and first.packing.ordered:  # and so the only one
+        x, norm = x[:, first.order], norm and norm._replace(weight=norm.weight[first.order])
     # A router or a LoRA factor costs latency, not bandwidth. Read in one step, its rows are in before the input is.
-    step = 4096 if sum(heights) <= 256 and format == "float" else 512
-    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, width, format, step)
+    step = 4096 if sum(heights) <= 256 and isinstance(first, Tensor) else 512
+    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, first, step)
     norm_weight, eps, offset = norm or (None, 0.0, 0.0)
     matrices = [stored(weight) for weight in (*weights, *weights, *weights)[:3]]
     launch(
         _project_kernel, (out.numel() // tiles["ROWS"],),
-        x, norm_weight, *matrices, levels, residual, out, tokens, eps, offset, *_lora_arguments(x, norm, adapters),
-        width, x.stride(0), data.shape[1], sum(heights), format, heights[0], sum(heights[:2]), **tiles,
+        x, norm_weight, *matrices, residual, out, tokens, eps, offset, *loras,
+        width, x.stride(0), matrices[0].shape[1], sum(heights), heights[0], sum(heights[:2]), **tiles,
     )  # fmt: skip
     return out
 
@@ -204,10 +239,25 @@ def feed_forward(
     adds_input: bool = True,
     dense_gate: Tensor | None = None,
 ) -> Tensor:
-    """`x + dense(norm(x)) + routed(norm(x))` in two kernels. Every token must belong to the routed group.
+    """`x + dense(norm(x)) + routed(norm(x))` in two kernels, or four if the two parts' formats differ.
 
-    The dense part is multiplied by the sigmoid of `dense_gate`, float32 [tokens]. Both parts have one activation.
+    Every token must belong to the routed group, no matrix may be `ordered`, and both parts have one activation. The
+    dense part is multiplied by the sigmoid of `dense_gate`, float32 [tokens].
     """
+    residual = x if adds_input else None
+    if dense and routed and [*map(format_of, dense[1:3])] != [*map(format_of, routed[0][:2])]:
+        residual, dense, dense_gate = _feed_forward(x, norm, dense, None, residual, dense_gate), None, None
+    return _feed_forward(x, norm, dense, routed, residual, dense_gate)
+
+
+def _feed_forward(
+    x: Tensor,
+    norm: Norm,
+    dense: DenseWeights | None,
+    routed: tuple[ExpertWeights, Routing] | None,
+    residual: Tensor | None,
+    dense_gate: Tensor | None,
+) -> Tensor:
     tokens, width = x.shape
     # A part that is absent has size zero, and any pointer of the right type stands in for it.
     if routed is None:
@@ -216,23 +266,24 @@ def feed_forward(
     else:
         (experts, routing), top_k = routed, routed[1].ids.shape[1]
     dense_width, expert_width = 0 if dense is None else dense.up.shape[0], experts.down.shape[-1]
-    gate, up, down = map(stored, dense[:3] if dense else (experts.gate_up, experts.gate_up, experts.down))
-    (gates_ups, levels, format), downs = reader_of(experts.gate_up), stored(experts.down)
-    shape = width, dense_width, top_k, expert_width, format
+    dense = dense or DenseWeights(experts.gate_up, experts.gate_up, experts.down)
+    gate, up, down, gates_ups, downs = map(stored, (*dense[:3], *experts[:2]))
+    shape = width, dense_width, top_k, expert_width
 
     inner = x.new_empty((tokens, dense_width + top_k * expert_width))
-    tiles = _tiles(2, [dense_width, expert_width], width, format)
+    aligned = not (gate.data_ptr() | up.data_ptr() | gates_ups.data_ptr() | gate.shape[-1] * gate.element_size()) % 16
+    tiles = _tiles(2, [dense_width, expert_width], experts.gate_up)
     launch(
         _gate_up_kernel, (inner.numel() // tiles["ROWS"],),
-        x, norm.weight, gate, up, gates_ups, levels, routing.ids, inner, tokens, norm.eps, norm.offset,
-        *shape, gates_ups.shape[-1], experts.activation, **tiles,
+        x, norm.weight, gate, up, gates_ups, routing.ids, inner, tokens, norm.eps, norm.offset,
+        *shape, gates_ups.shape[-1], experts.activation, aligned, **tiles,
     )  # fmt: skip
 
     out = torch.empty_like(x)
-    tiles = _tiles(2, [width], expert_width, format)
+    tiles = _tiles(2, [width], experts.down)
     launch(
         _down_kernel, (out.numel() // tiles["ROWS"],),
-        inner, down, downs, levels, *routing, dense_gate, x if adds_input else None, out, tokens,
-        *shape, down.shape[-1], downs.shape[-1], **tiles,
+        inner, down, downs, *routing, dense_gate, residual, out, tokens,
+        *shape, down.shape[-1], downs.shape[-1], DENSE_PACKING=reader_of(dense.down), **tiles,
     )  # fmt: skip
     return out

@@ -1,5 +1,7 @@
 """The Triton back end for inference."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from keenvl.kernels.fused.attention import attend
@@ -9,13 +11,14 @@ from keenvl.kernels.fused.experts import experts, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.matvec import feed_forward, project
+from keenvl.kernels.fused.packed import MOST_DENSE_TOKENS, WIDEST_TILE, dense_product
 from keenvl.kernels.fused.paged_attention import attend_paged
 from keenvl.kernels.fused.recurrence import delta_rule
 from keenvl.kernels.fused.rotary import rotate
 from keenvl.kernels.fused.routing import route, route_groups, route_scaled, router_logits, sort_picks
 from keenvl.kernels.fused.sampling import draw, exponential_noise
 from keenvl.kernels.operands import AttentionPlan, ExpertWeights, Norm, Rotation, Routing
-from keenvl.kernels.packing import Weight
+from keenvl.kernels.packing import Packed, Weight, format_of
 from keenvl.kernels.reference import ReferenceOps
 
 
@@ -64,6 +67,21 @@ class TritonOps(ReferenceOps):
 
     def unpack(self, weight: Weight) -> Tensor:
         return unpack(weight)
+
+    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+        return self.linears(x, [weight])[0]
+
+    def linears(self, x: Tensor, weights: Sequence[Packed]) -> list[Tensor]:
+        """`linear` by each matrix, several to a kernel where they suit. The results may be slices of one tensor."""
+        heights, linear = [weight.shape[0] for weight in weights], super().linear
+        if not 0 < x.shape[:-1].numel() <= MOST_DENSE_TOKENS:
+            return [linear(x, weight) for weight in weights]
+        are_alike = len(set(map(format_of, weights))) == 1 and not any(height % WIDEST_TILE for height in heights[:-1])
+        if len(weights) > 3 or not are_alike:
+            half = len(weights) // 2
+            return self.linears(x, weights[:half]) + self.linears(x, weights[half:])
+        out = dense_product(x.reshape(-1, x.shape[-1]).to(weights[0].dtype).contiguous(), weights)
+        return list(out.to(x.dtype).view(*x.shape[:-1], -1).split_with_sizes(heights, dim=-1))
 
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
         return experts(x, routing, weights, gradients=False)

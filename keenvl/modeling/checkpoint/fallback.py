@@ -20,7 +20,7 @@ def quantisation_of(config: PreTrainedConfig) -> str | None:
 
 def require_own_quantisation(config: PreTrainedConfig) -> None:
     if (method := quantisation_of(config)) not in (None, METHOD):
-        raise Unsupported(f"keenvl does not read weights that were quantised with {method}.")
+        raise Unsupported(f"keenvl builds a model that is quantised with {method} only from its checkpoint.")
 
 
 def stock_class_for(own_class: type, config: PreTrainedConfig, reason: Unsupported) -> tuple[Any, PreTrainedConfig]:
@@ -30,6 +30,8 @@ def stock_class_for(own_class: type, config: PreTrainedConfig, reason: Unsupport
         raise ValueError(f"{reason} transformers' class cannot take over, as keenvl quantised this checkpoint.")
     if method == "fp8" and getattr(config.text_config, "num_experts", None):
         raise ValueError(f"{reason} transformers' class can drop the experts' scales. Load the 16-bit checkpoint.")
+    if method == "modelopt":
+        raise ValueError(f"{reason} transformers' class does not read ModelOpt's checkpoints at all.")
     if (stock := getattr(transformers, name := own_class.__name__, None)) is None:
         raise reason  # a user's subclass, whose own code transformers' class would not run
     warnings.warn(f"{reason} Using transformers' {name}, without keenvl's speed and methods.", stacklevel=4)

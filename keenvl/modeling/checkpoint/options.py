@@ -1,13 +1,16 @@
-"""Settling `from_pretrained`'s dtype, kernels, quantisation and placement, from the config alone."""
+"""Settling `from_pretrained`'s dtype, kernels, quantisation and placement, before any weight is read."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
 
+from keenvl.configuration.description import Unsupported
 from keenvl.kernels.backends import triton_runs_on
 from keenvl.modeling.checkpoint.placement import Placement, free_bytes, gib, plan
+from keenvl.modeling.checkpoint.prequantised import foreign_format, safetensors_files, survey, with_quantisation
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, packing_config
+from keenvl.modeling.checkpoint.reading import open_tensors
 from keenvl.modeling.layers.experts_backends import backend_named
 from keenvl.modeling.parallel.limits import check_options
 
@@ -34,11 +37,48 @@ def settle_dtype(options: dict[str, Any]) -> None:
             options["dtype"] = torch.float32
 
 
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _HUB_OPTIONS if options.get(name) is not None}
+
+
 def config_of(model_class: Any, source: Any, options: dict[str, Any]) -> Any:
     if isinstance(config := options.get("config"), PreTrainedConfig):
         return config
-    hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
-    return model_class.config_class.from_pretrained(config or source, **hub)
+    return model_class.config_class.from_pretrained(config or source, **_hub_options(options))
+
+
+def _dtype_of(config: Any, options: dict[str, Any]) -> Any:
+    dtypes = options.get("dtype"), options.get("torch_dtype"), config.dtype, config.text_config.dtype, torch.bfloat16
+    dtype = next(it for it in dtypes if it not in (None, "auto"))
+    return dtype.get("", torch.float32) if isinstance(dtype, dict) else dtype
+
+
+def _settle_format(model_class: Any, source: Any, options: dict[str, Any]) -> dict[str, Any] | None:
+    """If another library quantised the checkpoint, pass it off as one of ours, and return its weights."""
+    try:
+        config = config_of(model_class, source, options)
+    except OSError:  # which transformers explains, unless `source` is an adapter
+        return None
+    if (format := foreign_format(config)) is None:
+        return None
+    if options.get("distributed_config") is not None or options.get("tp_plan") is not None:
+        raise Unsupported(f"keenvl does not split weights that were quantised with {format.method}.")
+    tensors = options.get("state_dict") or open_tensors(
+        safetensors_files(source, options.get("variant"), **_hub_options(options)), weights_only=True
+    )
+    if not tensors:
+        raise Unsupported(f"keenvl reads {format.method} from safetensors files, and found none in {source}.")
+
+    if config is not options.get("config"):  # transformers applies these only to a config that it reads itself
+        for name in options.keys() - {"dtype", "torch_dtype", "quantization_config"}:
+            if hasattr(config, name):
+                setattr(config, name, options.pop(name))
+    dtype = _dtype_of(config, options)
+    model = model_class.without_weights(with_quantisation(config, None), dtype)
+    settings, weights = survey(model, format, tensors, source, options.get("key_mapping") or {})
+    options.pop("torch_dtype", None)
+    options |= {"config": with_quantisation(config, settings), "dtype": dtype}  # not the first float's, a scale's maybe
+    return weights
 
 
 def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
@@ -47,10 +87,7 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
     config = config_of(model_class, source, options)
     stored = dict(getattr(config, "quantization_config", None) or {})
     packing = PackingConfig(**stored) if stored.get("quant_method") == METHOD else options.get("quantization_config")
-    dtypes = options.get("dtype"), options.get("torch_dtype"), config.dtype, config.text_config.dtype, torch.bfloat16
-    dtype = next(it for it in dtypes if it not in (None, "auto"))
-    dtype = dtype.get("", torch.float32) if isinstance(dtype, dict) else dtype
-    footprint = model_class.footprint(config, dtype, packing)
+    footprint = model_class.footprint(config, _dtype_of(config, options), packing)
 
     given = options.get("max_memory")
     memory = get_max_memory(dict(given) if given else None)
@@ -74,14 +111,19 @@ def _settle_placement(model_class: Any, source: Any, options: dict[str, Any]) ->
     return None
 
 
-def settle_options(model_class: Any, source: Any, options: dict[str, Any]) -> Placement | None:
-    """Rewrite `options` for transformers' loader. Returns the placement if the experts are to be offloaded."""
+class Settled(NamedTuple):
+    placement: Placement | None = None  # if the experts are to be offloaded
+    weights: dict[str, Any] | None = None  # if another library quantised them
+
+
+def settle_options(model_class: Any, source: Any, options: dict[str, Any]) -> Settled:
+    """Rewrite `options` for transformers' loader."""
     check_options(options)
     settle_dtype(options)
     if options.get("use_kernels") is None and options.get("kernel_config") is None:  # which transformers takes for True
         options["use_kernels"] = False
     if options.get("quantization_config") is not None:
         options["quantization_config"] = packing_config(options["quantization_config"])
-    if isinstance(options.get("device_map"), str) and options["device_map"] in _AUTOMATIC:
-        return _settle_placement(model_class, source, options)
-    return None
+    weights = _settle_format(model_class, source, options)
+    is_automatic = isinstance(options.get("device_map"), str) and options["device_map"] in _AUTOMATIC
+    return Settled(_settle_placement(model_class, source, options) if is_automatic else None, weights)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.budget import free_bytes
-from keenvl.kernels.packing import Packed, stored
+from keenvl.kernels.packing import stored
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.layers.offloading import ExpertCache, pin_in_place
+from keenvl.modeling.layers.weights import PackedLinear, weight_of
 
 GIB = 2**30
 # For activations and the KV cache: enough for a few thousand tokens. For more, lower `max_memory`.
@@ -44,20 +45,20 @@ class Footprint:
     expert_count: int  # in a group
     slot: int  # one text expert from every layer
     largest_group: int
-    unpacking: int  # the largest matrix stack that is unpacked for a product
+    unpacking: int  # the largest matrix that is unpacked for a product
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
         text, vision = _text_and_vision_experts(model)
         count = len(text[0].down_proj) if text else 0
-        stacks = [weight for experts in text + vision for weight in experts.operand[:2] if isinstance(weight, Packed)]
+        packed = [weight_of(module, "weight") for module in model.modules() if isinstance(module, PackedLinear)]
         return cls(
             total=sum(weight.nbytes for weight in model.parameters()),
             experts=sum(map(_bytes, text + vision)),
             expert_count=count,
             slot=sum(map(_bytes, text)) // max(count, 1),
             largest_group=max(map(_bytes, text + vision), default=0),
-            unpacking=max((weight.shape.numel() * weight.dtype.itemsize for weight in stacks), default=0),
+            unpacking=max((weight.shape.numel() * weight.dtype.itemsize for weight in packed), default=0),
         )
 
     @property

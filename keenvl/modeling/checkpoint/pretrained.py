@@ -23,16 +23,17 @@ from keenvl.modeling.adapters import refuse_unplaced
 from keenvl.modeling.checkpoint.fallback import stock_class_for
 from keenvl.modeling.checkpoint.former_names import with_current_names
 from keenvl.modeling.checkpoint.layout import Layout, Stored, without_prefix
-from keenvl.modeling.checkpoint.options import config_of, settle_options
-from keenvl.modeling.checkpoint.placement import Footprint, Placement, check_fit, offload_experts, offloaded_names
+from keenvl.modeling.checkpoint.options import Settled, config_of, settle_options
+from keenvl.modeling.checkpoint.placement import Footprint, check_fit, offload_experts, offloaded_names
 from keenvl.modeling.checkpoint.quantizer import PackingConfig, make_room_for_packed, packings_of
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
+from keenvl.modeling.checkpoint.repacking import RepackedParameter, with_experts_as_stored
 from keenvl.modeling.checkpoint.writing import stored_tensors, write_config, write_shards
 from keenvl.modeling.parallel.shards import shaped_as_whole, shard_of
 from keenvl.modeling.tower_adapters import adapt_towers_for
 from keenvl.saving import Replacement, replacing
 
-_placement: ContextVar[Placement | None] = ContextVar("placement", default=None)
+_settled: ContextVar[Settled | None] = ContextVar("settled", default=None)
 
 
 class StoredAsPublished(PreTrainedModel):
@@ -68,16 +69,16 @@ class StoredAsPublished(PreTrainedModel):
         What keenvl does not implement gives transformers' class, with a warning that says why.
 
         Without a `dtype`, a CPU that lacks bf16 instructions gets float32, which is several times faster there.
-        A `BitsAndBytesConfig` quantises the experts too. With `device_map="auto"`, experts that do not fit on the
-        GPUs are offloaded one by one.
+        A `BitsAndBytesConfig` quantises the experts too, and a quantised checkpoint stays so. With
+        `device_map="auto"`, experts that do not fit on the GPUs are offloaded one by one.
         """
         source, options = pretrained_model_name_or_path, dict(kwargs)
         try:
-            token = _placement.set(settle_options(cls, source, options))
+            token = _settled.set(settle_options(cls, source, options))
             try:
                 return super().from_pretrained(source, *model_args, **options)
             finally:
-                _placement.reset(token)
+                _settled.reset(token)
         except Unsupported as reason:
             stock, config = stock_class_for(cls, config_of(cls, source, kwargs), reason)
         return stock.from_pretrained(source, *model_args, **kwargs | {"config": config})
@@ -93,9 +94,13 @@ class StoredAsPublished(PreTrainedModel):
         return stock._from_config(config, **kwargs)
 
     @classmethod
-    def footprint(cls, config: Any, dtype: torch.dtype, packing: PackingConfig | None) -> Footprint:
+    def without_weights(cls, config: Any, dtype: torch.dtype) -> Any:
         with torch.device("meta"):
-            model = super()._from_config(copy.deepcopy(config), dtype=dtype)
+            return super()._from_config(copy.deepcopy(config), dtype=dtype)
+
+    @classmethod
+    def footprint(cls, config: Any, dtype: torch.dtype, packing: PackingConfig | None) -> Footprint:
+        model = cls.without_weights(config, dtype)
         if packing is not None:
             model.make_room_for_packed(packing)
         return Footprint.of(model)
@@ -113,7 +118,8 @@ class StoredAsPublished(PreTrainedModel):
     ) -> Any:
         """Hand transformers' loader the parameters under our names, each assembled when it is asked for."""
         load = PreTrainedModel._load_pretrained_model
-        tensors = state_dict or open_tensors(checkpoint_files or (), load_config.weights_only)
+        placement, foreign = (expected_keys is None and _settled.get()) or Settled()
+        tensors = foreign or state_dict or open_tensors(checkpoint_files or (), load_config.weights_only)
         tensors = with_current_names(model.model, tensors)
         if expected_keys is not None:  # an adapter
             if adapt_towers_for(model, model._adapter_being_loaded, tensors):
@@ -129,13 +135,15 @@ class StoredAsPublished(PreTrainedModel):
         tensors = {rename_source_key(name, key_mapping, [])[0]: tensor for name, tensor in tensors.items()}
         model._carried = {name: tensors.pop(name)[...] for name in list(tensors) if model.is_carried(name)}
         quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), model.all_tied_weights_keys
-        is_stored_packed = quantizer is not None and quantizer.pre_quantized
+        is_stored_packed = quantizer is not None and quantizer.pre_quantized and foreign is None
         to_pack = {} if is_stored_packed else packings_of(model)
         as_stored = {name: shaped_as_whole(weight) for name, weight in parameters.items()} | {
             name: torch.empty(Packed(parameters[name], packing).shape, dtype=packing.dtype, device="meta")
             for name, packing in to_pack.items()
         }
         layouts = model._layouts_to_read(is_stored_packed)
+        if foreign is not None:
+            layouts = {with_experts_as_stored(layout, tensors): index for layout, index in layouts.items()}
         fit = best_fit(list(layouts), as_stored, tied, tensors)
         is_cut = bool(fit.later) and was_changed_in_depth(model.config)
         fit.raise_for_faults(load_config.pretrained_model_name_or_path, load_config.ignore_mismatched_sizes, is_cut)
@@ -144,7 +152,7 @@ class StoredAsPublished(PreTrainedModel):
         model._layout_read = layouts[fit.layout]
         model._tied_copies_read = frozenset(tied.keys() & fit.readable)
 
-        placement, device_map = _placement.get(), load_config.device_map or {"": "cpu"}
+        device_map = load_config.device_map or {"": "cpu"}
         on_host = offloaded_names(model) if placement is not None else []
         places = expand_device_map(device_map, fit.readable) | dict.fromkeys(on_host, "cpu")
         check_fit({name: shard_of(weight) for name, weight in parameters.items()}, places)
@@ -157,9 +165,13 @@ class StoredAsPublished(PreTrainedModel):
                 and torch.cuda.is_available()
                 and len(set(places.values())) > 1
             ):
-                place = 0 if placement is None else placement.gpu  # quantising is far faster there
+                place = 0 if placement is None else placement.gpu  # packing is far faster there
             device = "cpu" if place == "disk" else place
-            assembled[name] = LazyParameter(name, as_stored[name], device, fit.layout, tensors, to_pack.get(name))
+            parts = name, as_stored[name], device, fit.layout, tensors
+            is_repacked = foreign is not None and name in to_pack
+            assembled[name] = (
+                RepackedParameter(*parts, to_pack[name]) if is_repacked else LazyParameter(*parts, to_pack.get(name))
+            )
         changes: dict[str, Any] = {"device_map": device_map | dict.fromkeys(on_host, "cpu")} if on_host else {}
         result = load(model, assembled, None, dataclasses.replace(load_config, weight_mapping=[], **changes))
         if placement is not None:

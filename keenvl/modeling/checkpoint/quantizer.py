@@ -1,39 +1,72 @@
-"""Quantising the decoder, experts included, as a plain `BitsAndBytesConfig` asks."""
+"""Holding the decoder's matrices packed, experts included, and telling transformers so."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from keenvl.configuration.description import Unsupported
-from keenvl.kernels.packing import KINDS, Packing
+from keenvl.kernels.packing import BYTE_KINDS, LEVELS, SCALES, Packing
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.layers.weights import PackedLinear, hold_packed, unpack_in_place
+from keenvl.quantization.blockwise import KINDS, packing_for
 
-METHOD, FORMAT_VERSION = "keenvl", 1
+METHOD = "keenvl"
+_STORED_FIELDS = ("kind", "group", "scales", "zeros", "ordered")
 
 
 class PackingConfig(QuantizationConfigMixin):
-    """The `quantization_config` of a checkpoint that we quantised."""
+    """The `quantization_config` of a model whose weights are in our rows.
+
+    In version 1, we quantised them all alike, to `weights`. In version 2, they came in the format `weights`, and
+    `packings` lists the parameters that have each packing.
+    """
+
+    newest_version = 2
 
     def __init__(
         self,
         weights: str,
         double_quant: bool = False,
         skip_modules: Sequence[str] = (),
-        format_version: int = FORMAT_VERSION,
+        format_version: int = 1,
         quant_method: str = METHOD,
+        packings: Sequence[Mapping[str, Any]] = (),
+        **unknown: Any,
     ) -> None:
-        if format_version != FORMAT_VERSION or weights not in KINDS:
+        is_known = all(it["kind"] in LEVELS | BYTE_KINDS and it["scales"] in SCALES for it in packings)
+        if unknown or not {1: weights in KINDS, 2: is_known}.get(format_version):
             raise ValueError(f"This checkpoint is {weights} in format {format_version}, and needs a newer keenvl.")
-        self.quant_method, self.format_version = quant_method, format_version
-        self.weights, self.double_quant, self.skip_modules = weights, double_quant, list(skip_modules)
+        self.quant_method, self.format_version, self.weights = quant_method, format_version, weights
+        if format_version == 1:
+            self.double_quant, self.skip_modules = double_quant, list(skip_modules)
+        else:
+            self.packings = list(packings)
+
+    @classmethod
+    def of(cls, source: str, packings: Mapping[str, Packing]) -> "PackingConfig":
+        groups: dict[tuple[Any, ...], list[str]] = {}
+        for name, packing in packings.items():
+            groups.setdefault(attrgetter(*_STORED_FIELDS)(packing), []).append(name)
+        listed = [dict(zip(_STORED_FIELDS, key, strict=True), parameters=names) for key, names in groups.items()]
+        return cls(source, format_version=2, packings=listed)
+
+    def packing(self, name: str, width: int, dtype: torch.dtype) -> Packing | None:
+        """Of the parameter `name`, one of the decoder's matrices."""
+        if self.format_version == 1:
+            converts = should_convert_module(name.rpartition(".")[0], self.skip_modules)
+            return packing_for(self.weights, self.double_quant, width, dtype) if converts else None
+        entry = next((it for it in self.packings if name in it["parameters"]), None)
+        return (
+            None if entry is None else Packing(width=width, dtype=dtype, **{key: entry[key] for key in _STORED_FIELDS})
+        )
 
     def get(self, name: str, default: Any = None) -> Any:
         """transformers takes it for a dict when a loaded model's config is passed to `from_pretrained`."""
@@ -53,21 +86,27 @@ def packing_config(given: Any) -> PackingConfig:
     return PackingConfig(given.bnb_4bit_quant_type, given.bnb_4bit_use_double_quant, skipped)
 
 
+def packable(model: Any) -> list[str]:
+    """The names of the parameters that may be held packed: the matrices in the decoder's layers."""
+    modules = model.model.decoder.layers.named_modules(prefix=f"model.{model.model.decoder_name}.layers")
+    return [
+        f"{prefix}.{name}"
+        for prefix, module in modules
+        if type(module) is nn.Linear or isinstance(module, Experts)
+        for name, weight in module.named_parameters()
+        if weight.ndim > 1
+    ]
+
+
 def make_room_for_packed(model: Any, settings: PackingConfig, dtype: torch.dtype) -> None:
-    """Give a model whose weights are not loaded yet its quantised shapes. Only the decoder's layers change."""
-
-    def packing(width: int) -> Packing:
-        return Packing(settings.weights, settings.double_quant, width, dtype)
-
-    prefix = f"model.{model.model.decoder_name}.layers"
-    for name, module in list(model.model.decoder.layers.named_modules(prefix=prefix)):
-        if not should_convert_module(name, settings.skip_modules):
-            continue
-        if type(module) is nn.Linear:
-            model.set_submodule(name, PackedLinear(module, packing(module.in_features), model.model.backends))
-        elif isinstance(module, Experts):
-            for matrix, weight in list(module.named_parameters()):
-                hold_packed(module, matrix, packing(weight.shape[-1]))
+    """Give a model whose weights are not loaded yet its quantised shapes."""
+    for name in packable(model):
+        if (packing := settings.packing(name, model.get_parameter(name).shape[-1], dtype)) is not None:
+            prefix, _, matrix = name.rpartition(".")
+            if isinstance(module := model.get_submodule(prefix), Experts):
+                hold_packed(module, matrix, packing)
+            else:
+                model.set_submodule(prefix, PackedLinear(module, packing, model.model.backends))
 
 
 def packings_of(model: nn.Module) -> dict[str, Packing]:
@@ -80,7 +119,7 @@ def packings_of(model: nn.Module) -> dict[str, Packing]:
 
 
 class PackingQuantizer(HfQuantizer):
-    """Tells transformers what the model is. The weights are quantised as `LazyParameter` assembles them."""
+    """Tells transformers what the model is. The weights are packed as they are assembled."""
 
     is_trainable = True
 
@@ -99,7 +138,8 @@ class PackingQuantizer(HfQuantizer):
         model.make_room_for_packed(self.quantization_config)  # the model's own copy of keenvl may not be this one
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        setattr(model, "is_loaded_in_8bit" if self.quantization_config.weights == "int8" else "is_loaded_in_4bit", True)
+        has_4_bits = any(packing.kind in LEVELS for packing in packings_of(model).values())
+        setattr(model, "is_loaded_in_4bit" if has_4_bits else "is_loaded_in_8bit", True)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for module in model.modules():
@@ -111,3 +151,5 @@ class PackingQuantizer(HfQuantizer):
 if METHOD not in AUTO_QUANTIZER_MAPPING:  # an installed keenvl and a bundled one may share a process
     register_quantization_config(METHOD)(PackingConfig)
     register_quantizer(METHOD)(PackingQuantizer)
+elif getattr(AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD], "newest_version", 1) < PackingConfig.newest_version:
+    AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = PackingConfig

@@ -14,6 +14,7 @@ from keenvl.kernels.packing import Packing
 from keenvl.modeling.checkpoint.layout import Layout
 from keenvl.modeling.parallel.shards import read_shard
 from keenvl.quantization.blockwise import pack
+from keenvl.quantization.format import shape_of
 
 # Constants that old versions of transformers saved.
 _OBSOLETE = (".inv_freq", ".position_ids")
@@ -35,10 +36,6 @@ def open_tensors(files: Iterable[str], weights_only: bool) -> dict[str, Any]:
             raise OSError(f"{file} is cut short or damaged; fetch it again. ({error})") from None
         tensors |= {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118 (not a dict)
     return tensors
-
-
-def _shape(tensor: Any) -> list[int]:
-    return list(tensor.shape if isinstance(tensor, Tensor) else tensor.get_shape())
 
 
 def _is_readable_as(tensor: Any, dtype: torch.dtype) -> bool:
@@ -103,7 +100,7 @@ def _fit(layout: Layout, parameters: Mapping[str, Tensor], ties: Mapping[str, st
                 faults, fault = ([] if name in optional else fit.missing), stored.name
             elif not _is_readable_as(tensors[stored.name], parameter.dtype):
                 faults, fault = fit.unreadable, stored.name
-            elif (shape := _shape(tensors[stored.name])) != list(stored.shape):
+            elif (shape := list(shape_of(tensors[stored.name]))) != list(stored.shape):
                 faults, fault = fit.misshapen, f"{stored.name} ({shape}, not {list(stored.shape)})"
             else:
                 continue

@@ -4,9 +4,10 @@ from torch import Tensor, nn
 
 from keenvl.configuration.description import AttentionSpec, DecoderSpec
 from keenvl.kernels.operands import Norm
+from keenvl.kernels.packing import format_of
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.norm import RMSNorm, WeightlessNorm
-from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of, run_projections
+from keenvl.modeling.layers.weights import Adaptable, projection_of, run_projections
 
 
 class Attention(Adaptable):

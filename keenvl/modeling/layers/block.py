@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from keenvl.configuration.description import DecoderSpec, DeltaSpec, DenseSpec, SparseSpec
+from keenvl.kernels.packing import is_ordered
 from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.delta import DeltaNet
@@ -14,7 +15,7 @@ from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.layers.norm import RMSNorm, add_normed
 from keenvl.modeling.layers.router import NormedRouter
-from keenvl.modeling.layers.weights import Adaptable, format_of, unwrap_experts
+from keenvl.modeling.layers.weights import Adaptable, unwrap_experts
 
 
 def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context, **options: bool) -> Tensor | None:
@@ -129,7 +130,7 @@ class DecoderLayer(GradientCheckpointingLayer, Adaptable):
             scores, routing = self.router(x, context)
         on_matvec = context.takes_matvec() and context.backends.allows_triton_experts and not loras
         on_matvec = on_matvec and is_bare(experts, Experts) and is_bare(norm, RMSNorm)
-        if on_matvec and format_of(experts.operand.gate_up) == format_of(experts.operand.down):
+        if on_matvec and not any(map(is_ordered, experts.operand[:2])):
             context.backends.record("experts", "triton")
             with experts.on_device(routing, context) as routed:
                 return context.triton.feed_forward(x, norm.operand, None, routed, adds_input=False), scores

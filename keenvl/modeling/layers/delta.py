@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from keenvl.configuration.description import DecoderSpec, DeltaSpec
 from keenvl.kernels.operands import Norm
+from keenvl.kernels.packing import format_of
 from keenvl.kernels.recurrence import DeltaWeights
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.norm import RMSNorm
-from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of, run_projections
+from keenvl.modeling.layers.weights import Adaptable, projection_of, run_projections
 
 
 class HeldWeight(nn.Module):

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from keenvl.configuration.description import SparseSpec
 from keenvl.engine.graphs import step_lock
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
+from keenvl.kernels.packing import Packed, is_ordered
 from keenvl.modeling.layers.context import Context, is_bare
 from keenvl.modeling.layers.experts_backends import run_experts, takes_hub
 from keenvl.modeling.layers.mlp import MLP
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.offloading import ExpertCache
 from keenvl.modeling.layers.router import Router, Scores
-from keenvl.modeling.layers.weights import Adaptable, format_of, unwrap_experts, weight_of
+from keenvl.modeling.layers.weights import Adaptable, unwrap_experts, weight_of
 
 
 class Experts(nn.Module):
@@ -30,8 +31,8 @@ class Experts(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         value: Any = super().__getattr__(name)
-        if packing := vars(self).get("packings", {}).get(name):
-            value.ds_shape = (*value.shape[:-1], packing.width)  # where PEFT looks for a parameter's logical shape
+        if (packing := vars(self).get("packings", {}).get(name)) and value.dtype == torch.uint8:
+            value.ds_shape = Packed(value, packing).shape  # where PEFT looks for a parameter's logical shape
         return value
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -148,8 +149,7 @@ class SparseMLP(ExpertGroup):
         self, hidden: Tensor, norm: RMSNorm, context: Context, router: Router, experts: Experts
     ) -> Tensor | None:
         shared = self.shared.operand() if self.shared and is_bare(self.shared, MLP) else None
-        weights = *experts.operand[:2], *(shared or ())[:3]
-        if (self.shared is not None and shared is None) or len(set(map(format_of, weights))) > 1:
+        if (self.shared is not None and shared is None) or any(map(is_ordered, experts.operand[:2])):
             return None
 
         gates = [self.shared_expert_gate] if self.gates_shared else []

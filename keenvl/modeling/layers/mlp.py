@@ -2,10 +2,11 @@ from torch import Tensor, nn
 
 from keenvl.configuration.description import DenseSpec
 from keenvl.kernels.operands import DenseWeights
+from keenvl.kernels.packing import format_of
 from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.norm import RMSNorm
-from keenvl.modeling.layers.weights import Adaptable, format_of, projection_of
+from keenvl.modeling.layers.weights import Adaptable, projection_of, run_projections
 
 
 class MLP(Adaptable):
@@ -20,7 +21,8 @@ class MLP(Adaptable):
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
         ops = REFERENCE if context is None else context.ops
-        return self.down_proj(ops.activate(self.gate_proj(x), self.activation, self.up_proj(x)))
+        gate, up = run_projections(x, (self.gate_proj, self.up_proj), ops)
+        return self.down_proj(ops.activate(gate, self.activation, up))
 
     def operand(self) -> DenseWeights | None:
         """None unless one kernel can read all three matrices."""

@@ -5,7 +5,7 @@ PEFT's layers are recognised by their attributes, so that none of this needs PEF
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,20 +17,19 @@ from keenvl.kernels.ops import Ops
 from keenvl.kernels.packing import Packed, Packing, Weight, stored, unpack
 from keenvl.modeling.layers.context import is_bare, is_observed
 
+if TYPE_CHECKING:
+    from keenvl.kernels.fused.ops import TritonOps
+
 
 def weight_of(module: Any, name: str) -> Weight:
     tensor = getattr(module, name)
     return Packed(tensor, module.packings[name]) if tensor.dtype == torch.uint8 else tensor
 
 
-def format_of(weight: Weight) -> object:
-    return weight.dtype if isinstance(weight, Tensor) else weight.packing[:2]
-
-
 def hold_packed(module: Any, name: str, packing: Packing) -> None:
     """Replace a parameter that is not loaded yet with room for its quantised form."""
     rows = getattr(module, name)
-    data = rows.new_empty((*rows.shape[:-1], packing.row_bytes), dtype=torch.uint8)
+    data = rows.new_empty(packing.stored_shape(rows.shape), dtype=torch.uint8)
     module.packings = getattr(module, "packings", {}) | {name: packing}
     setattr(module, name, nn.Parameter(data, requires_grad=False))
 
@@ -96,7 +95,11 @@ def projection_of(module: Any) -> Projection | None:
 
 
 def run_projections(x: Tensor, modules: Sequence[nn.Module], ops: Ops) -> list[Tensor]:
-    """Each module's output. Where all are frozen layers with LoRA, one operation does their work."""
+    """Each module's output. Where all are quantised, or all frozen and with LoRA, one operation does their work."""
+    if ops.fuses and all(is_bare(module, PackedLinear) and module.weight.dtype == torch.uint8 for module in modules):
+        return cast("TritonOps", ops).linears(
+            x, [Packed(it.weight, it.packings["weight"]) for it in cast(Any, modules)]
+        )
     if all(map(is_plain_lora, modules)):
         found = [projection for projection in map(projection_of, modules) if projection is not None]
         loras = [lora for weight, lora in found if lora is not None and not stored(weight).requires_grad]

@@ -1,0 +1,93 @@
+"""Working out, before the model is built, how a checkpoint that another library quantised will be held."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils.hub import get_checkpoint_shard_files
+
+from keenvl.configuration.description import Unsupported
+from keenvl.kernels.packing import Packing
+from keenvl.modeling.checkpoint.layout import rename
+from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, packable
+from keenvl.modeling.checkpoint.reading import best_fit
+from keenvl.modeling.checkpoint.repacking import packing_for, with_experts_as_stored
+from keenvl.quantization.format import QuantisedWeight, UnreadFormat, WeightFormat
+from keenvl.quantization.formats import format_for, open_weights
+
+
+def foreign_format(config: PreTrainedConfig) -> WeightFormat | None:
+    """None for floats, and for what we quantised."""
+    stored = getattr(config, "quantization_config", None) or getattr(config.text_config, "quantization_config", None)
+    settings = stored if stored is None or isinstance(stored, dict) else stored.to_dict()
+    try:
+        return format_for(settings) if settings and settings.get("quant_method") != METHOD else None
+    except UnreadFormat as reason:
+        raise Unsupported(str(reason)) from None
+
+
+def with_quantisation(config: PreTrainedConfig, settings: PackingConfig | None) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    for part in (config, config.text_config):
+        vars(part).pop("quantization_config", None)
+    if settings is not None:
+        config.quantization_config = settings.to_dict()
+    return config
+
+
+def safetensors_files(source: Any, variant: str | None = None, **hub: Any) -> list[str]:
+    """As `from_pretrained` will find them. Those of a name on the Hub are downloaded."""
+
+    def find(name: str) -> str | None:
+        stem, _, extension = name.rpartition(".")
+        name = f"{stem}.{variant}.{extension}" if variant else name
+        return cached_file(
+            source,
+            name,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+            **hub,
+        )
+
+    if (whole := find(SAFE_WEIGHTS_NAME)) is not None:
+        return [whole]
+    index = find(SAFE_WEIGHTS_INDEX_NAME)
+    return [] if index is None else get_checkpoint_shard_files(str(source), index, **hub)[0]
+
+
+def survey(
+    model: Any, format: WeightFormat, tensors: Mapping[str, Any], source: object, key_mapping: Mapping[str, str]
+) -> tuple[PackingConfig, dict[str, Any]]:
+    """For a float `model` without weights: how to pack it, and the tensors as a 16-bit checkpoint would have them."""
+    try:
+        weights = open_weights(format, tensors, model.dtype)
+    except UnreadFormat as reason:
+        raise Unsupported(str(reason)) from None
+    except ValueError as fault:
+        raise ValueError(f"The tensors in {source} do not fit its quantization_config. {fault}") from None
+
+    renamed, parameters = {rename(name, key_mapping): weight for name, weight in weights.items()}, model.state_dict()
+    layouts = [with_experts_as_stored(layout, renamed) for layout in model._layouts_to_read(is_packed=False)]
+    fit = best_fit(layouts, parameters, model.all_tied_weights_keys, renamed)
+    for name in fit.surplus:  # AutoGPTQ gave every layer a bias, of zeros if it had none
+        is_idle = name.endswith(".bias") and isinstance(weights.get(f"{name[:-4]}weight"), QuantisedWeight)
+        if is_idle and not weights[name][...].any():
+            del weights[name]
+    names = [name for name in packable(model) if name in fit.readable]
+    packings = {name: packing_for(name, parameters[name].shape, fit.layout, renamed) for name in names}
+    return PackingConfig.of(format.method, {name: it for name, it in packings.items() if it is not None}), weights
+
+
+def estimate(model: Any, format: WeightFormat) -> PackingConfig:
+    """What `survey` would find, as far as the config tells."""
+    parameters, packings = model.state_dict(), {}
+    for name in packable(model):
+        stored = {name, *(layout(name, parameters[name])[0].name for layout in model.layouts)}
+        modules = {it.removesuffix(".weight") for it in stored}
+        if not any(re.search(pattern, module) for pattern in format.skipped for module in modules):
+            packings[name] = Packing(width=parameters[name].shape[-1], dtype=torch.bfloat16, **format.usual)
+    return PackingConfig.of(format.method, packings)

@@ -1,0 +1,105 @@
+"""compressed-tensors, which llm-compressor writes: int4, int8, FP8 and NVFP4, in any mix."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from keenvl.quantization.floats import NVFP4, open_bytes, open_nvfp4
+from keenvl.quantization.format import (
+    FLOATS,
+    Block,
+    Device,
+    Fields,
+    Index,
+    Opened,
+    QuantisedWeight,
+    UnreadFormat,
+    WeightFormat,
+    read,
+    shape_of,
+    type_of,
+)
+from keenvl.quantization.gptq import column_order
+from keenvl.quantization.rows import Parts, integer_parts, unsigned
+
+_FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized")
+_KINDS = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "e4m3", ("float", 4): "e2m1"}
+
+
+def _block(weights: Mapping[str, Any]) -> Block:
+    strategy = weights.get("strategy")
+    if strategy == "block":
+        rows, columns = weights["block_structure"]
+        return rows, columns
+    if strategy not in ("tensor", "channel", "group", "tensor_group"):
+        raise UnreadFormat(f"keenvl does not read compressed-tensors' strategy {strategy!r}.")
+    return None if strategy == "tensor" else 1, weights["group_size"] if "group" in strategy else None
+
+
+class CompressedTensors(WeightFormat):
+    method = "compressed-tensors"
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        if (
+            settings.get("transform_config")
+            or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
+        ):
+            raise UnreadFormat("keenvl does not read compressed-tensors' transforms or sparse formats.")
+        groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
+        if not groups or settings.get("quantization_status", "compressed") != "compressed":
+            raise UnreadFormat("This compressed-tensors checkpoint has no compressed weights.")
+        self.schemes: list[tuple[str, Block, bool]] = []  # a kind of code, its block, and whether it is symmetric
+        for group in groups:
+            weights, name = group["weights"], group.get("format") or settings.get("format")
+            kind, symmetric = _KINDS.get((weights.get("type"), weights.get("num_bits"))), weights.get("symmetric", True)
+            is_packed = name in ("pack-quantized", "nvfp4-pack-quantized")
+            if name not in _FORMATS or kind is None or not (is_packed or (weights["num_bits"] == 8 and symmetric)):
+                raise UnreadFormat(f"keenvl does not read compressed-tensors' {name} with these settings: {weights}.")
+            self.schemes.append((kind, _block(weights), symmetric))
+        kind, (_, size), symmetric = self.schemes[-1]
+        self.usual = (
+            NVFP4 if kind == "e2m1" else {"kind": kind, "group": size, "scales": "bfloat16", "zeros": not symmetric}
+        )
+        ignored = settings.get("ignore") or ()
+        self.skipped = [f"^{name[3:]}" if name.startswith("re:") else f"^{re.escape(name)}$" for name in ignored]
+
+    def _blocks(self, fields: Fields, kind: str) -> list[Block]:
+        if blocks := [block for other, block, _ in self.schemes if other == kind]:
+            return blocks
+        raise ValueError(f"{fields.prefix} is {kind}, and config.json has no such scheme.")
+
+    def open(self, name: str, tensors: Mapping[str, Any]) -> Opened | None:
+        fields, kind = Fields(tensors, name.removesuffix("_packed")), type_of(tensors[name])
+        if name.endswith("_packed") and kind == "uint8":
+            return fields.prefix, fields, open_nvfp4(fields, "_packed", "_global_scale", divides=True)
+        if name.endswith("_packed"):
+            return fields.prefix, fields, self._open_integers(fields)
+        if kind in ("e4m3", "int8") and not name.endswith(("_scale", "_zero_point")):
+            return name, fields, open_bytes(fields, "_scale", self._blocks(fields, kind))
+        return None
+
+    def _open_integers(self, fields: Fields) -> QuantisedWeight:
+        """Codes are packed along a row and zero points down a column, both offset to be unsigned."""
+        codes = fields.take_matrices("_packed", "int32")
+        *stack, height, words = shape_of(codes)
+        sizes = [bits for bits in (4, 8) if any(kind == f"int{bits}" for kind, *_ in self.schemes)]
+        if fields.has("_shape") or len(sizes) != 1:
+            width = int(fields.take("_shape", ["int64", "int32"])[...].flatten()[-1])
+        else:
+            width = words * 32 // sizes[0]
+        bits = 4 if words == -(-width // 8) else 8
+        shape, kind = (*stack, height, width), f"int{bits}"
+        fields.take("_packed", ["int32"], [(*stack, height, -(-width * bits // 32))])
+        scales, block = fields.take_scales("_scale", FLOATS, shape, self._blocks(fields, kind))
+        zeros = None
+        if fields.has("_zero_point") or not any(symmetric for other, _, symmetric in self.schemes if other == kind):
+            zeros = fields.take("_zero_point", ["int32"], [(*stack, -(-height * bits // 32), -(-width // block[1]))])
+        order = column_order(fields, "_g_idx", width, block[1])
+
+        def parts(index: Index, device: Device) -> Parts:
+            columns = slice(width) if order is None else order.to(device)
+            points = None if zeros is None else unsigned(read(zeros, index, device).T, bits).T[:height]
+            levels = unsigned(read(codes, index, device), bits)[:, columns]
+            return integer_parts(levels, read(scales, index, device), points, bits)
+
+        return QuantisedWeight(shape, kind, block, type_of(scales), parts, zeros is not None, order)
