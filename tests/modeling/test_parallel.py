@@ -11,7 +11,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig, DistributedConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 from transformers.distributed import DistributedConfig
 
 from keenvl.configuration.description import Unsupported
