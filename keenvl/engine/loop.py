@@ -36,6 +36,13 @@ _NO_STORE = torch.empty(0, device="cpu")
 _STEPS_TO_REGROW = 64  # after running out of memory, steps double in size again this often
 
 
+def _pool(sampling: Sequence[Chunk], hidden: torch.Tensor) -> None:
+    """`hidden` has a row for each chunk, and one more for each token of its draft."""
+    for chunk, row in zip(sampling, accumulate((1 + len(it.draft) for it in sampling), initial=0), strict=False):
+        if chunk.request.params.embeds:
+            chunk.request.pooled = hidden[row].clone()
+
+
 class Loop:
     """One thread at a time may use it."""
 
@@ -171,8 +178,10 @@ class Loop:
 
         batch = self._batch(chunks)
         batch.features, batch.feature = self._features.gather(chunks, model, version.weights) or (None, None)
-        logits = runner.run(batch, shapes_vary=True)[:, 0]
-        if not (sampling := [it for it in chunks if it.request.computed + it.tokens == it.request.length]):
+        sampling = [it for it in chunks if it.request.computed + it.tokens == it.request.length]
+        reader = functools.partial(_pool, sampling) if any(it.request.params.embeds for it in sampling) else None
+        logits = runner.run(batch, shapes_vary=True, reader=reader)[:, 0]
+        if not sampling:
             return None
         return Choices(logits.to(model.device), sampling, model.ops, self._in_flight, at_once=self.runs_ahead)
 

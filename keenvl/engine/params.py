@@ -43,6 +43,7 @@ _OWN_DEFAULTS = {
     **dict.fromkeys(("seed", "adapter", "logprobs", "schema", "logit_bias", "stop_when", "draft", *_PENALTIES)),
     "logits_processor": (),
     "skip_special_tokens": True,
+    "embed": False,
 }
 SETTING_NAMES = CONFIG_FIELDS | _OWN_DEFAULTS.keys()
 _LEAVE_PROCESSORS_ALONE = {"max_new_tokens", *_OWN_DEFAULTS} - {"logits_processor"}
@@ -150,6 +151,7 @@ class SamplingParams:
     draft_tokens: int = 0  # the most in a step
     draft: Sequence[int] = ()  # a text that the answer may follow
     longest_match: int | None = None  # of the answer's last tokens that a draft is looked up by
+    embeds: bool = False  # the result gets the prompt's last hidden state
 
 
 class Settings:
@@ -248,7 +250,7 @@ class Settings:
             return Settings(self._model, self._given, merged, self._device).for_request(prompt, {}, context, fills)
         self._check(changes)
         own, config = self.own | dict(changes), self.config
-        limit = changes.get("max_new_tokens") or config.max_new_tokens
+        limit = 1 if own["embed"] else changes.get("max_new_tokens") or config.max_new_tokens
         if limit is None and not self.has_length:
             limit = context if fills else config.max_length
         elif limit is None and (limit := config.max_length - len(prompt)) < 1:
@@ -278,4 +280,5 @@ class Settings:
             draft_tokens=draft_length(drafted),
             draft=() if own["draft"] is None else self._read_draft(own["draft"], context),
             longest_match=config.max_matching_ngram_size,
+            embeds=bool(own["embed"]),
         )

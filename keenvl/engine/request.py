@@ -8,6 +8,7 @@ from random import Random
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
@@ -38,6 +39,7 @@ class Result(GenerationOutput):
     cached_tokens: int = 0  # of the prompt, which were not computed again
     drafted_tokens: int = 0  # that steps checked
     accepted_tokens: int = 0  # of those, each of which saved a step
+    embedding: Tensor | None = None  # with `embed`: float32 [H] on the host, of unit length
 
     def end(self, reason: FinishReason, error: BaseException | None = None) -> None:
         self.finish_reason, self.lifespan = reason, (self.lifespan[0], time.perf_counter())
@@ -63,6 +65,7 @@ class Request:
     has_run: bool = False
     stops: set[int] = field(default_factory=set)  # where a chunk of its prompt ends, to leave a snapshot for others
     features: dict[bytes, tuple[Hashable, Tensor]] = field(default_factory=dict)  # of a picture that is part done
+    pooled: Tensor | None = None  # its prompt's last hidden state on the device, until its token is read
     history: Tensor | None = None  # its ids on the device, for the logits processors that read them
 
     def __post_init__(self) -> None:
@@ -129,6 +132,8 @@ class Request:
                 is_complete = constraint.is_complete
         if self.drafter is not None:
             self.drafter.follow(token)
+        if self.pooled is not None:
+            result.embedding, self.pooled = F.normalize(self.pooled.cpu().float(), dim=0), None
         result.generated_tokens.append(token)
         result.status = RequestStatus.DECODING
         if result.timestamps is not None:

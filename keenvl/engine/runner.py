@@ -1,6 +1,6 @@
 """Running a `Batch` on a model: replayed from a CUDA graph where one can be had, else the same kernels one by one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import DRAFT_SPAN, pinned, upload
 from keenvl.kernels.recurrence import NO_SLOT
 
+Reader = Callable[[Tensor], None]
 GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
 _CHEAP_TOKENS = 1024  # a step of so many takes about as long as launching any step eagerly
 _LEAST_SEQUENCES, _MISSES_TO_EARN = 64, 16
@@ -29,19 +30,24 @@ class Runner:
     graphs: Graphs
     version: Version
 
-    def run(self, batch: Batch, rows: int | None = None, shapes_vary: bool = False) -> Tensor:
+    def run(
+        self, batch: Batch, rows: int | None = None, shapes_vary: bool = False, reader: Reader | None = None
+    ) -> Tensor:
         """The logits [rows, wanted / rows, V] of the wanted tokens; by default each is a row.
 
-        Where `shapes_vary` from step to step, a larger graph that is at hand does for a while.
+        Where `shapes_vary` from step to step, a larger graph that is at hand does for a while. A `reader` is shown
+        their hidden states [wanted, H], and must copy what it keeps.
         """
         replays = self.version.replays_prompts if batch.shape.tiles else self.version.replays_decoding
         if replays and not torch.is_autocast_enabled("cuda"):  # accelerate turns that on inside `forward`
             with step_lock:
                 if (hidden := self._replay(batch, shapes_vary)) is not None:
-                    return self._logits(batch, hidden[: len(batch.wanted)], rows, "cuda_graph")
-        return self._logits(batch, self.run_eagerly(batch), rows, "eager")
+                    return self._logits(batch, hidden[: len(batch.wanted)], rows, "cuda_graph", reader)
+        return self._logits(batch, self.run_eagerly(batch), rows, "eager", reader)
 
-    def _logits(self, batch: Batch, hidden: Tensor, rows: int | None, backend: str) -> Tensor:
+    def _logits(self, batch: Batch, hidden: Tensor, rows: int | None, backend: str, reader: Reader | None) -> Tensor:
+        if reader is not None:
+            reader(hidden)
         if batch.shape.rows and not batch.shape.tiles:
             self.model.record_decoding(backend)
         if not len(hidden):

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keenvl.server.chat import ChatRequest
 from keenvl.server.completions import CompletionRequest
+from keenvl.server.embeddings import EmbeddingRequest
 from keenvl.server.errors import ApiError
 from keenvl.server.exchange import CLIENT_LEFT, Body, Exchange
 from keenvl.server.limits import Queue, parse_object
@@ -99,6 +100,11 @@ async def chat_completions(request: Request) -> Response:
 @_routes.post("/v1/completions")
 async def completions(request: Request) -> Response:
     return _exchange(CompletionRequest, request)
+
+
+@_routes.post("/v1/embeddings")
+async def embeddings(request: Request) -> Response:
+    return _exchange(EmbeddingRequest, request)
 
 
 @_routes.post("/v1/responses")

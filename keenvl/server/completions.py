@@ -12,7 +12,7 @@ from keenvl.server.reply import Delta
 from keenvl.server.service import Job
 
 
-def _as_batch(prompt: Any) -> Any:
+def as_batch(prompt: Any) -> Any:
     is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     return prompt if is_batch else [prompt]
 
@@ -20,7 +20,7 @@ def _as_batch(prompt: Any) -> Any:
 class CompletionRequest(Sampling):
     neutral: ClassVar = {"best_of": (1,)}
 
-    prompt: Annotated[list[StrictStr | list[Count]], BeforeValidator(_as_batch)] = Field("", validate_default=True)
+    prompt: Annotated[list[StrictStr | list[Count]], BeforeValidator(as_batch)] = Field("", validate_default=True)
     max_tokens: Length | None = None
     n: Choices = 1
     logprobs: Alternatives | None = None

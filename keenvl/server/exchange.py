@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from keenvl.server.chat import ChatRequest
 from keenvl.server.completions import CompletionRequest
+from keenvl.server.embeddings import EmbeddingRequest
 from keenvl.server.errors import ApiError
 from keenvl.server.generation import Generation
 from keenvl.server.limits import Queue, parse_object
@@ -19,7 +20,7 @@ from keenvl.server.metrics import Metrics
 from keenvl.server.responses import ResponseRequest
 from keenvl.server.service import Job, Service
 
-Body = ChatRequest | CompletionRequest | ResponseRequest
+Body = ChatRequest | CompletionRequest | EmbeddingRequest | ResponseRequest
 CLIENT_LEFT = 499
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -86,7 +87,7 @@ class Exchange(Response):
         metrics.first_token.observe(began - self._arrival)
         metrics.answering += 1
         try:
-            if body.stream:
+            if not isinstance(body, EmbeddingRequest) and body.stream:
                 await self._stream(body.events(generation))
             else:
                 await Response(to_json(await body.whole(generation)), media_type="application/json")(*self._http)

@@ -35,6 +35,8 @@ class Job:
     n: int
     max_tokens: int | None
     logprobs: int | None
+    embeds: bool = False
+    dimensions: int | None = None  # of an embedding, if not all
 
 
 class Service:
@@ -98,6 +100,10 @@ class Service:
         settings = {"max_new_tokens": self.context} | job.sampling.settings(defaults, job.max_tokens, job.logprobs)
         if (adapter := self.models[generation.model]) is not None:
             settings["adapter"] = adapter
+        if job.embeds:
+            settings["embed"], width = True, self.engine._runner.model.hidden_width
+            if (job.dimensions or 0) > width:
+                raise ValueError(f"dimensions is {job.dimensions}, and this model's embeddings have {width}.")
         seed, submit, deadline = settings.pop("seed", None), self._searches.submit, math.inf
         if not self.is_search(job):
             submit, deadline = self.engine.submit, time.monotonic() + settings.pop("max_time", math.inf)
