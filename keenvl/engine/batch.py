@@ -174,8 +174,8 @@ class Batch:
             starts = starts[np.argsort(-columns[starts])]  # those with the most keys go first
             tiles = np.stack([starts, np.minimum(ends[sequence[starts]] - starts, QUERY_TILE), columns[starts]], 1)
         if self.slots is not None:
-            own = parts["sequences"][: len(counts)]
-            own[:, 0], own[:, 1], own[:, 2:] = ends - counts, counts, self.slots
+            own = parts["sequences"][: len(self.counts)]
+            own[:, 0], own[:, 1], own[:, 2:] = edges[:-1], self.counts, self.slots
         page, offset = np.divmod(columns, self.page_size)
         for group, firsts in enumerate(self._first_pages):
             slots, decoding = parts[f"slots{group}"], parts[f"rows{group}"]
