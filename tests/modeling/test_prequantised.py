@@ -15,6 +15,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesCo
 import keenvl
 from benchmarks import quantisers
 from benchmarks.quantisers import compressed, is_decoder_matrix, quantise_checkpoint, write
+from keenvl.configuration.description import Unsupported
+from keenvl.modeling.checkpoint.fallback import stock_class_for
 from keenvl.modeling.checkpoint.placement import Footprint
 from keenvl.modeling.checkpoint.quantizer import packings_of
 from tests.modeling.test_checkpoints import assert_same_tensors, config_in, tensors_in
@@ -289,6 +291,17 @@ def test_variants_that_we_do_not_read_go_to_transformers(make, ernie, monkeypatc
     with pytest.warns(UserWarning, match="Using transformers'"):
         given = load(make("ernie", format).changed(tmp_path, len, **settings))
     assert given["config"].quantization_config.items() >= settings.items()
+
+
+def test_fp8_experts_go_to_transformers_only_where_it_reads_their_scales(make, tiny_of):
+    def fall_back(family):
+        config = AutoConfig.from_pretrained(make(family, "fp8").folder)
+        return stock_class_for(type(tiny_of(family).model), config, Unsupported("No."))[0]
+
+    with pytest.warns(UserWarning, match="Using transformers'"):
+        assert fall_back("qwen3_5_moe") is type(tiny_of("qwen3_5_moe").stock)
+    with pytest.raises(ValueError, match="can drop the experts' scales"):
+        fall_back("qwen3_vl_moe")
 
 
 def test_the_class_itself_loads_one_with_changes_to_the_config_and_a_scripts_own_quantisation(make, ernie):

@@ -28,7 +28,7 @@ def stock_class_for(own_class: type, config: PreTrainedConfig, reason: Unsupport
     method = quantisation_of(config)
     if method == METHOD:
         raise ValueError(f"{reason} transformers' class cannot take over, as keenvl quantised this checkpoint.")
-    if method == "fp8" and getattr(config.text_config, "num_experts", None):
+    if method == "fp8" and config.model_type == "qwen3_vl_moe":  # whose experts are published in stacks
         raise ValueError(f"{reason} transformers' class can drop the experts' scales. Load the 16-bit checkpoint.")
     if method == "modelopt":
         raise ValueError(f"{reason} transformers' class does not read ModelOpt's checkpoints at all.")
