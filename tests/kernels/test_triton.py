@@ -389,7 +389,7 @@ def test_feed_forward_with_gelu_an_offset_norm_a_gated_dense_part_and_no_residua
     experts, logits = draw_experts(draw, 5, 40, 12)._replace(activation=dense.activation), draw(2).float()
 
     def reference(x, norm, dense, experts):
-        normed = REFERENCE.rms_norm(x, Norm(norm.weight + 1, norm.eps))
+        normed = REFERENCE.rms_norm(x, norm)
         inner = F.gelu(normed @ dense.gate.T, approximate="tanh") * (normed @ dense.up.T)
         return (inner @ dense.down.T * logits.sigmoid()[:, None]).to(x.dtype) + REFERENCE.experts(
             normed, routing, experts

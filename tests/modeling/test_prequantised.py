@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesCo
 import keenvl
 from benchmarks import quantisers
 from benchmarks.quantisers import compressed, is_decoder_matrix, quantise_checkpoint, write
+from keenvl.cli.planning import plan_table
 from keenvl.configuration.description import Unsupported
 from keenvl.modeling.checkpoint.fallback import stock_class_for
 from keenvl.modeling.checkpoint.placement import Footprint
@@ -348,6 +350,30 @@ def test_the_engine_gives_the_twins_tokens(make, ernie):
     pair, requests = make("ernie", "awq"), [ernie.inputs(chat) for chat in prompts("ernie")["padded"]]
     ours, expected = (it.generate_batch(requests, max_new_tokens=4).values() for it in (load(pair.folder), pair.twin))
     assert [(out.error, out.generated_tokens) for out in ours] == [(None, out.generated_tokens) for out in expected]
+
+
+@pytest.mark.parametrize("format", ["fp8", "gptq", "nvfp4"])
+def test_plan_gives_the_bytes_that_are_held_with_or_without_the_weights(make, format, tmp_path, monkeypatch):
+    monkeypatch.setattr("keenvl.cli.planning.gib", str)
+    pair = make("ernie", format)
+    model = load(pair.folder, dtype=torch.bfloat16)
+
+    def planned(folder):
+        name, weights = (next(column.cells) for column in plan_table(str(folder), 24, 1).columns[:2])
+        return name, int(weights)
+
+    method, size = FORMATS[format].settings["quant_method"], sum(weight.nbytes for weight in model.parameters())
+    shutil.copy(pair.folder / "config.json", tmp_path)
+    assert [planned(pair.folder), planned(tmp_path)] == [(method, size), (f"{method} (estimated)", size)]
+
+
+@pytest.mark.slow
+@pytest.mark.real_weights
+def test_smolvlm_in_4_bits_still_reads_the_invoice():
+    from benchmarks import quantised_quality as quality
+
+    processor = keenvl.AutoProcessor.from_pretrained(quality.NAME, size={"longest_edge": 1024})
+    assert quality.TOTAL in quality.total_due(quality.load_quantised(quality.FORMATS["awq"]), processor)
 
 
 @pytest.mark.gpu

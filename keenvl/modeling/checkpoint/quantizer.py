@@ -13,7 +13,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from keenvl.configuration.description import Unsupported
-from keenvl.kernels.packing import BYTE_KINDS, LEVELS, SCALES, Packing
+from keenvl.kernels.packing import BYTE_KINDS, LEVELS, RUN, SCALES, Packing
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.layers.weights import PackedLinear, hold_packed, unpack_in_place
 from keenvl.quantization.blockwise import KINDS, packing_for
@@ -41,7 +41,10 @@ class PackingConfig(QuantizationConfigMixin):
         packings: Sequence[Mapping[str, Any]] = (),
         **unknown: Any,
     ) -> None:
-        is_known = all(it["kind"] in LEVELS | BYTE_KINDS and it["scales"] in SCALES for it in packings)
+        is_known = all(
+            it["kind"] in LEVELS | BYTE_KINDS and it["scales"] in SCALES and not (it["group"] or 0) % RUN
+            for it in packings
+        )
         if unknown or not {1: weights in KINDS, 2: is_known}.get(format_version):
             raise ValueError(f"This checkpoint is {weights} in format {format_version}, and needs a newer keenvl.")
         self.quant_method, self.format_version, self.weights = quant_method, format_version, weights
