@@ -175,8 +175,13 @@ def test_grouped_experts_skip_tokens_of_another_group(draw, tokens):
     check_operation("experts", draw(tokens, 72), draw_routing(tokens, 6, 3, members), draw_experts(draw, 6, 72, 40))
 
 
-FORMATS = [None, *PACKINGS]
-UNORDERED = [name for name in FORMATS if name != "int8-ordered"]
+UNORDERED = [
+    None,
+    "nf4",
+    "int4-zeros",
+    "fp8",
+    *(pytest.param(it, marks=pytest.mark.slow) for it in ("fp4", "int8", "int4", "nvfp4")),
+]
 
 
 def in_format(weight, format):
@@ -360,12 +365,13 @@ def feed_forward_reference(routing, x, norm, dense, experts):
     return x + REFERENCE.experts(normed, routing, experts) if experts else x
 
 
-@pytest.mark.parametrize(
-    ("with_dense", "with_experts", "format"),
-    [(True, False, None), (False, True, None), *((True, True, format) for format in UNORDERED)],
-    ids=str,
-)
-def test_matrix_vector_feed_forward(draw, with_dense, with_experts, format):
+@pytest.mark.parametrize("with_dense", [True, False])
+def test_matrix_vector_feed_forward_of_one_part(draw, with_dense):
+    test_matrix_vector_feed_forward(draw, None, with_dense, not with_dense)
+
+
+@pytest.mark.parametrize("format", UNORDERED, ids=str)
+def test_matrix_vector_feed_forward(draw, format, with_dense=True, with_experts=True):
     x, norm, routing = draw(2, 40), draw_norm(draw, 40), draw_routing(2, 5, 2)
     dense = DenseWeights(*draw(2, 18, 40, std=0.16), draw(40, 18, std=0.2)) if with_dense else None
     experts = draw_experts(draw, 5, 40, 12) if with_experts else None

@@ -163,7 +163,7 @@ def decoder_matrices(model):
 @pytest.mark.parametrize(
     ("family", "format"),
     [
-        *(("ernie", format) for format in FORMATS),
+        *(pytest.param("ernie", it, marks=[] if it in (*ONE_OF_EACH, "nvfp4") else pytest.mark.slow) for it in FORMATS),
         *zip(["qwen3_vl", "smolvlm"] * 3, ONE_OF_EACH, strict=True),
         *(("qwen3_vl_moe", format) for format in ("fp8", "awq")),
         ("qwen3_5_moe", "fp8"),
@@ -330,7 +330,9 @@ def test_saving_and_dequantising(make, arguments, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("arguments", [("gptq-ordered",), ("nvfp4", mixed)], ids=["ordered", "mixed"])
+@pytest.mark.parametrize(
+    "arguments", [pytest.param(("gptq-ordered",), marks=pytest.mark.slow), ("nvfp4", mixed)], ids=["ordered", "mixed"]
+)
 def test_lora_trains_and_merges_as_on_the_twin(make, arguments, device, tmp_path):
     pair, results = make("ernie", *arguments), []
     for base in (prepare_model_for_kbit_training(load(pair.folder, device_map=device)), load(pair.twin_folder)):
