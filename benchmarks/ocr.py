@@ -127,6 +127,7 @@ def speed(folder: Path, arguments: argparse.Namespace) -> None:
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
     model = build("lightonocr-1b", device, arguments.layers, dtype)
+    model.kv_cache_dtype = arguments.kv_cache_dtype
     model.generation_config = GenerationConfig(**HOT if arguments.text else HOT | {"temperature": 0.2})
     (folder / "processor").mkdir()
     model.config.image_token_id = write_processor_files("lightonocr", folder / "processor")["image_token_id"]
@@ -199,6 +200,7 @@ def main() -> None:
     timing.add_argument("--new-tokens", type=int, nargs=2, default=[300, 1100], metavar=("LEAST", "MOST"))
     timing.add_argument("--text", action="store_true", help="pages of text in place of scans")
     timing.add_argument("--spoil", type=float, default=0.13, help="the share of a simulated text that is wrong")
+    timing.add_argument("--kv-cache-dtype", choices=["auto", "int8"], default="auto")
     timing.add_argument("--layers", type=int, help="cut the decoder and the tower to this depth")
     (killing := commands.add_parser("resume")).set_defaults(run=resume)
     killing.add_argument("--model", default=SMALL_MODEL)

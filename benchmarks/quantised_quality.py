@@ -9,8 +9,9 @@ licence. For the invoice and any other pictures, it is taken over float32's own 
 import argparse
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,32 +63,53 @@ def total_due(model: Any, processor: Any) -> str:
     return processor.decode(out[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
 
-def log_probabilities(model: Any, cases: list[tuple[Tensor, int]]) -> Tensor:
-    """A case is the decoder's input, which the unquantised tower has made, and how many of its last tokens count."""
-    return torch.cat([model(inputs_embeds=x, logits_to_keep=count).logits[0] for x, count in cases]).log_softmax(-1)
+class Case(NamedTuple):
+    prompt: Tensor  # the decoder's input, which the unquantised tower has made
+    answer: Tensor  # [1, T]: the tokens whose distributions are compared
+
+
+def log_probabilities(model: Any, case: Case) -> Tensor:
+    count = case.answer.shape[1]
+    if model.kv_cache_dtype == "auto":
+        x = torch.cat([case.prompt, model.get_input_embeddings()(case.answer[:, :-1])], dim=1)
+        return model(inputs_embeds=x, logits_to_keep=count).logits[0].log_softmax(-1)
+    tokens = iter(case.answer[0].tolist())  # only `generate` keeps the cache in 8 bits
+    forced = {"prefix_allowed_tokens_fn": lambda *unused: [next(tokens)], "max_new_tokens": count, "eos_token_id": None}
+    out = model.generate(inputs_embeds=case.prompt, **forced, output_logits=True, return_dict_in_generate=True)
+    return torch.cat(out.logits).log_softmax(-1)
+
+
+LOADERS = {
+    **{name: partial(load_quantised, quantiser) for name, quantiser in FORMATS.items()},
+    **{name: partial(load, quantization_config=settings) for name, settings in QUANTIZATIONS.items()},
+    "int8 cache": partial(load, kv_cache_dtype="int8"),
+}
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pictures", nargs="*", type=Path)
+    parser.add_argument("--formats", nargs="+", choices=LOADERS, default=list(LOADERS))
+    arguments = parser.parse_args()
     model, processor = load(), keenvl.AutoProcessor.from_pretrained(NAME, size={"longest_edge": 1024})
-    ids = processor.tokenizer(" ".join((ROOT / "LICENSE").read_text().split()), return_tensors="pt").input_ids[:, :1024]
-    cases = {"text": [(model.get_input_embeddings()(ids), ids.shape[1])], "pictures": []}
-    for picture in (INVOICE, *parser.parse_args().pictures):
+    ids = processor.tokenizer(" ".join((ROOT / "LICENSE").read_text().split()), return_tensors="pt").input_ids
+    cases = {"text": [Case(model.get_input_embeddings()(ids[:, :1]), ids[:, 1:1025])], "pictures": []}
+    for picture in (INVOICE, *arguments.pictures):
         inputs = ask(processor, picture, "Transcribe this page.")
-        ids = model.generate(**inputs, max_new_tokens=96, do_sample=False)[:, :-1]
-        x = model(ids, pixel_values=inputs["pixel_values"], output_hidden_states=True, logits_to_keep=1).hidden_states[0]
-        cases["pictures"].append((x, ids.shape[1] + 1 - inputs["input_ids"].shape[1]))
-    exact = {kind: log_probabilities(model, those) for kind, those in cases.items()}
-    print(json.dumps({f"{kind}_tokens": len(rows) for kind, rows in exact.items()}), flush=True)
+        outputs = {"output_hidden_states": True, "return_dict_in_generate": True}
+        out = model.generate(**inputs, max_new_tokens=96, do_sample=False, **outputs)
+        cases["pictures"].append(Case(out.hidden_states[0][0], out.sequences[:, inputs["input_ids"].shape[1] :]))
 
-    for name in (*FORMATS, *QUANTIZATIONS):
-        model = load_quantised(FORMATS[name]) if name in FORMATS else load(quantization_config=QUANTIZATIONS[name])
+    def distributions(model: Any) -> dict[str, Tensor]:
+        return {kind: torch.cat([log_probabilities(model, case) for case in those]) for kind, those in cases.items()}
+
+    exact = distributions(model)
+    print(json.dumps({f"{kind}_tokens": len(rows) for kind, rows in exact.items()}), flush=True)
+    for name in arguments.formats:
         line: dict[str, Any] = {"format": name}
-        for kind, those in cases.items():
-            divergence = exact[kind].exp() * (exact[kind] - log_probabilities(model, those))
-            line[f"kl_{kind}"] = round(float(divergence.sum(-1).mean()), 4)
+        for kind, own in distributions(model := LOADERS[name]()).items():
+            line[f"kl_{kind}"] = round(float((exact[kind].exp() * (exact[kind] - own)).sum(-1).mean()), 4)
         print(json.dumps(line | {"total_due": total_due(model, processor)}), flush=True)
 
 

@@ -114,10 +114,15 @@ def load_model(
     gpu_memory: float | None = None,
     adapter: str | None = None,
     dtype: str | None = None,
+    kv_cache_dtype: str | None = None,
 ) -> Any:
     options = _placement(gpu_memory) | ({"dtype": dtype} if dtype else {})
     if quantize is not None:
         options["quantization_config"] = QUANTIZATIONS[quantize]
+    if kv_cache_dtype is not None:
+        if type(config) not in model_classes():
+            raise ValueError(f"--kv-cache-dtype needs one of keenvl's own families, and {name} is {config.model_type}.")
+        options["kv_cache_dtype"] = kv_cache_dtype
     settle_dtype(options)  # which transformers' own classes would not do
     model = AutoModelForImageTextToText.from_pretrained(name, config=config, **options)
     return model if adapter is None else _with_adapter(model, name, adapter)
@@ -139,9 +144,12 @@ class Choice:
     name: str
     adapter: str | None
     config: Any
+    kv_cache_dtype: str | None = None
 
     @classmethod
-    def of(cls, model: str | None, adapter: str | None, default: Callable[[], str]) -> "Choice":
+    def of(
+        cls, model: str | None, adapter: str | None, default: Callable[[], str], kv_cache_dtype: str | None = None
+    ) -> "Choice":
         if model is not None and _is_adapter(model):
             if adapter is not None:
                 raise ValueError(f"{model} is an adapter too. With --adapter, --model is the base model.")
@@ -160,7 +168,7 @@ class Choice:
                 raise ValueError(f"{name} is a {config.model_type} model, which does not answer about pictures.")
             notice = f"{name} runs on transformers' class: keenvl has none for the model type {config.model_type!r}."
             print(notice, file=sys.stderr)
-        return cls(name, adapter, config)
+        return cls(name, adapter, config, kv_cache_dtype)
 
     def load_processor(self) -> Any:
         """The adapter's if one was saved with it, since training may have changed the template or the picture size."""
@@ -177,4 +185,6 @@ class Choice:
         return processor
 
     def load_model(self, quantize: str | None, gpu_memory: float | None) -> Any:
-        return load_model(self.name, self.config, quantize, gpu_memory, self.adapter)
+        return load_model(
+            self.name, self.config, quantize, gpu_memory, self.adapter, kv_cache_dtype=self.kv_cache_dtype
+        )

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from keenvl.cli.options import Adapter, GpuMemory, ModelOption, Quantize, default_model
+from keenvl.cli.options import Adapter, GpuMemory, KvCacheDtype, ModelOption, Quantize, default_model
 
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
 _COMMANDS = '"/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves.'
@@ -32,6 +32,7 @@ def ask(
     model: ModelOption = None,
     max_new_tokens: MaxNewTokens = 2048,
     quantize: Quantize = None,
+    kv_cache_dtype: KvCacheDtype = None,
     gpu_memory: GpuMemory = None,
     adapter: Adapter = None,
     schema: Annotated[
@@ -48,7 +49,8 @@ def ask(
         raise ValueError(f'The last argument is the question, and {question} looks like a file. Add a question, or "".')
     attachments = [attachment(file) for file in files]
     form = None if schema is None else _read_schema(schema)
-    conversation = Conversation(Choice.of(model, adapter, default_model), max_new_tokens, quantize, gpu_memory)
+    choice = Choice.of(model, adapter, default_model, kv_cache_dtype)
+    conversation = Conversation(choice, max_new_tokens, quantize, gpu_memory)
     if form is None:
         conversation.say(attachments, question)
     else:
@@ -60,6 +62,7 @@ def chat(
     model: ModelOption = None,
     max_new_tokens: MaxNewTokens = 2048,
     quantize: Quantize = None,
+    kv_cache_dtype: KvCacheDtype = None,
     gpu_memory: GpuMemory = None,
     adapter: Adapter = None,
 ) -> None:
@@ -69,7 +72,8 @@ def chat(
     from keenvl.loading import Choice
 
     attachments = [attachment(file) for file in files or ()]
-    conversation = Conversation(Choice.of(model, adapter, default_model), max_new_tokens, quantize, gpu_memory)
+    choice = Choice.of(model, adapter, default_model, kv_cache_dtype)
+    conversation = Conversation(choice, max_new_tokens, quantize, gpu_memory)
     conversation.model  # noqa: B018 (a model that cannot load should end the command, not one turn)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so bad bytes fail their own turn, not the reading of lines

@@ -37,6 +37,7 @@ Adapter = Annotated[
     typer.Option(metavar="ID_OR_FOLDER", help="A PEFT adapter, run unmerged. --model then defaults to its base model."),
 ]
 Quantize = Annotated[Literal["int8", "nf4", "fp4"] | None, typer.Option(help="Quantise the decoder while loading.")]
+KvCacheDtype = Annotated[Literal["int8"] | None, typer.Option(help="Keep the KV cache in 8 bits, which halves it.")]
 GpuMemory = Annotated[
     float | None, typer.Option(min=0, callback=_finite, metavar="GIB", help="The most memory to use on each GPU.")
 ]

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from keenvl.cli.options import GpuMemory, ModelOption, Quantize, default_model
+from keenvl.cli.options import GpuMemory, KvCacheDtype, ModelOption, Quantize, default_model
 
 _NEEDED = "fastapi", "llguidance", "prometheus_client", "uvicorn"
 _KEY_VARIABLE = "KEENVL_API_KEY"
@@ -54,6 +54,7 @@ def serve(
         Literal["auto", "bfloat16", "float16", "float32"] | None, typer.Option(help='"auto" is the checkpoint\'s.')
     ] = None,
     quantize: Quantize = None,
+    kv_cache_dtype: KvCacheDtype = None,
     gpu_memory: GpuMemory = None,
 ) -> None:
     """Serve a model over the OpenAI API, to many clients at once."""
@@ -77,7 +78,7 @@ def serve(
     adapters, config = _named_adapters(adapter or [], name), load_config(source)
     limits = MediaLimits(allow_files=allow_files, allow_urls=allow_urls)
     processor = AutoProcessor.from_pretrained(source, limits=limits)
-    loaded = load_model(source, config, quantize, gpu_memory, dtype=dtype)
+    loaded = load_model(source, config, quantize, gpu_memory, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
     with closing(Service(loaded, processor, name, with_named_adapters(loaded, source, adapters))) as service:
         app = create_app(service, Queue(max_requests, max_body_mib * 2**20), api_key, cors_origin or ())
         process.tune(loaded.device)

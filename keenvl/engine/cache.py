@@ -15,6 +15,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, Dynam
 
 from keenvl.engine.model import StateSpec
 from keenvl.engine.tokens import PADDING, TOKEN, UNKNOWN, text_tokens
+from keenvl.kernels.byte_cache import from_bytes, to_bytes
 from keenvl.kernels.recurrence import NO_SLOT
 
 SPARE_COLUMNS = 256
@@ -85,7 +86,8 @@ class KVLayer(CacheLayerMixin):
     """One layer's keys and values in a buffer [B, capacity, 2, G, D].
 
     With tokens outermost, a buffer is a run of slots, as the stores of a page table are. A recurrent layer's buffer is
-    [B, SLOTS, size], and the ledger says what each slot holds.
+    [B, SLOTS, size], and the ledger says what each slot holds. A buffer of 8 bits turns to floats when `append`
+    needs it, so gradients and hooks never meet one, and back when a batch does.
     """
 
     is_sliding = False
@@ -95,27 +97,34 @@ class KVLayer(CacheLayerMixin):
     def __init__(self, ledger: Ledger | None = None) -> None:
         """`Cache` hands each crop, copy and reordering to its layers, so one of them carries the ledger."""
         self.buffer, self.length, self.ledger = torch.empty(0), 0, ledger
+        self._floats: StateSpec | None = None  # what a buffer of 8 bits stands for
         self.edits = 0  # odd in the middle of a rearrangement
 
     @property
     def is_initialized(self) -> bool:
         return self.buffer.ndim > 1
 
+    def _as_floats(self) -> Tensor:
+        filled, floats = self.buffer[:, : self.length], self._floats
+        return from_bytes(filled, floats.shape[-1], floats.dtype) if floats and filled.dtype == torch.int8 else filled
+
     @property
     def keys(self) -> Tensor | None:
-        return self.buffer[:, : self.length, 0].transpose(1, 2) if self.buffer.ndim == 5 else None
+        return self._as_floats()[:, :, 0].transpose(1, 2) if self.buffer.ndim == 5 else None
 
     @property
     def values(self) -> Tensor | None:
-        return self.buffer[:, : self.length, 1].transpose(1, 2) if self.buffer.ndim == 5 else None
+        return self._as_floats()[:, :, 1].transpose(1, 2) if self.buffer.ndim == 5 else None
 
     def make_room(self, like: StateSpec, rows: int, length: int, capacity: int | None = None) -> None:
         """Have `length` columns that may be written, or exactly `capacity`."""
-        buffer = self.buffer
-        if self.length and (buffer.dtype, buffer.device) != (like.dtype, like.device):
-            raise ValueError(
-                f"The cache is {buffer.dtype} on {buffer.device}, and the model {like.dtype} on {like.device}."
-            )
+        buffer, wanted = self.buffer, like.floats.dtype
+        held = self._floats.dtype if self._floats and buffer.dtype == torch.int8 else buffer.dtype
+        if self.length and (held, buffer.device) != (wanted, like.device):
+            raise ValueError(f"The cache is {held} on {buffer.device}, and the model {wanted} on {like.device}.")
+        if self.length and buffer.dtype != like.dtype:
+            buffer = to_bytes(buffer[:, : self.length]) if like.stands_for else self._as_floats()
+        self._floats = like.stands_for or self._floats
         if self.length and len(buffer) != rows:
             raise ValueError(f"The cache holds {len(buffer)} rows, and the input has {rows}.")
         # Autograd may still need the old buffer, and one made in inference mode cannot be written outside it.
@@ -125,7 +134,8 @@ class KVLayer(CacheLayerMixin):
                 empty = torch.empty((rows, SLOTS, *like.shape), dtype=like.dtype, device=like.device)
                 self.buffer = empty.copy_(buffer) if self.length else empty
             return
-        if self.length and not is_read_only and length <= buffer.shape[1] and capacity in (None, buffer.shape[1]):
+        is_in_place = self.length and not is_read_only and buffer is self.buffer
+        if is_in_place and length <= buffer.shape[1] and capacity in (None, buffer.shape[1]):
             return
         columns = capacity or length + max(SPARE_COLUMNS, self.length // 4)
         grown = torch.empty((rows, columns, *like.shape), dtype=like.dtype, device=like.device)

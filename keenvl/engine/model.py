@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.batch import DeviceBatch
+from keenvl.kernels.byte_cache import slot_shape
 from keenvl.kernels.ops import Ops
 
 
@@ -39,6 +40,14 @@ class StateSpec(NamedTuple):
     device: torch.device
     window: int | None  # only this many of the latest tokens are read again
     is_recurrent: bool = False  # it keeps this for a whole sequence, and not for each token
+    stands_for: "StateSpec | None" = None  # the floats, if these are 8 bits
+
+    @property
+    def floats(self) -> "StateSpec":
+        return self.stands_for or self
+
+    def in_bytes(self) -> "StateSpec":
+        return self._replace(shape=slot_shape(*self.shape[1:]), dtype=torch.int8, stands_for=self)
 
 
 class Workload(NamedTuple):

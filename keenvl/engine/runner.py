@@ -83,7 +83,8 @@ class Runner:
         on_device, held = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, model.device), None
         if shape.levels:
             size = shape.levels, GRAPH_TOKENS, model.hidden_width
-            held = graphs.buffer("features", size, next(it.dtype for it in batch.stores if it.ndim > 3), model.device)
+            dtype = next(it.floats.dtype for it in self.state_specs() if it and not it.is_recurrent)
+            held = graphs.buffer("features", size, dtype, model.device)
 
         def work() -> Tensor:
             return model.run(batch.view(shape, packed, on_device, held))

@@ -71,6 +71,7 @@ class Backends:
     experts_without_triton: str | None = None  # the function of transformers' that "auto" stands in for on a GPU
     use_hub: bool = False  # lets "auto" take the hub's kernel where that suits
     offloads_experts: bool = False
+    caches_bytes: bool = False  # keys and values are kept in 8 bits
     used: dict[str, set[str]] = field(default_factory=dict)
 
     def record(self, operation: str, backend: str) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from keenvl.kernels.byte_cache import from_bytes, to_bytes
 from keenvl.kernels.operands import (
     AttentionPlan,
     DrawParams,
@@ -91,14 +92,15 @@ class ReferenceOps:
         ahead: Tensor | None = None,
     ) -> Tensor:
         (query_norm, key_norm, *value_norm), store = norms or (None, None), table.stores[layer].flatten(0, -4)
-        query = self.rotate(query, rotation, query_norm)
+        query, is_bytes = self.rotate(query, rotation, query_norm), store.dtype == torch.int8
         if new is not None:
             count = table.extents[-1].start + table.extents[-1].tokens
             value = self.rms_norm(new[1], value_norm[0]) if value_norm and value_norm[0] else new[1]
             heads = torch.stack([self.rotate(new[0], rotation, key_norm), value], dim=1)
-            store[table.slots[:count]] = heads[:count].to(store.dtype)
+            store[table.slots[:count]] = to_bytes(heads[:count]) if is_bytes else heads[:count].to(store.dtype)
         for tokens, slots, rows in table.runs:
-            key, value = store[slots].to(query.dtype).unflatten(0, (rows, -1)).unbind(2)
+            held = from_bytes(store[slots], query.shape[-1], query.dtype) if is_bytes else store[slots].to(query.dtype)
+            key, value = held.unflatten(0, (rows, -1)).unbind(2)
             own, reach = query[tokens].unflatten(0, (rows, -1)), None if ahead is None else ahead[tokens].view(rows, -1)
             query[tokens] = _causal_attention(own, key, value, window, scale, reach).flatten(0, 1)
         return query

@@ -199,7 +199,7 @@ class Backbone(Encoding):
     def version(self, max_age: float = 0, keeps_state: bool = True) -> Version:
         """The towers matter only to keys, values and features that outlive the call, and are passed by otherwise."""
         backends, (watch, towers), probe = self.backends, self._watches, self.probe()
-        watch.look(self, backends.attention, backends.experts, backends.use_hub, max_age=max_age)
+        watch.look(self, backends.attention, backends.experts, backends.use_hub, backends.caches_bytes, max_age=max_age)
         if keeps_state:
             towers.look(self, max_age=max_age)
         on_kernels = backends.allows_triton_experts and backends.ops_for(probe, False).fuses and self.peers is None

@@ -143,6 +143,7 @@ class Decoder(Part):
                 specs.append(StateSpec((mixer.state_size,), wide, device, None, is_recurrent=True))
             else:
                 own = StateSpec((2, mixer.kv_heads, mixer.head_width), like.dtype, device, mixer.window)
+                own = own.in_bytes() if self.backends.caches_bytes else own
                 specs.append(own if mixer.kv_layer is None else None)
         return specs
 

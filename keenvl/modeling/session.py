@@ -22,7 +22,7 @@ class Session:
         self._runner, self._starts, self._first_column = runner, starts, 0 if prefills else layout.end_column
         self._offsets = layout.tokens["next_position"][:, -1] - layout.end_column  # a new token's position less column
         self._specs = runner.state_specs()
-        self._dtype = next(spec.dtype for spec in self._specs if spec is not None and not spec.is_recurrent)
+        self._dtype = next(spec.floats.dtype for spec in self._specs if spec is not None and not spec.is_recurrent)
         self._is_recurrent, self._capacity = any(spec and spec.is_recurrent for spec in self._specs), 0
         self._stores: list[Tensor] = []
         self._pages: list[Pages] = []

@@ -36,7 +36,8 @@ from keenvl.saving import replacing
 MODEL_OPTIONS = frozenset(
     {
         *("attn_implementation", "code_revision", "config", "device_map", "dtype", "experts_implementation"),
-        *("max_memory", "offload_folder", "quantization_config", "torch_dtype", "trust_remote_code", "use_fast"),
+        *("kv_cache_dtype", "use_fast"),
+        *("max_memory", "offload_folder", "quantization_config", "torch_dtype", "trust_remote_code"),
     }
 )
 

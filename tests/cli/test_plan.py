@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
+from keenvl.kernels import reference
 from tests.configuration.test_published import ERNIE_28B
 from tests.support.tiny import turn
 
@@ -33,3 +34,12 @@ def test_gpu_memory_without_a_gpu_is_an_error(keenvl_command, ernie, command):
     code, _, err = keenvl_command(command, *question, "--model", ernie.folder, "--gpu-memory", 8)
     assert code == 1
     assert "there is no GPU" in err
+
+
+def test_kv_cache_dtype_reaches_the_model(keenvl_command, ernie, monkeypatch):
+    rounded, to_bytes = [], reference.to_bytes
+    monkeypatch.setattr(reference, "to_bytes", lambda heads: rounded.append(heads) or to_bytes(heads))
+    arguments = "ask", "Hello", "--model", ernie.folder, "--max-new-tokens", 2
+    assert (keenvl_command(*arguments)[0], rounded) == (0, [])
+    assert keenvl_command(*arguments, "--kv-cache-dtype", "int8")[0] == 0
+    assert rounded

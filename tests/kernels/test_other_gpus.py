@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from keenvl.kernels.backends import triton_ops
+from keenvl.kernels.byte_cache import slot_shape
 from keenvl.kernels.operands import AttentionPlan, DrawParams, ExpertWeights, LowRank, Norm, PageTable, Rotation, Span
 from keenvl.kernels.packing import Packed, Packing
 from keenvl.kernels.recurrence import DeltaWeights, StateTable
@@ -51,6 +52,8 @@ def launch_at_ernies_widths():
     table = PageTable([blank(64, 2, 4, 128)], 64, [], None, *[integers] * 3, *[integers[None]] * 2)
     for has_drafts in (False, True):
         ops.attend_paged(heads[0], heads[1:], rotation, None, replace(table, has_drafts=has_drafts), 0)
+    in_bytes = replace(table, stores=[blank(64, *slot_shape(4, 128), dtype=torch.int8)])
+    ops.attend_paged(heads[0], heads[1:], rotation, None, in_bytes, 0)
     for width, group in ((256, 2), (512, 8)):  # Gemma 4's
         wide, norms = (blank(2, 2 * group, width), *blank(2, 2, 2, width)), [Norm(blank(width), 1e-6)] * 3
         turned = Rotation(*blank(2, 2, width, dtype=torch.float32), False)

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from keenvl.engine.batch import Batch, Pages
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
+from keenvl.kernels.byte_cache import from_bytes, to_bytes
 from keenvl.kernels.reference import REFERENCE
-from tests.kernels.test_triton import DEVICE, check, draw, draw_norm, draw_rotation  # noqa: F401 (a fixture)
+from tests.kernels.test_triton import DEVICE, check, draw, draw_norm, draw_rotation, widen  # noqa: F401 (a fixture)
 
 PAGE = 64
 # Each sequence's new tokens and length.
@@ -107,3 +108,46 @@ def test_keys_ahead_another_scale_and_a_norm_on_the_values(draw, width, window):
 
     arguments = heads, norms, draw(3 * PAGE, 2, 2, width)
     check(run(*arguments, triton_ops()), run, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "window"),
+    [
+        ("mixed", 24, None),
+        ("a draft", 24, 20),
+        ("many", 16, None),
+        *(
+            pytest.param(*it, marks=pytest.mark.gpu)
+            for it in (("decoding", 128, None), ("prompts", 128, 70), ("mixed", 256, None))
+        ),
+    ],
+)
+def test_a_store_of_8_bits_gives_what_its_floats_give(draw, name, width, window):  # noqa: F811
+    (counts, lengths), shuffled = (
+        zip(*BATCHES[name], strict=True),
+        iter(np.random.default_rng(0).permutation(16) * PAGE),
+    )
+    pages = [np.array([next(shuffled) for _ in range(-(-length // PAGE))]) for length in lengths]
+    store, used = to_bytes(draw(16 * PAGE, 2, 3, width) * draw(16 * PAGE, 2, 3, 1)), np.zeros(16 * PAGE, bool)
+    for own, (count, length) in zip(pages, BATCHES[name], strict=True):
+        used[(own[:, None] + np.arange(PAGE)).ravel()[: length - count]] = True
+    store[~used] = -1  # which makes each scale a NaN
+    query, *new = draw(sum(counts), 12, width).split([6, 3, 3], dim=1)
+    rotation, norms = draw_rotation(sum(counts), width, False), [draw_norm(draw, width) for _ in range(3)]
+
+    def run(ops, store, query, new, norms):
+        described = text_tokens(0, np.zeros(sum(counts), int)), list(counts), list(lengths)
+        batch = Batch(*described, [store], [Pages((0,), pages)], PAGE, [0], decoding=DECODING.get(name, 0))
+        packed = batch.pack(batch.shape)
+        table = batch.view(batch.shape, packed, torch.from_numpy(packed).to(DEVICE), None).tables[0]
+        return ops.attend_paged(query, new, rotation, norms, table, 0, window)
+
+    exact = from_bytes(store, width, torch.float32)
+    run(REFERENCE, exact, query.float(), [it.float() for it in new], widen(norms))
+    for ops in (triton_ops(), REFERENCE):
+        out = run(ops, written := store.clone(), query, new, norms)
+        floats = from_bytes(written, width, torch.float32)
+        assert torch.equal(floats.isnan(), exact.isnan())
+        steps = (0.5 / 127 + 4 * torch.finfo(query.dtype).eps) * exact.abs().amax(-1, keepdim=True)
+        assert not ((floats - exact).abs() > steps).any()
+        check(out, lambda query, norms: run(REFERENCE, floats.to(query.dtype), query, None, norms), query, norms)  # noqa: B023

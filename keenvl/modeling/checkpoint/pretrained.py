@@ -36,6 +36,12 @@ from keenvl.saving import Replacement, replacing
 _settled: ContextVar[Settled | None] = ContextVar("settled", default=None)
 
 
+def _is_bytes(kv_cache_dtype: object) -> bool:
+    if kv_cache_dtype not in (None, "auto", "int8", torch.int8):
+        raise ValueError(f'kv_cache_dtype is "int8", or "auto" for the model\'s own dtype, and not {kv_cache_dtype!r}.')
+    return kv_cache_dtype in ("int8", torch.int8)
+
+
 class StoredAsPublished(PreTrainedModel):
     # The names of the methods that are this family's layouts: the published one first, and last the one in which
     # transformers' class holds the parameters, which is what `save_original_format=False` writes.
@@ -47,6 +53,15 @@ class StoredAsPublished(PreTrainedModel):
     def is_carried(self, name: str) -> bool:
         """Whether a checkpoint's tensor is one that the model does not use, and only writes back when it is saved."""
         return False
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        """Either "int8", or "auto" for the model's own dtype. It holds for `generate` and for a new `Engine`."""
+        return "int8" if self.model.backends.caches_bytes else "auto"
+
+    @kv_cache_dtype.setter
+    def kv_cache_dtype(self, name: str) -> None:
+        self.model.backends.caches_bytes = _is_bytes(name)
 
     @property
     def layouts(self) -> list[Layout]:
@@ -71,12 +86,16 @@ class StoredAsPublished(PreTrainedModel):
         Without a `dtype`, a CPU that lacks bf16 instructions gets float32, which is several times faster there.
         A `BitsAndBytesConfig` quantises the experts too, and a quantised checkpoint stays so. With
         `device_map="auto"`, experts that do not fit on the GPUs are offloaded one by one.
+        `kv_cache_dtype="int8"` halves the KV cache.
         """
+        caches_bytes = _is_bytes(kwargs.pop("kv_cache_dtype", None))
         source, options = pretrained_model_name_or_path, dict(kwargs)
         try:
             token = _settled.set(settle_options(cls, source, options))
             try:
-                return super().from_pretrained(source, *model_args, **options)
+                loaded = super().from_pretrained(source, *model_args, **options)
+                (loaded[0] if isinstance(loaded, tuple) else loaded).model.backends.caches_bytes = caches_bytes
+                return loaded
             finally:
                 _settled.reset(token)
         except Unsupported as reason:
