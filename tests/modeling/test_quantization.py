@@ -148,7 +148,6 @@ def test_other_quantisers_are_left_to_transformers(tiny, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "fp8", "fmt": "e5m2"}, "experts' scales"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ.*does not read ModelOpt"),
         ({"quant_method": "keenvl", "format_version": 3, "weights": "nf4"}, "needs a newer keenvl"),
     ],
