@@ -13,7 +13,7 @@ from tests.support.tiny import FAMILIES, picture, turn
 # Loads each bundle, saves it again, and answers from the copy. Prints one line of JSON.
 WITHOUT_KEENVL = """
 import json, sys
-absent = ["keenvl", "accelerate", "av", "bitsandbytes", "peft", "psutil", "pypdfium2"]
+absent = ["keenvl", "accelerate", "av", "bitsandbytes", "peft", "psutil", "pypdf", "pypdfium2"]
 sys.modules |= dict.fromkeys(absent)  # makes importing them fail
 from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 

@@ -1,9 +1,12 @@
 """What PDFium would leave out of a page is drawn, or else reported with its remedy."""
 
+import io
 import warnings
 import zlib
+from base64 import a85encode
 
 import numpy as np
+import pypdfium2
 import pytest
 from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
@@ -150,6 +153,20 @@ def test_each_page_is_judged_by_its_own_letters(install):
     assert [(squares(page), "undrawn" in page.info) for page in pages] == [(2, False), (2, True)] * 10
 
 
+def test_a_page_is_drawn_alike_whichever_were_read_before(install):
+    texts = "한국어말", CHINESE, "AAAA", CHINESE
+    install(texts[0] + "A", "korean.ttf")
+    install(CHINESE, "chinese.ttf")
+    alone, merged = [document(FOUR_CODES, cid_font(), extra=[to_unicode(text)]) for text in texts], io.BytesIO()
+    with pypdfium2.PdfDocument.new() as book:
+        for data in alone:
+            book.import_pages(pypdfium2.PdfDocument(data))
+        book.save(merged)
+    pages = list(load_pages(merged.getvalue(), dpi=72))
+    assert [squares(page) == 4 for page in pages] == [True, True, False, True]
+    assert [page.tobytes() for page in pages] == [read(data).tobytes() for data in alone]
+
+
 def test_a_substitute_stays_with_its_document(install):
     latin = document(b"BT /F 40 Tf 20 30 Td (AAA) Tj ET", b"<</Type/Font/Subtype/TrueType/BaseFont/SimSun>>")
     before = read(latin)
@@ -259,6 +276,41 @@ def test_a_field_that_has_lost_its_form(catalog):
     assert squares(read(annotated(field, catalog=catalog, extra=[look]))) == 1
 
 
+def field(own, parent=b"", catalog=b""):
+    widget = b"<</Type/Annot/Subtype/Widget/Parent 7 0 R/Rect[0 0 300 100]/DA(/Helv 40 Tf 0 g)%s>>" % own
+    empty = stream(b"/Tx BMC EMC", b"/Subtype/Form/BBox[0 0 300 100]")
+    extra = [widget, b"<</T(a)/Kids[6 0 R]%s>>" % parent, empty]
+    return document(page=b"/Annots[6 0 R]", catalog=catalog, extra=extra)
+
+
+@pytest.mark.parametrize(
+    ("own", "parent", "words"),
+    [
+        (b"", b"/FT/Tx/V(Peru)", b"Peru"),
+        (b"/AP<</N 8 0 R>>", b"/FT/Tx/V(Peru)", b"Peru"),
+        (b"/FT/Ch/Ff 131072/V(Peru)/Opt[(Chad)(Peru)]", b"", b"Peru"),
+        (b"", b"/FT/Ch/V[(TD)(PE)]/Opt[[(TD)(Chad)][(FJ)(Fiji)][(PE)(Peru)]]", b"Chad\\nPeru"),
+        (b"/FT/Btn/V/Yes", b"", b"X"),
+        (b"/AS/One", b"/FT/Btn/V/One", b"X"),
+        (b"/AS/Off", b"/FT/Btn/V/One", b""),
+        (b"/V(Secret)", b"/FT/Tx/Ff 8192", b""),
+        (b"", b"/FT/Tx", b""),
+    ],
+)
+def test_the_value_of_a_field_that_has_lost_its_form(own, parent, words):
+    box = annotated(b"/Subtype/FreeText/Rect[0 0 300 100]/DA(/Helv 40 Tf)/Contents(%s)" % words)
+    page = read(field(own, parent))
+    assert (page.tobytes(), ink(page).any()) == (read(box).tobytes(), bool(words))
+
+
+@pytest.mark.parametrize("value", [b"/V%s", b"/V(CN)/Opt[[(CN)%s]]"])
+def test_a_choice_in_chinese(value, install):
+    data = field(b"", b"/FT/Ch/Ff 131072" + value % text_string(CHINESE), b"/AcroForm<</Fields[7 0 R]>>")
+    arrow = squares(reported(data, "发票金额"))
+    install(CHINESE)
+    assert squares(read(data)) - arrow == pytest.approx(4, abs=0.2)
+
+
 def test_what_is_meant_to_be_unseen_stays_so():
     box = b"/Rect[0 0 300 100]/Contents(Secret)"
     unseen = annotated(
@@ -310,6 +362,56 @@ def test_a_sound_scan_with_empty_space_raises_no_alarm():
     scans += [(scans[0][0] + bytes(9), b"DCT"), (scans[2][0][:-4] + bytes(4), b"Flate"), (unfinished, b"Flate")]
     for data, coding in scans:
         assert difference(read(scanned(data, coding)).convert("L"), half) < 6
+
+
+LINES = b"".join(b"BT /H 8 Tf 10 %d Td (Line %d, and/or Do %d) Tj ET\n" % (90 - 9 * at, at, at**7) for at in range(9))
+DEFLATED = zlib.compress(LINES)
+
+
+def drawn_by(data, filters, is_form):
+    resources = b"/Resources<</Font<</H %s>>/XObject<</I 5 0 R>>>>" % HELVETICA
+    content = stream(data, b"/Subtype/Form/BBox[0 0 300 100]/Filter" + filters)
+    page = b"/MediaBox[0 0 300 100]/Contents[4 0 R%s]" % (b"" if is_form else b" 5 0 R") + resources
+    return blank_pdf(page, extra=[stream(b"/I Do" if is_form else b"0 g"), content])
+
+
+@pytest.mark.parametrize("is_form", [False, True])
+def test_damaged_drawing_commands(is_form):
+    altered = zlib.compress(LINES, 0).replace(b"Line 3", b"\0" * 6)  # It inflates, and only its checksum tells.
+    for data in (DEFLATED[:8] + bytes(20) + DEFLATED[28:], DEFLATED[: len(DEFLATED) // 2], altered):
+        reported(drawn_by(data, b"/FlateDecode", is_form), "PDF is damaged.*another copy")
+        reported(drawn_by(a85encode(data) + b"~>", b"[/ASCII85Decode/FlateDecode]", is_form), "PDF is damaged")
+
+
+def test_drawing_commands_that_are_missing():
+    reported(blank_pdf(b"/MediaBox[0 0 300 100]/Contents 40 0 R"), "PDF is damaged")
+    reported(document(b"/Gone Do" + HEADER), "PDF is damaged")
+    reported(document(WHOLE_PAGE + HEADER).replace(b"/I 5 0 R", b"/I 9 0 R"), "PDF is damaged")
+
+
+@pytest.mark.parametrize("is_form", [False, True])
+def test_sound_drawing_commands_raise_no_alarm(is_form):
+    flusher, whole = zlib.compressobj(), read(document(LINES)).tobytes()
+    unfinished = flusher.compress(LINES) + flusher.flush(zlib.Z_SYNC_FLUSH)
+    for data in (DEFLATED, DEFLATED + b"\r\n", DEFLATED[:-4], DEFLATED[:-4] + bytes(4), unfinished):
+        assert read(drawn_by(data, b"/FlateDecode", is_form)).tobytes() == whole
+    for blank in (drawn_by(b"", b"/FlateDecode", is_form), blank_pdf(b"/MediaBox[0 0 300 100]"), document()):
+        assert read(blank).info == {}
+
+
+def test_a_text_layer_that_ends_in_control_characters():
+    font = HELVETICA.replace(b">>", b"/FirstChar 2/LastChar 2/Widths[200]>>")
+    controls = b"BT 3 Tr /F 1 Tf 10 %%d Td (%s) Tj ET " % (b"\\002" * 1200)
+    pages = load_pages(document(controls % 90 + b"BT /H 20 Tf 10 50 Td (Hello) Tj ET " + controls % 20, font))
+    pages.with_text = True
+    assert next(pages).info["text"].strip() == "Hello"
+
+
+def test_a_page_is_drawn_though_its_text_layer_fails(monkeypatch):
+    monkeypatch.setattr(pypdfium2.raw, "FPDFText_LoadPage", lambda page: None)
+    pages = load_pages(document(b"0 0 32 32 re f"), dpi=72)
+    pages.with_text = True
+    assert (squares(page := next(pages)), page.info) == (1, {"text": ""})
 
 
 def test_the_text_layer_comes_when_asked_for():

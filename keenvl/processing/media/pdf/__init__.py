@@ -1,4 +1,4 @@
-"""Renders PDFs. The modules that need pypdfium2 are imported when a PDF is opened."""
+"""Renders PDFs. The modules that need pypdfium2 or pypdf are imported when a PDF is opened."""
 
 from keenvl.processing.media.pdf.reader import Pdf
 

@@ -3,6 +3,7 @@
 import ctypes
 import html
 import re
+from collections.abc import Callable
 from typing import Any
 
 from pypdfium2 import raw
@@ -25,19 +26,21 @@ UNDRAWN_ANNOTATION = (
 )
 
 
-def supply_appearances(page: Any, typefaces: Typefaces) -> list[str]:
+def supply_appearances(page: Any, typefaces: Typefaces, field_at: Callable[[int], dict[str, Any]]) -> list[str]:
     """Changes only PDFium's copy of the page. Returns a sentence for each kind of thing that it cannot supply."""
     undrawn, lacking = [], set[str]()
     boxes = characters = 0
     for annotation, subtype in annotations_of(page):
+        is_shown = _has_appearance(annotation)
         if subtype == raw.FPDF_ANNOT_WIDGET and _is_orphan(annotation, page):
             raw.FPDFAnnot_SetStringValue(annotation, b"Subtype", _wide("Stamp"))  # Drawn without a form's help.
-        if subtype not in SHAPES + LETTERED or _has_appearance(annotation):
+            is_shown = raw.FPDFAnnot_GetObjectCount(annotation) > 0  # An empty one was left for the form to fill.
+        if subtype not in SHAPES + LETTERED or is_shown:
             continue
         box = _box(annotation)
         if subtype in SHAPES:
             _set_appearance(annotation, _shape(annotation, subtype))
-        elif share_of(box, page.get_bbox()) and (words := _label(annotation, subtype, page)):
+        elif share_of(box, page.get_bbox()) and (words := _label(annotation, subtype, page, field_at)):
             boxes, characters = boxes + 1, characters + len(words)
             if boxes > MAX_LETTERED or characters > MAX_CHARACTERS:
                 undrawn = [UNDRAWN_ANNOTATION]
@@ -65,14 +68,28 @@ def _has_appearance(annotation: Any) -> bool:
     return _colour(annotation, raw.FPDFANNOT_COLORTYPE_Color) is None
 
 
-def _label(annotation: Any, subtype: int, page: Any) -> str:
+def _label(annotation: Any, subtype: int, page: Any, field_at: Callable[[int], dict[str, Any]]) -> str:
     if subtype == raw.FPDF_ANNOT_STAMP:  # A name such as "NotApproved".
         return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", entry(annotation, b"Name") or "Draft").upper()
     words = words_of(annotation, subtype, page)
+    if subtype == raw.FPDF_ANNOT_WIDGET and _is_orphan(annotation, page):
+        words = _filled_in(field_at(raw.FPDFPage_GetAnnotIndex(page, annotation)), words)
     if not words and subtype == raw.FPDF_ANNOT_FREETEXT:
         rich = re.sub(r"</p>|<br\s*/?>", "\n", entry(annotation, b"RC"))
         words = html.unescape(re.sub(r"<[^<>]*>", "", rich))
     return "".join(letter for letter in words if letter.isprintable() or letter.isspace()).strip()
+
+
+def _filled_in(field: dict[str, Any], otherwise: str) -> str:
+    kind, value, flags = field.get("/FT"), field.get("/V"), field.get("/Ff")
+    if kind == "/Btn":  # Radio buttons share their value, and each has its own state.
+        return "" if field.get("/AS", value) in (None, "/Off", "") else "X"
+    if isinstance(flags, int) and flags & raw.FPDF_FORMFLAG_TEXT_PASSWORD:
+        return ""
+    pairs = options if isinstance(options := field.get("/Opt"), list) else []
+    labels = {str(pair[0]): str(pair[1]) for pair in pairs if isinstance(pair, list) and len(pair) == 2}
+    values = value if isinstance(value, list) else [value]
+    return "\n".join(labels.get(each, each) for each in values if isinstance(each, str)) or otherwise
 
 
 def _shape(annotation: Any, subtype: int) -> str:

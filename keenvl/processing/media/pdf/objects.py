@@ -59,17 +59,22 @@ def annotations_of(page: Any) -> Iterator[tuple[Any, int]]:
 
 
 def words_of(annotation: Any, subtype: int, page: Any) -> str:
-    """What a text box or a text field shows. Other annotations keep their words for a pop-up."""
+    """What a text box, or a field of a form, shows. Other annotations keep their words for a pop-up."""
     if subtype == raw.FPDF_ANNOT_FREETEXT:
         return entry(annotation, b"Contents")
     if subtype != raw.FPDF_ANNOT_WIDGET:
         return ""
     form = page.pdf.formenv
-    if form and raw.FPDFAnnot_GetFormFieldType(form, annotation) == raw.FPDF_FORMFIELD_TEXTFIELD:
+    kind = raw.FPDFAnnot_GetFormFieldType(form, annotation) if form else -1
+    if kind in (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX):
+        options = range(raw.FPDFAnnot_GetOptionCount(form, annotation))
+        if chosen := [at for at in options if raw.FPDFAnnot_IsOptionSelected(form, annotation, at)]:
+            return "\n".join(_wide_string(partial(raw.FPDFAnnot_GetOptionLabel, form, annotation, at)) for at in chosen)
+    if kind in (raw.FPDF_FORMFIELD_TEXTFIELD, raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX):
         is_secret = raw.FPDFAnnot_GetFormFieldFlags(form, annotation) & raw.FPDF_FORMFLAG_TEXT_PASSWORD
         return "" if is_secret else _wide_string(partial(raw.FPDFAnnot_GetFormFieldValue, form, annotation))
     is_secret = int(number(annotation, b"Ff")) & raw.FPDF_FORMFLAG_TEXT_PASSWORD
-    return entry(annotation, b"V") if entry(annotation, b"FT") == "Tx" and not is_secret else ""
+    return entry(annotation, b"V") if entry(annotation, b"FT") in ("Tx", "Ch") and not is_secret else ""
 
 
 def entry(annotation: Any, key: bytes) -> str:

@@ -1,18 +1,20 @@
 """Draws one page, supplying what PDFium would leave out and reporting what is still missing."""
 
+import ctypes
 import re
 from contextlib import ExitStack, closing
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from PIL import Image
-from pypdfium2 import raw
+from pypdfium2 import PdfiumError, raw
 
 from keenvl.processing.media.limits import MediaLimits, unreadable
 from keenvl.processing.media.pdf.appearances import supply_appearances
 from keenvl.processing.media.pdf.glyphs import Glyphs
 from keenvl.processing.media.pdf.objects import Objects
 from keenvl.processing.media.pdf.scans import has_damaged_picture
+from keenvl.processing.media.pdf.structure import Structure
 from keenvl.processing.media.pdf.typefaces import Typefaces
 
 MAX_TEXT_CHARACTERS = 50_000  # A dense newspaper page has about 30,000.
@@ -21,21 +23,26 @@ XFA_FORM = (
     "It only stands in for an XFA form, which PDFium cannot lay out:"
     " open the form in Adobe Acrobat Reader or Firefox, and print it to a new PDF."
 )
+DAMAGED_CONTENT = "All or part of what is on it is left out, because the PDF is damaged: get another copy of the file."
 PICTURE_REMEDY = "get another copy of the file, or print it to a new PDF from a viewer that shows the picture"
 
 
 class Page:
     """Valid within the lock on PDFium, until `resources` is closed."""
 
-    def __init__(self, page: Any, resources: ExitStack, present: dict[bytes, set[str]]) -> None:
-        self._page = page
+    def __init__(
+        self, page: Any, resources: ExitStack, present: dict[bytes, set[str]], structure: Structure, index: int
+    ) -> None:
+        self._page, self._structure, self._index = page, structure, index
         self._layer = cache(lambda: resources.enter_context(closing(page.get_textpage())))
         self._objects = Objects.of_page(page)
         self.glyphs = Glyphs(page, self._objects, self._layer, present)
 
     def draw(self, scale: float, typefaces: Typefaces, name: str, limits: MediaLimits) -> Image.Image:
         undrawn = [XFA_FORM] if self._stands_in_for_xfa() else []
-        undrawn += self.glyphs.undrawn() + supply_appearances(self._page, typefaces)
+        undrawn += [DAMAGED_CONTENT] if self._structure.has_damaged_content(self._index) else []
+        undrawn += self.glyphs.undrawn()
+        undrawn += supply_appearances(self._page, typefaces, partial(self._structure.field, self._index))
         with closing(self._page.render(scale=scale, rev_byteorder=True)) as bitmap:
             image = bitmap.to_pil().convert("RGB")
         is_blank = bool(self._objects.pictures and image.getcolors(1))
@@ -49,8 +56,15 @@ class Page:
 
     def text(self) -> str:
         """In the order of drawing, which is how writers keep columns apart. PDFium sorts only within a line."""
-        layer = self._layer()
-        text = layer.get_text_range(count=min(layer.count_chars(), MAX_TEXT_CHARACTERS))
+        try:
+            layer = self._layer()
+        except PdfiumError:  # The picture is still worth reading.
+            return ""
+        count = min(layer.count_chars(), MAX_TEXT_CHARACTERS)
+        # pypdfium2's `get_text_range` recurses once for each control character at either end.
+        units = (ctypes.c_ushort * (2 * count + 1))()
+        written = raw.FPDFText_GetText(layer, 0, count, units)
+        text = bytes(units)[: 2 * max(written - 1, 0)].decode("utf-16-le", "ignore")
         return text.replace("\r\n", "\n").replace("\ufffe", "")  # U+FFFE marks a word that was split between lines.
 
     def _stands_in_for_xfa(self) -> bool:

@@ -6,7 +6,8 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from PIL import Image
 
@@ -23,42 +24,53 @@ PAGES_PER_OPENING = 16  # PDFium keeps the data of every page that it has drawn 
 _pdfium_lock = threading.RLock()  # PDFium is not thread-safe, even across documents.
 
 
+class _Opening(NamedTuple):
+    """PDFium keeps the fonts that a document first got, so other substitutes need it opened again."""
+
+    document: Any
+    substitutes: dict[bytes, Path]
+    present: dict[bytes, set[str]]  # The letters that each font is known to have.
+
+
 class Pdf:
     def __init__(self, media: MediaFile, limits: MediaLimits) -> None:
         self._media, self._limits = media, limits
-        self._document: Any = None
+        self._openings: list[_Opening] = []  # One without substitutes, and then the last one with any.
         self._rendered = 0
-        self._present: dict[bytes, set[str]] = {}
         if not _is_whole(media.file):  # PDFium would draw the lost pages blank, or read an older version.
             raise unreadable(media.name, "the file is cut short")
         with self._pdfium(media.name) as pdfium:
-            from keenvl.processing.media.pdf.substitutes import Substitutes
+            from keenvl.processing.media.pdf.structure import Structure
 
             self._typefaces = Typefaces()
-            self._substitutes = Substitutes(self._typefaces)
-            self.page_count = len(self._open(pdfium))
+            self.page_count = len(self._opened(pdfium, {}).document)
+            self._structure = Structure(media.file, self.page_count)
 
     def size(self, index: int, dpi: float) -> Size:
         """The width and height that `render` gives, without reading what is on the page."""
         name = self._page_name(index)
-        with self._pdfium(name):
-            return self._scale(self._document.get_page_size(index), dpi, None, name)[1]
+        with self._pdfium(name) as pdfium:
+            return self._scale(self._opened(pdfium, {}).document.get_page_size(index), dpi, None, name)[1]
 
     def render(self, index: int, dpi: float, longest_edge: int | None, with_text: bool) -> Image.Image:
         name = self._page_name(index)
-        with self._pdfium(name) as pdfium, self._substitutes.offered(), ExitStack() as resources:
+        with self._pdfium(name) as pdfium, ExitStack() as resources:
             from keenvl.processing.media.pdf.page import Page
+            from keenvl.processing.media.pdf.substitutes import offered, substitutes_for
 
             self._rendered += 1
             if self._rendered % PAGES_PER_OPENING == 0:
-                self._open(pdfium)
-            loaded = resources.enter_context(closing(self._document[index]))
+                self.close()
+            opening = self._opened(pdfium, {})
+            loaded = resources.enter_context(closing(opening.document[index]))
             scale, _ = self._scale(loaded.get_size(), dpi, longest_edge, name)
-            page = Page(loaded, resources, self._present)
-            if self._substitutes.choose(page.glyphs.lacking):
+            page = Page(loaded, resources, opening.present, self._structure, index)
+            if substitutes := substitutes_for(page.glyphs.lacking, self._typefaces):
                 resources.close()
-                self._present.clear()
-                page = Page(resources.enter_context(closing(self._open(pdfium)[index])), resources, self._present)
+                resources.enter_context(offered(substitutes))
+                opening = self._opened(pdfium, substitutes)
+                loaded = resources.enter_context(closing(opening.document[index]))
+                page = Page(loaded, resources, opening.present, self._structure, index)
             image = page.draw(scale, self._typefaces, name, self._limits)
             if with_text:
                 image.info["text"] = page.text()
@@ -66,9 +78,8 @@ class Pdf:
 
     def close(self) -> None:
         with _pdfium_lock:
-            if self._document is not None:
-                self._document.close()
-                self._document = None
+            while self._openings:
+                self._openings.pop().document.close()
 
     def _page_name(self, index: int) -> str:
         return f"page {index + 1} of {self._media.name}"
@@ -83,18 +94,23 @@ class Pdf:
         self._limits.check("max_pixels", width * height, name)
         return scale, (width, height)
 
-    def _open(self, pdfium: Any) -> Any:
-        self.close()
-        self._document = pdfium.PdfDocument(self._media.file)
-        self._document.init_forms()  # Without this, filled-in fields are left blank.
-        return self._document
+    def _opened(self, pdfium: Any, substitutes: dict[bytes, Path]) -> _Opening:
+        for opening in self._openings:
+            if opening.substitutes == substitutes:
+                return opening
+        if len(self._openings) > 1:
+            self._openings.pop().document.close()
+        self._openings.append(opening := _Opening(pdfium.PdfDocument(self._media.file), substitutes, {}))
+        opening.document.init_forms()  # Without this, filled-in fields are left blank.
+        return opening
 
     @contextmanager
     def _pdfium(self, name: str) -> Iterator[Any]:
         try:
+            import pypdf  # noqa: F401
             import pypdfium2
         except ImportError as error:
-            raise ImportError(f"Reading {name} needs `pip install pypdfium2`.") from error
+            raise ImportError(f"Reading {name} needs `pip install pypdfium2 pypdf`.") from error
         with _pdfium_lock:
             try:
                 yield pypdfium2

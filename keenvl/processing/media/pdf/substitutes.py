@@ -22,35 +22,23 @@ STANDARD_FAMILIES = {b"arial": b"helvetica", b"timesnewroman": b"times", b"couri
 _offered: dict[bytes, Path] = {}  # By family. PDFium's lock guards it.
 
 
-class Substitutes:
-    """One document's choice of a font for each family that lacked characters."""
+def substitutes_for(lacking: dict[bytes, set[str]], typefaces: Typefaces) -> dict[bytes, Path]:
+    """A font for each family that lacks characters. It follows from one page alone, whichever were read before."""
+    needed: dict[bytes, set[str]] = {}
+    for name, characters in lacking.items():
+        needed.setdefault(_family(name), set()).update(characters)
+    best = {family: typefaces.best_for(characters)[0] for family, characters in needed.items()}
+    return {family: path for family, path in best.items() if path and _install()}
 
-    def __init__(self, typefaces: Typefaces) -> None:
-        self._typefaces = typefaces
-        self._chosen: dict[bytes, Path] = {}
-        self._needed: dict[bytes, set[str]] = {}
 
-    def choose(self, lacking: dict[bytes, set[str]]) -> bool:
-        """Whether the choice has changed. PDFium then needs the document opened again, as it keeps its fonts."""
-        before = dict(self._chosen)
-        for name, characters in lacking.items():
-            family = _family(name)
-            needed = self._needed.setdefault(family, set())
-            needed |= characters
-            path, left = self._typefaces.best_for(needed)
-            if path and characters - left and _install():
-                self._chosen[family] = path
-        _offered.update(self._chosen)
-        return self._chosen != before
-
-    @contextmanager
-    def offered(self) -> Iterator[None]:
-        """PDFium has one source of fonts for the whole process, and other documents must not see this choice."""
-        _offered.update(self._chosen)
-        try:
-            yield
-        finally:
-            _offered.clear()
+@contextmanager
+def offered(substitutes: dict[bytes, Path]) -> Iterator[None]:
+    """PDFium has one source of fonts for the whole process, and other documents must not see this choice."""
+    _offered.update(substitutes)
+    try:
+        yield
+    finally:
+        _offered.clear()
 
 
 def _family(name: bytes) -> bytes:
