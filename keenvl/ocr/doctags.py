@@ -1,58 +1,46 @@
 """From DocTags to Markdown and blocks, through docling-core. Left to itself, it drops some text without a word."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from keenvl.ocr import escaping
 from keenvl.ocr.output import Block, Box
 
 try:
     from docling_core.types.doc import ContentLayer, DoclingDocument, ImageRef, ImageRefMode, PictureItem, TableItem
     from docling_core.types.doc.document import DocTagsDocument
-    from docling_core.types.doc.tokens import DocumentToken
+
+    from keenvl.ocr.mending import LESS_THAN, TAG, mended
 except ImportError as error:
     raise ImportError("Markdown from DocTags needs `pip install keenvl[ocr]`. Raw output does not.") from error
 
 _CANVAS = 1000  # docling-core keeps a list item's box only if the page has a picture
-_LESS_THAN = "\ufdd0"  # a noncharacter, in place of a "<" that is text, as in a cell's "<0.05" or in "vector<int>"
-_NAMES = {token.strip("</>") for token in DocumentToken.get_special_tokens((0, 0))} | {"references", "group"}
-_TAG = rf"</?(?:{'|'.join(map(re.escape, sorted(_NAMES)))}|(?:loc|key|value|link|section_header_level)_\d+)>"
-_READ_AS_TEXT = re.compile(r"<(/?)(?:paragraph|references?|handwritten_text|(?:key|value)_\d+)>")
-_WRAPPER = re.compile(r"</?(?:key_value_region|form)>")
-_BOX = re.compile(r"<loc_(\d{1,3})>" * 4)
-_PAIRED = re.compile(
-    r"<(/?)(text|title|caption|footnote|formula|code|otsl|list_item|(?:un)?ordered_list|section_header_level_\d)>"
-)
+_LANGUAGE = re.compile(rf"(<code>(?:<loc_\d+>)*\s*){LESS_THAN}(_[^<>]+_>)")
 
 
-def _upright(box: re.Match[str]) -> str:
-    """A picture whose box is inverted or empty cannot be cropped."""
-    (left, right), (top, bottom) = (sorted(map(int, box.groups()[axis::2])) for axis in (0, 1))
-    return "".join(f"<loc_{at}>" for at in (left, top, max(right, left + 1), max(bottom, top + 1)))
-
-
-def _mended(doctags: str) -> str:
-    doctags = re.sub(r"<(?:l|lo|loc|loc_\d*)?$", "", doctags)  # cut off within a box
-    doctags = re.sub(rf"(?!{_TAG})<", _LESS_THAN, doctags)
-    doctags = _BOX.sub(_upright, _WRAPPER.sub("", _READ_AS_TEXT.sub(r"<\1text>", doctags)))
-    unclosed: list[str] = []
-    for closes, name in _PAIRED.findall(doctags):
-        if not closes:
-            unclosed.append(name)
-        elif name in unclosed:
-            unclosed.remove(name)
-    if unclosed[-1:] == ["otsl"] and not doctags.endswith("<nl>"):
-        doctags += "<nl>"
-    return doctags + "".join(f"</{name}>" for name in reversed(unclosed))
-
-
-def _with_text(document: Any) -> Iterator[Any]:
-    yield from document.texts
+def _cells(document: Any) -> Iterator[Any]:
     for table in document.tables:
         yield from table.data.table_cells
+    for picture in document.pictures:
+        if picture.meta and picture.meta.tabular_chart:
+            yield from picture.meta.tabular_chart.chart_data.table_cells
+
+
+def _words(texts: Iterable[str]) -> Counter[str]:
+    return Counter(re.findall(r"[^\W_]+", " ".join(texts)))
+
+
+def _space_runs(document: Any) -> None:
+    """DocTags drops the spaces between the runs of a line, such as its words and a formula."""
+    for group in document.groups:
+        for run in [child.resolve(document) for child in group.children[1:]] if group.label == "inline" else ():
+            if run.label != "text" or not run.text.startswith(tuple(".,;:!?)]")):
+                document.insert_text(run, "text", " ", after=False)
 
 
 def _box(item: Any) -> Box:
@@ -62,10 +50,17 @@ def _box(item: Any) -> Box:
 
 def convert(doctags: str, link: Callable[[Box], str | None]) -> tuple[str, list[Block], list[str]]:
     """The Markdown, the blocks, and any words that neither has. `link` gives the file of a picture."""
-    doctags, canvas = _mended(doctags), Image.new("1", (_CANVAS, _CANVAS))
+    if all(tag.startswith(("<loc_", "</", "<doctag>")) for tag in re.findall(TAG, doctags)):
+        # An answer to a prompt of the user's, such as for one formula.
+        return escaping.formula(" ".join(re.sub(rf"{TAG}|<(?:l|lo|loc|loc_\d*)?$", " ", doctags).split())), [], []
+    doctags, canvas = _LANGUAGE.sub(r"\1<\2", mended(doctags)), Image.new("1", (_CANVAS, _CANVAS))
     document = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([doctags], [canvas]))
-    for item in _with_text(document):
-        item.text = item.text.replace(_LESS_THAN, "<")
+    for item in (items := [*document.texts, *_cells(document)]):
+        item.text = item.text.replace(LESS_THAN, "<")
+    lost = _words(re.split("<[^>]*>", doctags)) - _words(item.text for item in items)
+
+    for cell in _cells(document):
+        cell.text = escaping.cell(cell.text)
     blocks = []
     for item, _ in document.iterate_items(traverse_pictures=True, included_content_layers=set(ContentLayer)):
         if not item.prov:
@@ -74,10 +69,8 @@ def convert(doctags: str, link: Callable[[Box], str | None]) -> tuple[str, list[
         if isinstance(item, PictureItem) and (file := link(_box(item))):
             item.image, text = ImageRef(mimetype="image/png", dpi=72, size=item.image.size, uri=Path(file)), file
         blocks.append(Block(item.label.value, _box(item), text))
-    markdown = document.export_to_markdown(image_mode=ImageRefMode.REFERENCED).replace(_LESS_THAN, "<")
-
-    plain = " ".join(re.sub(_TAG, " ", doctags).replace(_LESS_THAN, "<").split())
-    if not (markdown or blocks):  # an answer to a prompt of the user's, such as for one formula
-        return plain, [], []
-    kept = " ".join([markdown, *(item.text for item in _with_text(document))])
-    return markdown, blocks, [word for word in dict.fromkeys(re.findall(r"[^\W_]+", plain)) if word not in kept]
+    for item in document.texts:
+        if item.label != "code":
+            item.text = (escaping.formula if item.label == "formula" else escaping.paragraph)(item.text)
+    _space_runs(document)
+    return document.export_to_markdown(image_mode=ImageRefMode.REFERENCED), blocks, list(lost)

@@ -67,6 +67,8 @@ class Journal:
     made_from: dict[str, Any]  # all that the text depends on
     pages: dict[int, Page] = field(default_factory=dict)
     is_finished: bool = False
+    notes: dict[str, list[str]] = field(default_factory=dict)  # of the output's pages, since Markdown has none
+    error: str | None = None  # why this run wrote no output
     _written: list[str] = field(default_factory=list)  # hashes by which a file at `output` is known to be ours
     _is_started: bool = False
 
@@ -77,23 +79,30 @@ class Journal:
     @property
     def _header(self) -> dict[str, Any]:
         place = {"source": str(self.source), "format": self.format, "output": self.output}
-        return {"version": VERSION, **place, "written": self._written, "made_from": self.made_from}
+        notes = {"notes": self.notes} if self.notes else {}
+        return {"version": VERSION, **place, "written": self._written, "made_from": self.made_from, **notes}
 
     def resume(self, records: list[dict[str, Any]]) -> None:
         header, *entries = records
-        self._written = header["written"]
+        self._written, self.notes = header["written"], header.get("notes", {})
+        if self.made_from.get("pages") not in (None, header["made_from"].get("pages")):
+            self._written = []  # the output has pages that this run will not read, so it is kept
         if header["made_from"] == self.made_from:
             self.is_finished = any("finished" in entry for entry in entries) and (self.folder / self.output).is_file()
             pages = [Page.from_record(entry) for entry in entries if "page" in entry]
             self.pages = {page.page: page for page in pages}
 
     def add(self, page: Page) -> None:
-        """A failed page is not stored, so the next run tries it again."""
+        """A page fails if its figures cannot be saved. A failed page is not stored, so the next run tries it again."""
+        try:
+            for link, png in page.figures.items():
+                self._replace((self.folder / self.output).parent / link, png)
+        except OSError as error:
+            note = f"Cannot save a figure of page {page.page} of {self.source}: {error.filename}: {error.strerror}."
+            page = replace(page, flags=[*page.flags, FAILED], notes=[*page.notes, note])
         if FAILED not in page.flags:
             if not self._is_started:
                 self._store()
-            for link, png in page.figures.items():
-                self._replace((self.folder / self.output).parent / link, png)
             with self._path.open("ab") as file:
                 file.write(_lines([page.to_record()]))
         self.pages[page.page] = replace(page, figures={})
@@ -104,7 +113,10 @@ class Journal:
         failures = sum(FAILED in page.flags for page in pages)
         try:
             if failures < len(pages):
+                self.notes = {str(page.page): page.notes for page in pages if page.notes}
                 self._publish(render(self.source, pages, self.format))
+            else:
+                self.error = " ".join(pages[0].notes)
         finally:
             self.pages = {}
         if not failures:

@@ -10,9 +10,13 @@ from typing import Any, Literal
 
 Format = Literal["markdown", "jsonl"]
 SUFFIXES: dict[Format, str] = {"markdown": ".md", "jsonl": ".jsonl"}
-TOKEN_LIMIT, LOOP, UNDRAWN, UNCONVERTED, FAILED = "token_limit", "loop", "undrawn", "unconverted", "failed"
+TOKEN_LIMIT, LOOP, EMPTY = "token_limit", "loop", "empty"
+UNDRAWN, UNCONVERTED, FAILED = "undrawn", "unconverted", "failed"
 FIGURE_LINK = re.compile(r"figures/[0-9a-f]{16}\.png")
 _PAGE_COMMENT = re.compile(r"^<!-- page (\d+)(?:: ([a-z_, ]+))? -->$", re.MULTILINE)
+# A line of a page's text that looks like one is written with a space before it.
+_LOOKALIKE = r"(?= *<!-- page \d.*-->(?![^\r\n]))"
+_TO_INDENT, _INDENT = re.compile(rf"(?<![^\r\n]){_LOOKALIKE}"), re.compile(rf"(?<![^\r\n]) {_LOOKALIKE}")
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the page's sides
 
@@ -51,10 +55,11 @@ def figure_link(png: bytes) -> str:
 
 
 def _markdown(page: Page, is_alone: bool) -> str:
+    text = _TO_INDENT.sub(" ", page.text)
     if is_alone and page.page == 1 and not page.flags:
-        return page.text
+        return text
     flags = f": {', '.join(page.flags)}" if page.flags else ""
-    return f"<!-- page {page.page}{flags} -->\n\n{page.text}".rstrip()
+    return f"<!-- page {page.page}{flags} -->\n\n{text}".rstrip()
 
 
 def to_markdown(pages: Sequence[Page]) -> str:
@@ -72,7 +77,7 @@ def parse(content: str, format: Format) -> list[Page]:
     if format == "jsonl":
         return [Page.from_record(json.loads(line)) for line in content.split("\n") if line.strip()]
     first, *rest = _PAGE_COMMENT.split(content)
-    pages = [Page(1, first.strip(), 0, [])] if first.strip() or not rest else []
+    pages = [Page(1, _INDENT.sub("", first).strip(), 0, [])] if first.strip() or not rest else []
     for number, flags, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-        pages.append(Page(int(number), text.strip(), 0, flags.split(", ") if flags else []))
+        pages.append(Page(int(number), _INDENT.sub("", text).strip(), 0, flags.split(", ") if flags else []))
     return pages

@@ -4,13 +4,14 @@ With drafts, an H100 reads a page in 80 ms, so no two of these stages can share 
 """
 
 import itertools
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from enum import Enum
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from transformers import BatchFeature, ContinuousBatchingConfig, StoppingCriteriaList
@@ -21,9 +22,10 @@ from keenvl.engine.drafter import draft_of
 from keenvl.engine.read_ahead import ReadAhead
 from keenvl.modeling.checkpoint.placement import GIB
 from keenvl.modeling.model import VisionLanguageModel
+from keenvl.ocr.escaping import fenced
 from keenvl.ocr.loops import has_loop, is_looping
 from keenvl.ocr.options import Options
-from keenvl.ocr.output import FAILED, LOOP, TOKEN_LIMIT, UNCONVERTED, UNDRAWN, Box, Page
+from keenvl.ocr.output import EMPTY, FAILED, LOOP, TOKEN_LIMIT, UNCONVERTED, UNDRAWN, Box, Page
 from keenvl.ocr.recipes import Recipe, crop, without_thought
 from keenvl.processing.any_model import chat_inputs
 from keenvl.processing.media.document import load_pages
@@ -33,6 +35,8 @@ RENDER_AHEAD, _PROCESS_AHEAD = 8, 2
 _FIRST_TRY = {"stop_when": is_looping}
 # It runs to its end: a large empty table looks like a loop, and text may follow it.
 _SECOND_TRY = {"do_sample": True, "temperature": 0.7, "top_p": 0.95}
+_INK_CONTRAST, _INK_SHARE = 64, 2e-4  # about one word on a page
+_Signal = Enum("_Signal", ["ALL_RENDERED", "ANSWERED", "CLOSED"])
 
 
 @dataclass(eq=False)
@@ -65,6 +69,11 @@ def _failed(job: Job, page: int, message: str) -> Event:
     return Event(job, Page(page, "", 0, [FAILED], [message]))
 
 
+def _has_ink(image: Image.Image) -> bool:
+    counts = np.array(image.convert("L").histogram())
+    return bool(counts[abs(np.arange(256) - counts.argmax()) > _INK_CONTRAST].sum() > _INK_SHARE * counts.sum())
+
+
 @dataclass
 class Reader:
     model: Any
@@ -79,60 +88,62 @@ class Reader:
 
     def read(self, jobs: Iterable[Job]) -> Generator[Event, None, None]:
         """Pages come as they end, in any order."""
-        running: dict[str, _Task] = {}
-        settled: deque[Event] = deque()  # without the model
-        verdicts: SimpleQueue[_Task | None] = SimpleQueue()  # one for each request: its page's next try, if any
-        indices, owed = itertools.count(), 0
+        running: dict[str, _Task | Event] = {}
+        # One queue for new pages and second tries, so that neither waits for the other.
+        inbox: SimpleQueue[_Task | Event | _Signal] = SimpleQueue()
 
-        def tasks(rendered: Iterable[_Task | Event]) -> Iterator[_Task]:
-            nonlocal owed
-            for item in itertools.chain(rendered, [None]):
-                while owed and (item is None or not verdicts.empty()):
-                    owed -= 1
-                    if (again := verdicts.get()) is not None:
-                        yield again
-                if isinstance(item, Event):
-                    settled.append(item)
-                elif item is not None:
-                    yield item
+        def render() -> Iterator[None]:
+            try:
+                for job in jobs:
+                    yield from map(inbox.put, self._render(job))
+            finally:
+                inbox.put(_Signal.ALL_RENDERED)
 
-        def requests(rendered: Iterable[_Task | Event]) -> Iterator[dict[str, Any]]:
-            nonlocal owed
-            for task in tasks(rendered):
-                try:
-                    inputs = {**self._inputs(task.image), **self._draft(task)}
-                except ValueError as error:
-                    settled.append(task.failed(error))
+        def requests(rendered: Iterator[None]) -> Iterator[dict[str, Any]]:
+            indices, awaited = itertools.count(), 1  # a signal for each request, and one for the end of rendering
+            while awaited:
+                if (item := inbox.get()) is _Signal.CLOSED:
+                    return
+                if isinstance(item, _Signal):
+                    awaited -= 1
                     continue
-                running[f"req_{next(indices)}"], owed = task, owed + 1
-                # The seed makes a resumed run sample as an unbroken one does.
-                yield {**inputs, "seed": task.page, **(_SECOND_TRY if task.is_second_try else _FIRST_TRY)}
-
-        def events() -> Iterator[Event]:
-            while settled:
-                yield (event := settled.popleft())
-                event.job.left -= 1
-                if event.page is not None and not event.job.left:
-                    yield Event(event.job, None)
+                if not (isinstance(item, _Task) and item.is_second_try):
+                    next(rendered)  # which makes room for another
+                running[f"req_{next(indices)}"], request = self._request(item)
+                awaited += 1
+                yield request
+            next(rendered, None)  # raises what `jobs` raised
 
         run = self._batched if isinstance(self.model, VisionLanguageModel) else self._one_by_one
         with (
-            closing(ReadAhead(itertools.chain.from_iterable(map(self._render, jobs)), RENDER_AHEAD)) as rendered,
-            closing(ReadAhead(requests(rendered), _PROCESS_AHEAD)) as processed,
+            closing(ReadAhead(render(), RENDER_AHEAD)) as rendered,
+            closing(ReadAhead(requests(iter(rendered)), _PROCESS_AHEAD)) as processed,
             closing(run(iter(processed))) as outputs,
         ):
             try:
                 for output in outputs:
-                    task = running.pop(output.request_id)
-                    tries_again = not task.is_second_try and has_loop(output.generated_tokens)
-                    verdicts.put(task._replace(is_second_try=True) if tries_again else None)
-                    if not tries_again:
-                        settled.append(self._receive(task, output))
-                    yield from events()
+                    item = running.pop(output.request_id)
+                    if isinstance(item, _Task) and not item.is_second_try and has_loop(output.generated_tokens):
+                        inbox.put(item._replace(is_second_try=True))
+                    else:
+                        yield (event := item if isinstance(item, Event) else self._receive(item, output))
+                        event.job.left -= 1
+                        if event.page is not None and not event.job.left:
+                            yield Event(event.job, None)
+                    inbox.put(_Signal.ANSWERED)
             finally:
-                for _ in list(running):  # the processing thread may be waiting for these
-                    verdicts.put(None)
-        yield from events()
+                inbox.put(_Signal.CLOSED)
+
+    def _request(self, item: _Task | Event) -> tuple[_Task | Event, dict[str, Any]]:
+        """The caller's thread wakes only for a result, so what needs no model goes as an empty request."""
+        if isinstance(item, Event):
+            return item, {}
+        try:
+            inputs = {**self._inputs(item.image), **self._draft(item)}
+        except ValueError as error:
+            return item.failed(error), {}
+        # The seed makes a resumed run sample as an unbroken one does.
+        return item, {**inputs, "seed": item.page, **(_SECOND_TRY if item.is_second_try else _FIRST_TRY)}
 
     def _batching(self) -> ContinuousBatchingConfig | None:
         if self.gpu_memory is None:
@@ -154,7 +165,8 @@ class Reader:
         for index, request in enumerate(requests):
             output = GenerationOutput(f"req_{index}")
             try:
-                output.prompt_ids, output.generated_tokens = self._generate(request)
+                if request:
+                    output.prompt_ids, output.generated_tokens = self._generate(request)
             except (ValueError, torch.OutOfMemoryError) as error:
                 output.error = str(error)
             yield output
@@ -202,6 +214,8 @@ class Reader:
                     yield _Task(job, number, next(pages))
                 except MediaError as error:
                     yield _failed(job, number, str(error))
+                except Exception as error:  # whatever is on one page must not end the run
+                    yield _failed(job, number, f"Cannot read page {number} of {job.name}: {error!r}")
 
     def _inputs(self, image: Image.Image) -> Any:
         prompt = self.recipe.prompt
@@ -231,10 +245,15 @@ class Reader:
             name, figures[name] = crop(task.image, box)
             return name
 
-        text, blocks, lost = self.recipe.convert(text, link) if self.recipe.convert else (text, [], [])
+        try:
+            text, blocks, lost = self.recipe.convert(text, link) if self.recipe.convert else (text, [], [])
+            unconverted = [f"These words are only in the raw output: {' '.join(lost)}"] if lost else []
+        except Exception as error:  # a model may write anything, and a converter expects less
+            text, blocks, figures = fenced(text), [], {}
+            unconverted = [f"The text is the raw output, because converting it failed: {error!r:.200}"]
         undrawn = task.image.info.get("undrawn", [])
-        notes = [*undrawn, *([f"These words are only in the raw output: {' '.join(lost)}"] if lost else [])]
-        loops = task.is_second_try and has_loop(tokens)
-        found = {TOKEN_LIMIT: not has_ended, LOOP: loops, UNDRAWN: undrawn, UNCONVERTED: lost}
+        notes, loops = [*undrawn, *unconverted], task.is_second_try and has_loop(tokens)
+        is_empty = has_ended and not text and _has_ink(task.image)
+        found = {TOKEN_LIMIT: not has_ended, LOOP: loops, EMPTY: is_empty, UNDRAWN: undrawn, UNCONVERTED: unconverted}
         flags = [flag for flag, applies in found.items() if applies]
         return Event(task.job, Page(task.page, text, len(tokens), flags, notes, blocks, figures))

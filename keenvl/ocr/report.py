@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 
@@ -63,13 +64,26 @@ def _sections(source: Path, pages: Sequence[Page]) -> Iterator[str]:
         yield f"<section><h2>{escape(str(source))}, page {page.page}</h2>{flags}{picture}{text}</section>\n"
 
 
+def may_replace(path: Path) -> bool:
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        return not (head := file.read(len(_HEAD))) or b"<title>keenvl ocr</title>" in head
+
+
+def _pages(journal: Journal) -> list[Page]:
+    if journal.error is not None:  # any output is an earlier run's
+        raise ValueError(journal.error)
+    pages = parse((journal.folder / journal.output).read_text("utf-8-sig"), journal.format)
+    return [replace(page, notes=page.notes or journal.notes.get(str(page.page), [])) for page in pages]
+
+
 def write_report(path: Path, journals: Sequence[Journal]) -> None:
     """From the outputs, so that it covers what earlier runs read. Flagged pages come first."""
     documents, unread = [], []
     for journal in journals:
         try:
-            content = (journal.folder / journal.output).read_text("utf-8-sig")
-            documents.append((journal.source, parse(content, journal.format)))
+            documents.append((journal.source, _pages(journal)))
         except (OSError, ValueError, LookupError, TypeError) as error:  # the user may have edited it
             unread.append(f'<p class="flags">{escape(f"{journal.source} has no output to show: {error}")}</p>\n')
     flags = [bool(page.flags) for _, pages in documents for page in pages]

@@ -18,7 +18,7 @@ from keenvl.ocr.output import Format
 from keenvl.ocr.progress import Progress
 from keenvl.ocr.reading import Job, Reader
 from keenvl.ocr.recipes import Recipe
-from keenvl.ocr.report import write_report
+from keenvl.ocr.report import may_replace, write_report
 
 _MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*config.json", "chat_template.*", "tokenizer.*")
 _ADAPTER_FILES = (*_MODEL_FILES, "adapter_model.bin")
@@ -49,7 +49,8 @@ def _write(journal: Journal, progress: Progress) -> None:
     try:
         journal.write_output()
     except OSError as error:  # its pages stay in the journal
-        progress.failure(f"Cannot write {journal.folder / journal.output}: {error.strerror}.")
+        journal.error = f"Cannot write {journal.folder / journal.output}: {error.strerror}."
+        progress.failure(journal.error)
         return
     if journal.output != intended:
         progress.say(f"Kept your {journal.folder / intended}, and wrote {journal.folder / journal.output}")
@@ -62,8 +63,9 @@ def read_into(journals: Sequence[Journal], reader: Reader, progress: Progress) -
         for job, page in events:
             if page is not None:
                 journal_of[job].add(page)
-                progress.page(job.source, page)
+                progress.page(job.source, journal_of[job].pages[page.page])
             elif job.error is not None:
+                journal_of[job].error = job.error
                 progress.failure(job.error)
             else:
                 _write(journal_of[job], progress)
@@ -74,6 +76,8 @@ def find_inputs(paths: Sequence[Path], out: Path, report: Path | None) -> Inputs
         raise NotADirectoryError(f"--out takes a folder, and {out} is a file.")
     if report is not None and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
         raise ValueError(f"--report takes the name of an .html file to write, and {report} is not one.")
+    if report is not None and not may_replace(report):
+        raise FileExistsError(f"--report would replace {report}, which is not an earlier report. Choose another name.")
     inputs = Inputs.find(paths)
     if not inputs.documents:
         raise ValueError(" ".join(inputs.problems) or f"There is no PDF or picture in {', '.join(map(str, paths))}.")
@@ -120,10 +124,11 @@ def run(
             model = choice.load_model(quantize, gpu_memory)
             read_into(unfinished, Reader(model, processor, options, recipe, gpu_memory), progress)
 
+        shares = [journals] * ranks
         if ranks > 1:
-            distributed.barrier()
+            distributed.all_gather_object(shares, journals)
         if rank == 0 and report is not None:
-            write_report(report, open_journals(inputs.documents, out, format, settings))
+            write_report(report, [shares[at % ranks][at // ranks] for at in range(len(inputs.documents))])
         if ranks > 1:
             distributed.barrier()  # torchrun kills every rank as soon as one exits with an error
     return not progress.failures

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from keenvl.ocr import journal, reading
+from keenvl.ocr import journal, reading, recipes
 from keenvl.ocr.inputs import Inputs
-from keenvl.ocr.output import Page, render
+from keenvl.ocr.output import Page, parse, render
 from keenvl.ocr.reading import Reader
 from keenvl.processing import MediaError, load_pages
 from keenvl.processing.media.pdf import Pdf
@@ -390,6 +390,48 @@ def test_the_report_has_earlier_runs_flagged_pages_first_and_text_as_text(ocr, o
     assert shown == [f"\n{texts[at]}." for at in (2, 0, 1)]
     assert [found["src"][:23] for tag, found in tags if tag == "img"] == ["data:image/jpeg;base64,"] * 3
     assert {"script", "b"}.isdisjoint(tag for tag, _ in tags)
+
+
+def test_no_text_passes_for_a_pages_comment():
+    texts = ["<!-- page 7: failed -->", "```\n<!-- page 8 -->\n <!-- page 9 -->\n```"]
+    for pages in ([Page(1, texts[0], 0, [])], [Page(at, text, 0, []) for at, text in enumerate(texts, start=1)]):
+        assert parse(render(Path("a.pdf"), pages, "markdown"), "markdown") == pages
+
+
+def test_the_report_replaces_only_a_report_and_tells_what_went_wrong(ocr, out, tmp_path, monkeypatch):
+    kept, broken, moved = (write(tmp_path / f"{name}.png") for name in "abc")
+    (report := tmp_path / "index.html").write_text("my site")
+    code, err = ocr(kept, "--report", report)
+    assert (code, "not an earlier report" in err, report.read_text()) == (1, True, "my site")
+    report.unlink()
+    monkeypatch.setattr(recipes, "_from_lighton", lambda *_: ("Earlier", [], ["gone"]))
+    assert ocr(kept, broken, "--report", report)[0] == 0
+
+    broken.write_bytes(b"junk")
+    monkeypatch.setattr(recipes, "_from_lighton", lambda *_: moved.unlink() or ("Moved", [], []))
+    assert ocr(kept, broken, moved, "--report", report)[0] == 1
+    shown = report.read_text()
+    assert [shown.count(words) for words in ("Earlier", "only in the raw output: gone", "Moved")] == [1, 1, 1]
+    assert f"{broken} has no output to show: Cannot read" in shown
+
+
+def test_a_figure_that_cannot_be_saved_fails_only_its_page(ocr, out, tmp_path, monkeypatch):
+    answers = iter(["![image](image_1.png)0,0,500,500 One", "Two"])
+    monkeypatch.setattr(reading, "without_thought", lambda *_, **__: next(answers))
+    out.mkdir()
+    (out / "figures").write_text("mine")
+    code, err = ocr(write(tmp_path / "a.pdf", 2), "--figures")
+    assert (code, "Cannot save a figure of page" in err) == (1, True)
+    pages = parse(outputs(out)["a.md"], "markdown")
+    assert sorted((page.text[-3:], "failed" in page.flags) for page in pages) == [("One", True), ("Two", False)]
+
+
+def test_a_choice_of_pages_replaces_no_other_pages(ocr, out, tmp_path):
+    source = write(tmp_path / "a.pdf", 2)
+    ocr(source, "--pages", "1")
+    assert "Kept your" in ocr(source, "--pages", "2")[1]
+    assert "Kept your" not in ocr(source, "--pages", "2", limit=4)[1]
+    assert sorted(page.page for text in outputs(out).values() for page in parse(text, "markdown")) == [1, 2]
 
 
 def test_a_page_that_is_not_drawn_in_full_is_flagged(ocr, out, tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import threading
+from queue import SimpleQueue
 from random import Random
 
 import pytest
@@ -6,10 +7,11 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 import keenvl
-from keenvl.ocr import reading
+from keenvl.ocr import reading, recipes
 from keenvl.ocr.inputs import PageRanges
 from keenvl.ocr.loops import has_loop, is_looping
 from keenvl.ocr.recipes import without_thought
+from keenvl.processing.media.pdf import Pdf
 from tests.cli.test_ocr import markdown, texts, write
 from tests.processing.test_pdf_losses import document as pdf_of
 from tests.support.engine import draft_freely
@@ -83,6 +85,54 @@ def test_leaving_early_leaves_no_thread(tiny, tmp_path):
     next(documents)
     documents.close()
     assert [thread for thread in set(threading.enumerate()) - before if "read-ahead" in thread.name] == []
+
+
+@pytest.mark.parametrize("classes", ["keenvl", "transformers"])
+def test_no_result_waits_for_the_next_source(tiny, tmp_path, monkeypatch, classes):
+    monkeypatch.setattr(reading, "has_loop", lambda tokens: True)
+    sources, model = SimpleQueue(), tiny.model if classes == "keenvl" else tiny.stock
+    documents = keenvl.ocr(iter(lambda: sources.get(timeout=30), None), model, tiny.processor, max_new_tokens=2)
+    sources.put(tmp_path / "missing.pdf")
+    assert "missing.pdf" in next(documents).error
+    sources.put(write(tmp_path / "a.png"))
+    assert "loop" in next(documents).pages[0].flags
+    sources.put(tmp_path / "a.png")
+    sources.put(None)
+    assert len(list(documents)) == 1
+
+
+def test_an_error_of_the_source_comes_after_its_documents(tiny, tmp_path):
+    sources = (write(tmp_path / ["a.png"][at]) for at in range(2))
+    documents = keenvl.ocr(sources, tiny.model, tiny.processor, max_new_tokens=2)
+    assert len(next(documents).pages) == 1
+    with pytest.raises(IndexError):
+        next(documents)
+
+
+def test_an_error_on_one_page_costs_no_other_and_no_words(tiny, tmp_path, monkeypatch):
+    render = Pdf.render
+    monkeypatch.setattr(Pdf, "render", lambda self, index, *others: render(self, [0, 1][index], *others))
+    monkeypatch.setattr(reading, "without_thought", lambda *_, **__: "<b>Total ```")
+    monkeypatch.setattr(recipes, "_from_lighton", lambda *_: 1 / 0)
+    sources = [write(tmp_path / "a.pdf", 3), write(tmp_path / "b.png")]
+    book, scan = keenvl.ocr(sources, tiny.model, tiny.processor, max_new_tokens=2)
+    *read, failed = *scan.pages, *book.pages
+    assert [(page.text, page.flags[-1]) for page in read] == [("````\n<b>Total ```\n````", "unconverted")] * 3
+    assert (failed.flags, "IndexError" in failed.notes[0], "ZeroDivision" in read[0].notes[0]) == (
+        ["failed"],
+        True,
+        True,
+    )
+
+
+def test_an_empty_answer_is_flagged_unless_the_page_is_blank(tiny, monkeypatch):
+    monkeypatch.setattr(tiny.model.generation_config, "eos_token_id", list(range(tiny.model.model.vocabulary)))
+    monkeypatch.setattr(reading, "without_thought", lambda *_, **__: "")
+    blank, lettered = (Image.new("RGB", (200, 100), "wheat") for _ in range(2))
+    blank.putpixel((9, 9), 0)
+    ImageDraw.Draw(lettered).text((9, 9), "Paid", "black")
+    documents = keenvl.ocr([blank, lettered], tiny.model, tiny.processor)
+    assert [document.pages[0].flags for document in documents] == [[], ["empty"]]
 
 
 def test_loops():
