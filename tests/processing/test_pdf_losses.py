@@ -13,7 +13,7 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 
 from keenvl.processing import load_image, load_pages
 from keenvl.processing.media.limits import UndrawnWarning
-from keenvl.processing.media.pdf import appearances, typefaces
+from keenvl.processing.media.pdf import appearances, structure, typefaces
 from tests.processing.test_pictures import blank_pdf
 from tests.support.media import difference, encode, noise
 
@@ -383,6 +383,13 @@ def test_damaged_drawing_commands(is_form):
         reported(drawn_by(a85encode(data) + b"~>", b"[/ASCII85Decode/FlateDecode]", is_form), "PDF is damaged")
 
 
+def test_damage_that_pages_share_is_reported_on_each():
+    page = b"/MediaBox[0 0 300 100]/Contents 5 0 R/Resources<</Font<</H %s>>>>" % HELVETICA
+    with pytest.warns(UndrawnWarning, match="PDF is damaged") as said:
+        list(load_pages(blank_pdf(page, page, extra=[stream(DEFLATED[:-20], b"/Filter/FlateDecode")]), dpi=72))
+    assert len(said) == 2
+
+
 def test_drawing_commands_that_are_missing():
     reported(blank_pdf(b"/MediaBox[0 0 300 100]/Contents 40 0 R"), "PDF is damaged")
     reported(document(b"/Gone Do" + HEADER), "PDF is damaged")
@@ -397,6 +404,14 @@ def test_sound_drawing_commands_raise_no_alarm(is_form):
         assert read(drawn_by(data, b"/FlateDecode", is_form)).tobytes() == whole
     for blank in (drawn_by(b"", b"/FlateDecode", is_form), blank_pdf(b"/MediaBox[0 0 300 100]"), document()):
         assert read(blank).info == {}
+
+
+def test_only_a_suspect_page_is_parsed_again(monkeypatch):
+    opened = []
+    monkeypatch.setattr(structure, "PdfReader", opened.append)
+    read(drawn_by(zlib.compress(HEADER), b"/FlateDecode", is_form=True))
+    read(scanned(coded(noise(300, 100).convert("L"), b"DCT"), b"DCT"))
+    assert opened == []
 
 
 def test_a_text_layer_that_ends_in_control_characters():

@@ -23,6 +23,7 @@ class Objects:
     def __init__(self, count: int, get: Callable[[int], Any]) -> None:
         self.texts: list[Any] = []
         self.pictures: list[Picture] = []
+        self.forms = 0
         self._add(count, get, PdfMatrix())
 
     @classmethod
@@ -43,6 +44,7 @@ class Objects:
                     Picture(item, _matrix(item).multiply(to_page).on_rect(0, 0, 1, 1), len(self.texts))
                 )
             elif kind == raw.FPDF_PAGEOBJ_FORM:
+                self.forms += 1
                 inner = _matrix(item).multiply(to_page)
                 self._add(raw.FPDFFormObj_CountObjects(item), partial(raw.FPDFFormObj_GetObject, item), inner)
 

@@ -35,18 +35,18 @@ class Page:
     ) -> None:
         self._page, self._structure, self._index = page, structure, index
         self._layer = cache(lambda: resources.enter_context(closing(page.get_textpage())))
-        self._objects = Objects.of_page(page)
-        self.glyphs = Glyphs(page, self._objects, self._layer, present)
+        self.objects = Objects.of_page(page)
+        self.glyphs = Glyphs(page, self.objects, self._layer, present)
 
-    def draw(self, scale: float, typefaces: Typefaces, name: str, limits: MediaLimits) -> Image.Image:
+    def draw(self, scale: float, typefaces: Typefaces, name: str, limits: MediaLimits, is_damaged: bool) -> Image.Image:
         undrawn = [XFA_FORM] if self._stands_in_for_xfa() else []
-        undrawn += [DAMAGED_CONTENT] if self._structure.has_damaged_content(self._index) else []
+        undrawn += [DAMAGED_CONTENT] if is_damaged else []
         undrawn += self.glyphs.undrawn()
         undrawn += supply_appearances(self._page, typefaces, partial(self._structure.field, self._index))
         with closing(self._page.render(scale=scale, rev_byteorder=True)) as bitmap:
             image = bitmap.to_pil().convert("RGB")
-        is_blank = bool(self._objects.pictures and image.getcolors(1))
-        if has_damaged_picture(self._page, self._objects, image, is_blank, limits.max_pixels):
+        is_blank = bool(self.objects.pictures and image.getcolors(1))
+        if has_damaged_picture(self._page, self.objects, image, is_blank, limits.max_pixels):
             if is_blank:
                 raise unreadable(name, f"a picture on it is damaged: {PICTURE_REMEDY}")
             undrawn.append(f"All or part of a picture is left out, because it is damaged: {PICTURE_REMEDY}.")

@@ -40,8 +40,10 @@ class Pdf:
         if not _is_whole(media.file):  # PDFium would draw the lost pages blank, or read an older version.
             raise unreadable(media.name, "the file is cut short")
         with self._pdfium(media.name) as pdfium:
+            from keenvl.processing.media.pdf.streams import WatchedFile
             from keenvl.processing.media.pdf.structure import Structure
 
+            self._file = WatchedFile(media.file)
             self._typefaces = Typefaces()
             self.page_count = len(self._opened(pdfium, {}).document)
             self._structure = Structure(media.file, self.page_count)
@@ -62,16 +64,18 @@ class Pdf:
             if self._rendered % PAGES_PER_OPENING == 0:
                 self.close()
             opening = self._opened(pdfium, {})
+            self._file.reads.clear()
             loaded = resources.enter_context(closing(opening.document[index]))
             scale, _ = self._scale(loaded.get_size(), dpi, longest_edge, name)
             page = Page(loaded, resources, opening.present, self._structure, index)
+            is_damaged = self._structure.has_damaged_content(index, self._file.reads, page.objects)
             if substitutes := substitutes_for(page.glyphs.lacking, self._typefaces):
                 resources.close()
                 resources.enter_context(offered(substitutes))
                 opening = self._opened(pdfium, substitutes)
                 loaded = resources.enter_context(closing(opening.document[index]))
                 page = Page(loaded, resources, opening.present, self._structure, index)
-            image = page.draw(scale, self._typefaces, name, self._limits)
+            image = page.draw(scale, self._typefaces, name, self._limits, is_damaged)
             if with_text:
                 image.info["text"] = page.text()
             return image
@@ -100,7 +104,7 @@ class Pdf:
                 return opening
         if len(self._openings) > 1:
             self._openings.pop().document.close()
-        self._openings.append(opening := _Opening(pdfium.PdfDocument(self._media.file), substitutes, {}))
+        self._openings.append(opening := _Opening(pdfium.PdfDocument(self._file), substitutes, {}))
         opening.document.init_forms()  # Without this, filled-in fields are left blank.
         return opening
 

@@ -3,7 +3,6 @@
 import io
 import logging
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -14,7 +13,9 @@ from pypdf.errors import PdfReadError
 from pypdf.filters import decode_stream_data
 from pypdf.generic import ArrayObject, ContentStream, DecodedStreamObject, NameObject, StreamObject
 
-MAX_CONTENT_BYTES = 2**26  # Of one stream. The rest is not checked.
+from keenvl.processing.media.pdf.objects import Objects
+from keenvl.processing.media.pdf.streams import inflated, may_be_damaged
+
 MAX_FIELD_DEPTH = 32
 INVOKED = re.compile(rb"(/[^\s/]+)\s+Do\b")
 
@@ -26,6 +27,7 @@ class Structure:
 
     def __init__(self, file: IO[bytes], page_count: int) -> None:
         self._file, self._page_count = file, page_count
+        self._has_damage = False
 
     @cached_property
     def _pages(self) -> list[Any]:
@@ -34,7 +36,13 @@ class Structure:
                 return pages
         return []
 
-    def has_damaged_content(self, index: int) -> bool:
+    def has_damaged_content(self, index: int, reads: dict[int, int], objects: Objects) -> bool:
+        """`reads` are PDFium's, as it loaded the page. It does not read again what an earlier page shares."""
+        is_damaged = (self._has_damage or may_be_damaged(self._file, reads, objects)) and self._is_damaged(index)
+        self._has_damage |= is_damaged
+        return is_damaged
+
+    def _is_damaged(self, index: int) -> bool:
         with suppress(Exception):
             page = self._pages[index]
             contents = _entry(page, "/Contents")
@@ -106,21 +114,10 @@ def _invoked(commands: bytes, xobjects: Any) -> Iterator[str]:
 
 
 def _decoded(stream: Any) -> bytes | None:
-    """None if it is damaged. Both libraries keep what inflates without a word. Writers may leave out the checksum."""
+    """None if it is damaged. Both libraries keep what inflates without a word."""
     filters = found if isinstance(found := _direct(_entry(stream, "/Filter")), list) else [found]
     if filters[-1:] != ["/FlateDecode"] or "/DecodeParms" in stream:
         return stream.get_data()
     (outer := StreamObject()).set_data(StreamObject.get_data(stream))
     outer[NameObject("/Filter")] = ArrayObject(filters[:-1])
-    if not (data := decode_stream_data(outer)).strip():
-        return b""
-    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-    try:
-        zlib.decompressobj().decompress(data[:2])
-        commands = inflater.decompress(data[2:], MAX_CONTENT_BYTES)
-    except zlib.error:
-        return None
-    if not inflater.eof:
-        return commands if inflater.unconsumed_tail or data.rstrip(b"\r\n").endswith(b"\0\0\xff\xff") else None
-    checksum = inflater.unused_data[:4]
-    return commands if len(checksum) < 4 or int.from_bytes(checksum) in (0, zlib.adler32(commands)) else None
+    return inflated(data) if (data := decode_stream_data(outer)).strip() else b""
