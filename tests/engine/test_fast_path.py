@@ -44,7 +44,15 @@ def on_every_family_with_a_gpu(test):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe", "gemma4_e", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma4_moe",
+        "gemma4_e",
+        "qwen3_5_moe",
+        *(pytest.param(it, marks=pytest.mark.gpu) for it in ("gemma3", "qwen3_5")),
+    ],
+)
 def test_the_layers_of_later_families(tiny_of, family):
     """Without a GPU the picture is encoded beforehand, and the prompt is cut short, since the interpreter is slow."""
     tiny = tiny_of(family)

@@ -42,6 +42,7 @@ def compare(name, dtype, device_map, **processor_options):
         inputs[key] = torch.cat([inputs[key], added], dim=1)
     with torch.no_grad():
         logits = stock(**inputs, logits_to_keep=answer.shape[1] + 1).logits[0, :-1].float()
+    logits[:, stock.generation_config.suppress_tokens or []] = -torch.inf
     return processor.decode(answer[0]), logits.amax(-1) - logits.gather(-1, answer.T)[:, 0]
 
 
@@ -53,9 +54,8 @@ def test_smolvlm_reads_the_invoice_with_transformers_greedy_tokens():
 
 
 def test_the_comparison_takes_every_family(tiny):
-    # The tiny checkpoints suppress special tokens, so now and then ours is not the best.
     _, shortfall = compare(tiny.folder, torch.float32, "cpu")
-    assert shortfall.median() == 0
+    assert not shortfall.any()
 
 
 @pytest.mark.skipif("KEENVL_CHECKPOINT" not in os.environ, reason="set KEENVL_CHECKPOINT to a name or folder")
