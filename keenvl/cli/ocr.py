@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from keenvl.cli.options import Adapter, GpuMemory, Quantize
+from keenvl.cli.options import Adapter, GpuMemory, KvCacheDtype, Quantize
 from keenvl.ocr.output import Format
 
 
@@ -28,6 +28,7 @@ def ocr(
         Path | None, typer.Option(metavar="FILE.html", help="Also write each page beside its text.")
     ] = None,
     quantize: Quantize = None,
+    kv_cache_dtype: KvCacheDtype = None,
     gpu_memory: GpuMemory = None,
     adapter: Adapter = None,
 ) -> None:
@@ -39,7 +40,7 @@ def ocr(
 
     options = Options(prompt, max_new_tokens, pages, dpi, raw, figures, drafts)
     inputs = find_inputs(paths, out, report)
-    choice = Choice.of(model, adapter, lambda: DEFAULT_MODEL)
+    choice = Choice.of(model, adapter, lambda: DEFAULT_MODEL, kv_cache_dtype)
     with warnings.catch_warnings(action="ignore", category=UndrawnWarning):  # the page's flag says it
         if not run(inputs, out, format, report, options, choice, quantize, gpu_memory):
             raise typer.Exit(1)

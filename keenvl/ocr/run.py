@@ -40,7 +40,7 @@ def _settings(choice: Choice, quantize: str | None, options: Options, recipe: Re
     if choice.adapter is not None:
         settings |= _identity("adapter", choice.adapter, _ADAPTER_FILES)
     optional = {name: getattr(options, name) for name in ("pages", "dpi", "raw", "figures")}
-    optional |= {"quantize": quantize, "doctags": recipe.writes_tags}
+    optional |= {"quantize": quantize, "kv_cache_dtype": choice.kv_cache_dtype, "doctags": recipe.writes_tags}
     return settings | {name: value for name, value in optional.items() if value}
 
 

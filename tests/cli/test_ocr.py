@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from keenvl.kernels import reference
 from keenvl.ocr import journal, reading, recipes
 from keenvl.ocr.inputs import Inputs
 from keenvl.ocr.output import Page, parse, render
@@ -97,6 +98,14 @@ def test_json_lines_and_a_general_model(ocr, ernie, out, tmp_path, monkeypatch):
         {"source": str(source), "page": at, "text": text, "tokens": 5, "flags": ["token_limit"]}
         for at, text in enumerate(expected, start=1)
     ]
+
+
+def test_an_8_bit_cache_is_used_and_is_not_taken_for_the_same_work(ocr, tmp_path, monkeypatch):
+    rounded, to_bytes, source = [], reference.to_bytes, write(tmp_path / "one.png")
+    monkeypatch.setattr(reference, "to_bytes", lambda heads: rounded.append(heads) or to_bytes(heads))
+    assert (ocr(source)[0], rounded) == (0, [])
+    code, err = ocr(source, "--kv-cache-dtype", "int8")
+    assert (code, bool(rounded)) == (0, True), err
 
 
 def test_a_page_that_ends_is_not_flagged(ocr, tiny, out, tmp_path, monkeypatch):
