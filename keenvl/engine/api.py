@@ -75,7 +75,7 @@ class Engine:
             raise TypeError(f"tokenizer must be a processor or its tokenizer, not {type(tokenizer).__name__}.")
         self._runner: Runner = model._runner()
         limits = max_requests_per_batch, max_batch_tokens, max_memory_percent, max_cache_tokens
-        self._loop = Loop(self._runner, Budget(self._runner, *limits, self._lasts))
+        self._loop = Loop(self._runner, Budget(self._runner, *limits, self._lasts), self._lasts)
         self._seed = None if seed is None else whole("seed", seed, 0)
         self._numbers, self._seeding = itertools.count(), threading.Lock()
         self._worker = Worker(self._loop)

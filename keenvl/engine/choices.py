@@ -67,5 +67,7 @@ class Choices:
             try:
                 seeds = [request.seeds(1)[0] for request in requests]
                 sampled = Sampled(self._take(self._logits, rows), requests, seeds, self._ops, None)
-            except torch.OutOfMemoryError:  # the next step comes to the same tokens
+            except torch.AcceleratorError:
+                raise
+            except Exception:  # the next step comes to the same tokens, and recovers if it fails there too
                 return

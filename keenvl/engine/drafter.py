@@ -20,7 +20,8 @@ def draft_of(text: str, tokenizer: Any, vocabulary: int) -> list[int]:
     """Any text gives a valid draft, so that one from a stranger's file cannot fail its request."""
     clean = text[:_MOST_CHARACTERS].encode(errors="replace").decode()
     (encoding,) = tokenizer.backend_tokenizer.encode_batch([clean], add_special_tokens=False)
-    return [token for token in encoding.ids if token < vocabulary]
+    parts = encoding, *encoding.overflowing  # an earlier call may have left the tokenizer truncating
+    return [token for part in parts for token in part.ids if token < vocabulary]
 
 
 class Drafter:

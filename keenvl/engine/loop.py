@@ -46,8 +46,9 @@ def _pool(sampling: Sequence[Chunk], hidden: torch.Tensor) -> None:
 class Loop:
     """One thread at a time may use it."""
 
-    def __init__(self, runner: Runner, budget: Budget) -> None:
-        self._runner, self.budget = runner, budget
+    def __init__(self, runner: Runner, budget: Budget, is_watched: bool) -> None:
+        """If it `is_watched`, a stream must not pause for more than one chunk of a prompt."""
+        self._runner, self.budget, self._is_watched = runner, budget, is_watched
         self._specs = runner.state_specs()
         self.paged = PagedState.for_layers(self._specs, budget)
         is_recurrent = any(spec and spec.is_recurrent for spec in self._specs)
@@ -154,17 +155,20 @@ class Loop:
             before.has_drafts or (drafts and self._speculation.is_worth_waiting([it for it in ready if it.is_decoding]))
         ):
             ready = self._without_guessers(ready)
-        most = min(self._tokens // 2, self.budget.drafted)
+        most = max(0, min(self._tokens // 2 - min(len(ready), self._rows), self.budget.drafted))
         drafting = functools.partial(self._speculation.choose, most=most) if drafts else None
         return scheduler.plan(ready, self._tokens, self._rows, drafting)
 
     def _without_guessers(self, ready: list[Request]) -> list[Request]:
         """Those that can run before the drafting ones' tokens are read; or if that is too little, all, after it."""
         others = [request for request in ready if request.drafter is None or request.known == request.length]
-        if len(others) == len(ready) or self._speculation.fills_a_step(others):
+        has_prompts, fills_a_step = not all(request.is_decoding for request in others), self._speculation.fills_a_step
+        if len(others) == len(ready) or (fills_a_step(others) and not (has_prompts and self._is_watched)):
             return others
         self._receive()
-        return [request for request in ready if request in self.scheduler.running]
+        ready = [request for request in ready if request in self.scheduler.running]
+        half = ready[: len(ready) // 2]  # from now on, two halves can take turns
+        return half if not has_prompts and fills_a_step(half) and fills_a_step(ready[len(half) :]) else ready
 
     def _run(self, chunks: Sequence[Chunk]) -> Choices | None:
         version = self._runner.version

@@ -120,7 +120,7 @@ def split_processors(processors: Sequence[Any], samples: bool) -> tuple[list[Any
 
 
 def draft_length(wanted: int) -> int:
-    return min(whole("prompt_lookup_num_tokens", wanted, 0), DRAFT_SPAN - 1)
+    return min(whole("prompt_lookup_num_tokens", _plain(wanted), 0), DRAFT_SPAN - 1)
 
 
 class _Shared(list[Any]):
@@ -210,6 +210,8 @@ class Settings:
             raise ValueError(f"logprobs={values['logprobs']} is more than this model's {self._vocabulary} tokens.")
         if (rule := values.get("stop_when")) is not None and not callable(rule):
             raise TypeError(f"stop_when must be a function of the answer's token ids, not {rule!r:.60}.")
+        if values.get("draft") is not None:
+            self._read_draft(values["draft"])
         for name in _PENALTIES:
             _check_offset(name, values.get(name) or 0)
         if not isinstance(bias := values.get("logit_bias") or {}, Mapping):
@@ -219,17 +221,16 @@ class Settings:
                 raise ValueError(f"logit_bias names token {token}, outside the vocabulary of {self._vocabulary}.")
             _check_offset(f"logit_bias[{token}]", value)
 
-    def _read_draft(self, draft: Any, context: int) -> list[int]:
-        """No answer could follow more of it than the context holds."""
+    def _read_draft(self, draft: Any) -> list[int]:
         try:
-            ids = np.asarray(_plain(draft[:context]))
-        except (TypeError, ValueError, KeyError):
+            ids = np.asarray(_plain(draft))
+        except ValueError:
             ids = None
-        if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise TypeError(f"draft must be a list of token ids, not {draft!r:.60}. Tokenize a text first.")
+        if ids is None or ids.shape[:-1] not in ((), (1,)) or not ids.ndim or (ids.size and ids.dtype.kind not in "iu"):
+            raise TypeError(f"draft must be one row of token ids, not {draft!r:.60}.")
         if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).size:
             raise ValueError(f"draft has token {outside[0]}, outside the vocabulary of {self._vocabulary}.")
-        return ids.tolist()
+        return ids.ravel().tolist()
 
     def _processors(self, prompt: list[int], limit: int) -> list[Any]:
         """Those that `generate` would apply, in its order."""
@@ -278,7 +279,7 @@ class Settings:
             frequency_penalty=float(own["frequency_penalty"] or 0),
             presence_penalty=float(own["presence_penalty"] or 0),
             draft_tokens=draft_length(drafted),
-            draft=() if own["draft"] is None else self._read_draft(own["draft"], context),
+            draft=() if own["draft"] is None else self._read_draft(own["draft"])[:context],  # no answer is longer
             longest_match=config.max_matching_ngram_size,
             embeds=bool(own["embed"]),
         )

@@ -114,8 +114,10 @@ class Generating(Batched):
         if not real[:, -1].all():
             raise ValueError("A row ends in padding, which generate would continue. Pad on the left.")
         version = self.model.version()
-        # The engine gives no cache or scores, and transformers' own lookup is slower than plain decoding on graphs.
-        if embeds is not None or (version.replays_decoding and (cache is not None or settings.return_dict_in_generate)):
+        # Where the engine cannot look up, transformers does. That is slower than plain decoding on graphs.
+        is_elsewhere = inputs.device != self.model.probe().device
+        needs_loop = cache is not None or settings.return_dict_in_generate or not real.all() or is_elsewhere
+        if embeds is not None or (needs_loop and version.replays_decoding):
             settings.prompt_lookup_num_tokens = None
         if cache is not None:
             self._drop_if_unusable(cache, version, settings, follows_cache)
@@ -238,7 +240,7 @@ class Generating(Batched):
         if obstacle or generation_config.get_generation_mode(kwargs.get("assistant_model")) != "assisted_generation":
             return self._sample(*given, **{name: it for name, it in kwargs.items() if name not in _OF_ASSISTANTS})
         is_alone = kwargs.get("assistant_model") is None and not kwargs.get("synced_gpus")
-        if is_alone and engine_can_look_up(self, kwargs.get("prompt"), generation_config):
+        if is_alone and engine_can_look_up(self, kwargs.get("prompt"), input_ids, generation_config):
             return look_up(self, kwargs["prompt"], *given, kwargs.get("streamer"))
         return super()._assisted_decoding(*given, inputs_tensor=inputs_tensor, **kwargs)
 

@@ -8,12 +8,12 @@ from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, 
 
 from keenvl.engine.api import OfflineEngine
 from keenvl.engine.model import Picture, Prompt
-from keenvl.engine.params import SamplingParams, draft_length, split_processors
+from keenvl.engine.params import SamplingParams, draft_length, split_processors, whole
 from keenvl.modeling.head_start import is_wrapped
 from keenvl.modeling.inputs.prompt import Layout
 
 
-def engine_can_look_up(model: Any, layout: Layout | None, settings: GenerationConfig) -> bool:
+def engine_can_look_up(model: Any, layout: Layout | None, ids: Tensor, settings: GenerationConfig) -> bool:
     """The engine gives one row's tokens, and neither a cache nor scores."""
     if not settings.prompt_lookup_num_tokens or settings.use_mtp or settings.assistant_early_exit is not None:
         return False
@@ -21,7 +21,7 @@ def engine_can_look_up(model: Any, layout: Layout | None, settings: GenerationCo
     if layout is None or layout.session is None or has_lasting_cache or is_wrapped(model):
         return False
     is_one_row = len(layout.tokens) == 1 == settings.num_return_sequences and bool((layout.tokens["id"] >= 0).all())
-    return is_one_row and not torch.is_autocast_enabled(model.model.probe().device.type)
+    return is_one_row and ids.device == model.model.probe().device and not torch.is_autocast_enabled(ids.device.type)
 
 
 def look_up(
@@ -39,14 +39,17 @@ def look_up(
     def with_answer(tokens: list[int]) -> Tensor:
         return torch.cat([ids, ids.new_tensor([tokens])], dim=1)
 
+    def count(name: str) -> int | None:
+        return whole(name, value, 1) if (value := getattr(settings, name)) else None
+
     params = SamplingParams(
-        max(1, min(criteria.max_length, settings.max_length) - ids.shape[1]),
+        max(1, min(criteria.max_length - ids.shape[1], int(settings._room[0]))),
         *split_processors(processors, bool(settings.do_sample)),
         stop_tokens=frozenset(token for tokens in ends for token in tokens.flatten().tolist()),
         stop_when=(lambda tokens: bool(others(with_answer(tokens), None))) if others else None,
-        chunk=settings.prefill_chunk_size,
+        chunk=count("prefill_chunk_size"),
         draft_tokens=draft_length(settings.prompt_lookup_num_tokens),
-        longest_match=settings.max_matching_ngram_size,
+        longest_match=count("max_matching_ngram_size"),
     )
     # Nothing outlives the call, so a number stands in for each picture's digest.
     pictures = [Picture(b"%d" % number, it.visual, it.columns) for number, it in enumerate(layout.placed)]

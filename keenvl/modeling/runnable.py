@@ -125,6 +125,8 @@ class Runnable:
         return blank, self._backbone.patch_budget // prod(blank.grid)
 
     def encode(self, visuals: Sequence[Visual]) -> Tensor:
+        if given := [visual.features for visual in visuals if visual.features is not None]:
+            return torch.cat(given, dim=1).to(self.device)
         return self._backbone.encode_in_chunks(visuals).to(self.device)
 
     def run(self, batch: DeviceBatch) -> Tensor:

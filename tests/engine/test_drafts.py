@@ -8,11 +8,13 @@ from random import Random
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, DynamicCache
+from transformers import AutoModelForImageTextToText, DynamicCache, MaxLengthCriteria
 
 import keenvl
 from keenvl.engine.drafter import Drafter, draft_of
+from keenvl.engine.loop import Loop
 from keenvl.engine.model import StateSpec, Workload
+from keenvl.engine.sampler import Download, Sampled
 from keenvl.engine.speculation import Speculation
 from keenvl.engine.state import PagedState
 from tests.support.engine import add, alone, assert_no_page_leaks, draft_freely, drain, load_fast, prefers
@@ -39,7 +41,7 @@ def test_greedy_tokens_are_transformers_whatever_the_draft(tiny, monkeypatch):
     draft_freely(monkeypatch)
     inputs = dict(tiny.inputs([turn(picture(90, 60), "read")]))
     expected = alone(tiny.model, inputs, max_new_tokens=24)
-    drafts = [expected, spoilt(expected), expected[::-1], inputs["input_ids"][0], []]
+    drafts = [expected, spoilt(expected), expected[::-1], inputs["input_ids"], []]
     results = list(tiny.model.generate_batch([inputs | {"draft": it} for it in drafts], max_new_tokens=24).values())
     assert [result.generated_tokens for result in results] == [expected] * len(drafts)
     if tiny.is_recurrent:
@@ -190,12 +192,48 @@ class TestLengths:
 
 @pytest.mark.parametrize(
     ("draft", "cause"),
-    [("a text", "token ids"), ([[5, 6]], "token ids"), ([1.5], "token ids"), (7, "token ids"), ([-1], "outside"),
+    [("a text", "token ids"), ([[5], [6]], "token ids"), ([1.5], "token ids"), (7, "token ids"), ([-1], "outside"),
      ([10**6], "outside"), ([5, [6]], "token ids"), ({"input_ids": [5]}, "token ids")],
 )  # fmt: skip
 def test_a_draft_that_is_not_token_ids_is_refused(ernie, draft, cause):
     with keenvl.Engine(ernie.model) as engine, pytest.raises((TypeError, ValueError), match=cause):
         engine.submit(PROMPT, draft=draft)
+    with pytest.raises((TypeError, ValueError), match=cause):
+        ernie.model.generate_batch([PROMPT], draft=draft)
+
+
+def test_an_error_at_a_drafts_later_position_fails_nothing(ernie, monkeypatch):
+    draft_freely(monkeypatch)
+    expected, init = run(ernie.model, **LONG, **VARIED).generated_tokens, Sampled.__init__
+
+    def failing(self, logits, requests, *others):
+        if requests[0].computed < requests[0].length and requests[0].result.drafted_tokens > len(failures) * 20:
+            failures.append(None)
+            raise RuntimeError("cannot allocate memory")
+        init(self, logits, requests, *others)
+
+    failures = []
+    monkeypatch.setattr(Sampled, "__init__", failing)
+    assert run(ernie.model, **LONG, **VARIED, draft=expected).generated_tokens == expected
+    assert failures
+
+
+def test_drafting_requests_take_turns_but_a_stream_waits_for_one_chunk_at_most(ernie, monkeypatch, batches):
+    draft_freely(monkeypatch)
+    monkeypatch.setattr(Loop, "runs_ahead", True)
+    monkeypatch.setattr(Download, "has_arrived", False)
+    monkeypatch.setattr(Speculation, "fills_a_step", lambda self, ready: sum(it.pending for it in ready) > 1)
+    monkeypatch.setattr(Speculation, "is_worth_waiting", lambda self, decoding: True)
+    engine, endless = keenvl.Engine(ernie.model, max_batch_tokens=64), {"max_new_tokens": 400, "logit_bias": {9: 99}}
+    for _ in range(4):
+        add(engine, PROMPT, **endless, draft=[])
+    for _ in range(12):
+        engine._loop.step()
+    assert [batch.decoding for batch in batches[-4:]] == [2] * 4
+    add(engine, [7] * 300, max_new_tokens=1)
+    for _ in range(5):
+        engine._loop.step()
+    assert [(batch.decoding, len(batch.tokens)) for batch in batches[-4:]] == [(4, 64)] * 4
 
 
 def test_any_text_gives_a_valid_draft(ernie):
@@ -232,6 +270,7 @@ class TestPromptLookup:
             {**LONG, "stopping_criteria": [lambda ids, scores, **_: torch.tensor([ids.shape[1] == length + 7])]},
             {**LONG, "stop_strings": ernie.processor.decode(answer[5:7]), "tokenizer": ernie.processor.tokenizer},
             {"max_length": length + 11},
+            {"max_new_tokens": 5, "stopping_criteria": [MaxLengthCriteria(length + 9)]},
         ):
             expected = alone(ernie.model, inputs, **options)
             assert alone(ernie.model, inputs, **options, prompt_lookup_num_tokens=4) == expected
@@ -249,6 +288,14 @@ class TestPromptLookup:
         assert len(out.scores) == 6
         assert torch.equal(ernie.model.generate(ids, **options, cache=(cache := DynamicCache())), out.sequences)
         assert cache.get_seq_length() == 8
+
+    def test_pictures_may_come_encoded(self, tiny_of):
+        tiny = tiny_of("qwen3_vl")
+        inputs = dict(tiny.inputs([turn(picture(90, 60), "read")]))
+        expected = alone(tiny.model, inputs, max_new_tokens=6)
+        encoded = {"image": tiny.model.get_image_features(inputs.pop("pixel_values"), inputs["image_grid_thw"])}
+        options = {"max_new_tokens": 6, "mm_encoder_outputs": encoded, "prompt_lookup_num_tokens": torch.tensor(3)}
+        assert alone(tiny.model, inputs, **options) == expected
 
     def test_embeddings_give_plain_generates_answer(self, ernie):
         ids = torch.tensor([PROMPT * 3])
@@ -270,8 +317,10 @@ class TestPromptLookup:
 
 
 @pytest.mark.gpu
-def test_drafts_run_on_graphs_that_the_engine_captured_ahead(tiny, monkeypatch):
+@pytest.mark.parametrize("family", ["ernie", "lightonocr"])
+def test_drafts_run_on_graphs_that_the_engine_captured_ahead(tiny_of, family, monkeypatch):
     draft_freely(monkeypatch)
+    tiny = tiny_of(family)
     fast, prompts = load_fast(tiny), [[5 + row] * (3 + 40 * row) for row in range(5)]
     expected = [alone(tiny.model, ids, **LONG) for ids in prompts]
     with keenvl.Engine(fast, max_requests_per_batch=8, max_batch_tokens=128) as engine:

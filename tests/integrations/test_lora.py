@@ -68,6 +68,7 @@ def test_lora_config_refuses_what_peft_cannot_do(ernie, tiny_of):
 def test_losses_gradients_and_adapters_are_those_of_transformers_class(tiny, tmp_path, device):
     inputs = tiny.inputs(*prompts(tiny.family)["padded"])
     inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"].cumsum(1) <= 1, -100)
+    torch.manual_seed(1)  # some seeds leave two experts within a rounding error of each other
     get_peft_model(tiny.load(), keenvl.lora_config(tiny.model, **RANDOM)).save_pretrained(tmp_path / "ours")
     stock = PeftModel.from_pretrained(
         copy.deepcopy(tiny.stock), tmp_path / "ours", is_trainable=True, torch_device="cpu"

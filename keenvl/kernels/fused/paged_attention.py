@@ -206,11 +206,13 @@ def _rotate_into_kernel(
     query, key, value, cos, sin, query_norm, key_norm, value_norm, addresses, layer,
     query_stride, key_stride, value_stride, eps,
     slots, out, Q: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BYTES: tl.constexpr,
-    SPAN: tl.constexpr, OFFSET: tl.constexpr,
+    SPAN: tl.constexpr, OFFSET: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    release_next(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     cos, sin = cos + token * D, sin + token * D
     slot, store = tl.load(slots + token), _store_of(addresses, layer, query, BYTES)
+    await_previous(OVERLAP)
     rotate_token(query + token * query_stride, cos, sin, query_norm, out + token * Q * D, eps, Q, D, SPAN, OFFSET)
     if key is not None and BYTES is not None:
         if slot >= 0:
