@@ -115,12 +115,12 @@ def _activation_kernel(x, factor, out, x_stride, factor_stride, slope, W: tl.con
     tl.store(out + token * W + columns, values, mask=columns < W)
 
 
-def activate(x: Tensor, activation: str, factor: Tensor | None) -> Tensor:
-    """The inputs may be column slices of a wider tensor."""
+def activate(x: Tensor, activation: str, factor: Tensor | None, reuses: bool = False) -> Tensor:
+    """The inputs may be column slices of a wider tensor. If it `reuses` `x`, the result may overwrite that."""
     if factor is not None and factor.shape != x.shape:
         x, factor = torch.broadcast_tensors(x, factor)
-    out, width = torch.empty_like(x, memory_format=torch.contiguous_format), x.shape[-1]
-    x = with_dense_rows(x.reshape(-1, width))
+    out = x if reuses and x.is_contiguous() else torch.empty_like(x, memory_format=torch.contiguous_format)
+    x = with_dense_rows(x.reshape(-1, width := x.shape[-1]))
     factor = None if factor is None else with_dense_rows(factor.reshape(-1, width))
     strides = x.stride(0), 0 if factor is None else factor.stride(0)
     grid = x.shape[0], blocks_of(width, 1024)

@@ -54,6 +54,12 @@ class TritonOps(ReferenceOps):
             return activate(x, activation, factor)
         return super().activate(x, activation, factor)
 
+    def gate_in_place(self, gate: Tensor, activation: str, up: Tensor) -> Tensor:
+        """`activate`, for a `gate` that nothing else holds. A long prompt's memory peaks here."""
+        if activation in SIGMOID_SLOPES:
+            return activate(gate, activation, up, reuses=True)
+        return self.activate(gate, activation, up)
+
     def rotate(self, x: Tensor, rotation: Rotation, norm: Norm | None = None) -> Tensor:
         return rotate(x, rotation, norm)
 

@@ -22,7 +22,12 @@ class MLP(Adaptable):
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
         ops = REFERENCE if context is None else context.ops
         gate, up = run_projections(x, (self.gate_proj, self.up_proj), ops)
-        return self.down_proj(ops.activate(gate, self.activation, up))
+        if context is not None and ops.fuses and projection_of(self.gate_proj):  # so no hook has seen `gate`
+            gate = context.triton.gate_in_place(gate, self.activation, up)
+        else:
+            gate = ops.activate(gate, self.activation, up)
+        del up
+        return self.down_proj(gate)
 
     def operand(self) -> DenseWeights | None:
         """None unless one kernel can read all three matrices."""
