@@ -24,7 +24,7 @@ class _Prices(NamedTuple):
 
 # Measured on an H100 and on an AMD EPYC.
 _GPU = _Prices(multiply=0.015, score=40, layer=48e6, widening=0.15, wait=900e6)
-_CPU = _Prices(multiply=0.3, score=0, layer=4e6, widening=0.3, wait=0)
+_CPU = _Prices(multiply=0.25, score=0, layer=4e6, widening=0.45, wait=0)
 
 
 class Speculation:

@@ -268,6 +268,29 @@ def test_each_weight_that_the_tensor_cores_get_is_within_three_roundings(format,
     torch.testing.assert_close(seen.float(), widen(weight), rtol=1.5 * limits.eps, atol=limits.tiny)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 3, 8, 13, 16])
+def test_a_few_tokens_on_the_tensor_cores(tokens):
+    def draw(*shape, std=1.0):
+        return (torch.randn(shape, device=DEVICE) * std).bfloat16()
+
+    x, residual, norm, ops = draw(tokens, 1208), draw(tokens, 48), draw_norm(draw, 1208), triton_ops()
+    x *= 1 + torch.arange(tokens, device=DEVICE)[:, None]
+    weights = [draw(height, 1208, std=0.03) for height in (24, 8, 16)]
+    dense = DenseWeights(*draw(2, 2104, 1208, std=0.03), draw(1208, 2104, std=0.2))
+    assert ops.suits_few_rows(x, norm, [*weights, *dense[:3]])
+
+    def projected(x, norm, residual, weights):
+        return residual + F.linear(REFERENCE.rms_norm(x, norm), torch.cat(weights))
+
+    def fed_forward(x, norm, dense):
+        normed = REFERENCE.rms_norm(x, norm)
+        return x + F.linear(F.silu(F.linear(normed, dense.gate)) * F.linear(normed, dense.up), dense.down)
+
+    check(ops.project(x, weights, norm, residual), projected, x, norm, residual, weights)
+    check(ops.feed_forward(x, norm, dense), fed_forward, x, norm, dense)
+
+
 @pytest.mark.parametrize("ranks", [(3, 0, 8), (1, 4, 2), (0, 5), (16,)], ids=str)
 def test_projection_with_lora_on_some_matrices(draw, ranks):
     x, norm = draw(2, 40), draw_norm(draw, 40)

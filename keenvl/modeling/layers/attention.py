@@ -48,6 +48,8 @@ class Attention(Adaptable):
         if len(found) <= len(self.widths) or len({format_of(projection.weight) for projection in found[:-1]}) > 1:
             return None
         (*inputs, output), x, project = found, hidden.flatten(0, 1), context.triton.project
+        if not (context.takes_matvec() or context.triton.suits_few_rows(x, norm.operand, *zip(*found, strict=True))):
+            return None
         qkv = project(x, [it.weight for it in inputs], norm.operand, adapters=[it.lora for it in inputs])
         heads = qkv.unflatten(0, hidden.shape[:2]).split_with_sizes(list(self.widths.values()), dim=-1)
         mixed = self._attend(list(heads), context).flatten(0, 1).contiguous()

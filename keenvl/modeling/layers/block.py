@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from keenvl.configuration.description import DecoderSpec, DeltaSpec, DenseSpec, SparseSpec
+from keenvl.kernels.operands import DRAFT_SPAN
 from keenvl.kernels.packing import is_ordered
 from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.context import Context, is_bare
@@ -21,9 +22,10 @@ from keenvl.modeling.layers.weights import Adaptable, unwrap_experts
 def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context, **options: bool) -> Tensor | None:
     """`hidden + block(norm(hidden))` in a few kernels, where no module has to be called."""
     kind = type(block)
-    has_kernels = (
-        context.ops.fuses if kind is SparseMLP else kind in (Attention, DeltaNet, MLP) and context.takes_matvec()
-    )
+    if kind in (Attention, MLP):
+        has_kernels = context.takes_matvec(DRAFT_SPAN)
+    else:
+        has_kernels = context.ops.fuses if kind is SparseMLP else kind is DeltaNet and context.takes_matvec()
     if has_kernels and is_bare(norm, RMSNorm) and is_bare(block, kind):
         return block.fused(hidden, norm, context, **options)
     return None

@@ -38,7 +38,7 @@ class MLP(Adaptable):
 
     def fused(self, hidden: Tensor, norm: RMSNorm, context: Context, adds_input: bool = True) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""
-        weights = self.operand()
-        return weights and context.triton.feed_forward(
-            hidden.flatten(0, 1), norm.operand, weights, adds_input=adds_input
-        ).view_as(hidden)
+        weights, x, ops = self.operand(), hidden.flatten(0, 1), context.triton
+        if weights is None or not (context.takes_matvec() or ops.suits_few_rows(x, norm.operand, weights[:3])):
+            return None
+        return ops.feed_forward(x, norm.operand, weights, adds_input=adds_input).view_as(hidden)
