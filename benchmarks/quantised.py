@@ -74,6 +74,13 @@ def tensors_of(model: Any, format: str) -> Iterator[tuple[str, Drawn]]:
                 yield f"{name}_scale_inv", Drawn((shape[0] // 128, shape[1] // 128), "F32", SPREAD / 64)
 
 
+def from_16_bits(layers: int | None = None, **options: Any) -> Any:
+    """As `from_pretrained` loads a checkpoint in bfloat16."""
+    model_class = model_classes()[type(config := make_config("ernie-28b", layers))]
+    tensors = dict(tensors_of(model_class.without_weights(config, torch.bfloat16), "nf4"))
+    return model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.bfloat16, **options)
+
+
 def load(format: str, folder: Path | None = None, layers: int | None = None) -> Any:
     config = make_config("ernie-28b", layers)
     model_class = model_classes()[type(config)]

@@ -1,24 +1,23 @@
 """Load ERNIE's 28B shape quantised, offloaded or both, and report peak memory and speed.
 
-    python -m benchmarks.small_gpus FOLDER
+    python -m benchmarks.small_gpus
 
-A checkpoint of random weights (59 GB) is written to FOLDER if it has none. Peaks include loading.
+The weights are random, and each is drawn as the loader asks for it. Peaks include loading.
 """
 
 import argparse
 import gc
 import json
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft import prepare_model_for_kbit_training
-from transformers import AutoModelForImageTextToText
 
 from benchmarks.generate import peak_gib, time_generate
+from benchmarks.quantised import from_16_bits
 from benchmarks.train import time_lora
-from benchmarks.workloads import build, spread_routing
+from benchmarks.workloads import spread_routing
 from keenvl.loading import QUANTIZATIONS
 from keenvl.modeling.checkpoint.placement import hit_rate
 
@@ -31,12 +30,12 @@ CASES = {
 }
 
 
-def run(folder: Path, case: str) -> None:
+def run(case: str, layers: int | None) -> None:
     precision, memory, trains = CASES[case]
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    model = AutoModelForImageTextToText.from_pretrained(
-        folder, quantization_config=QUANTIZATIONS.get(precision), device_map="auto", max_memory=memory and {0: memory}
+    model = from_16_bits(
+        layers, quantization_config=QUANTIZATIONS.get(precision), device_map="auto", max_memory=memory and {0: memory}
     )
     print(json.dumps({"case": case, "load_s": round(time.perf_counter() - start), **peak_gib()}), flush=True)
 
@@ -61,16 +60,13 @@ def run(folder: Path, case: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--layers", type=int, help="cut the checkpoint to this depth, for a dry run")
+    parser.add_argument("--layers", type=int, help="cut the model to this depth, for a dry run")
     arguments = parser.parse_args()
-    if not (arguments.folder / "config.json").exists():
-        build("ernie-28b", "cuda", arguments.layers).save_pretrained(arguments.folder)
     for case in arguments.cases:
         gc.collect()
         torch.cuda.empty_cache()
-        run(arguments.folder, case)
+        run(case, arguments.layers)
 
 
 if __name__ == "__main__":
