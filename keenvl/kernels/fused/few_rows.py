@@ -5,6 +5,9 @@ weights go to the tensor cores in the registers that they were loaded into. `tl.
 memory, and take half as long again. Hence the PTX, in which each tensor has one value for each thread.
 """
 
+# Tuples grow while a kernel is compiled, where Triton takes no annotation for them.
+# mypy: disable-error-code="assignment, var-annotated"
+
 from collections.abc import Sequence
 from typing import Any
 
