@@ -74,7 +74,7 @@ def test_an_answer_keeps_its_special_tokens_but_not_its_end(keenvl_command, tiny
         return type(model).generate(model, input_ids, **options)
 
     model.generate = generate
-    monkeypatch.setattr(loading, "load_model", lambda *_: model)
+    monkeypatch.setattr(loading, "load_model", lambda *_, **__: model)
     assert keenvl_command("chat", "--model", tiny.folder, typed="read\nagain\n") == (0, f"{markup}\n" * 2, "")
     assert scripted[0] in prompts[1]
 
