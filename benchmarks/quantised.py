@@ -74,14 +74,8 @@ def tensors_of(model: Any, format: str) -> Iterator[tuple[str, Drawn]]:
                 yield f"{name}_scale_inv", Drawn((shape[0] // 128, shape[1] // 128), "F32", SPREAD / 64)
 
 
-def from_16_bits(layers: int | None = None, **options: Any) -> Any:
-    """As `from_pretrained` loads a checkpoint in bfloat16."""
-    model_class = model_classes()[type(config := make_config("ernie-28b", layers))]
-    tensors = dict(tensors_of(model_class.without_weights(config, torch.bfloat16), "nf4"))
-    return model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.bfloat16, **options)
-
-
-def load(format: str, folder: Path | None = None, layers: int | None = None) -> Any:
+def load(format: str, folder: Path | None = None, layers: int | None = None, **changes: Any) -> Any:
+    """`changes` go to `from_pretrained`. The weights of "nf4" come in bfloat16, so they can ask for any precision."""
     config = make_config("ernie-28b", layers)
     model_class = model_classes()[type(config)]
     tensors = dict(tensors_of(model_class.without_weights(config, torch.bfloat16), format))
@@ -90,6 +84,7 @@ def load(format: str, folder: Path | None = None, layers: int | None = None) -> 
         options["quantization_config"] = QUANTIZATIONS["nf4"]
     else:
         config.quantization_config = SETTINGS[format]
+    options |= changes
     if folder is None:
         return model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
     with replacing(folder / format) as change:

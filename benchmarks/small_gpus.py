@@ -15,7 +15,7 @@ import torch
 from peft import prepare_model_for_kbit_training
 
 from benchmarks.generate import peak_gib, time_generate
-from benchmarks.quantised import from_16_bits
+from benchmarks.quantised import load
 from benchmarks.train import time_lora
 from benchmarks.workloads import spread_routing
 from keenvl.loading import QUANTIZATIONS
@@ -34,8 +34,12 @@ def run(case: str, layers: int | None) -> None:
     precision, memory, trains = CASES[case]
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    model = from_16_bits(
-        layers, quantization_config=QUANTIZATIONS.get(precision), device_map="auto", max_memory=memory and {0: memory}
+    model = load(
+        "nf4",
+        layers=layers,
+        quantization_config=QUANTIZATIONS.get(precision),
+        device_map="auto",
+        max_memory=memory and {0: memory},
     )
     print(json.dumps({"case": case, "load_s": round(time.perf_counter() - start), **peak_gib()}), flush=True)
 

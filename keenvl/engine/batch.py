@@ -179,10 +179,8 @@ class Batch:
         page, offset = np.divmod(columns, self.page_size)
         for group, firsts in enumerate(self._first_pages):
             slots, decoding = parts[f"slots{group}"], parts[f"rows{group}"]
-            slots[:count], slots[count:] = (
-                parts["pages"][(first_pages := np.array(firsts)[sequence]) + page] + offset,
-                -1,
-            )
+            first_pages = np.array(firsts)[sequence]
+            slots[:count], slots[count:] = parts["pages"][first_pages + page] + offset, -1
             decoding.T[:, :rows] = self.lengths[:rows], firsts[:rows], edges[:rows], edges[1 : rows + 1]
             decoding[rows:, 2:] = edges[rows]  # rows of padding begin and end where the last real one ends
             if has_prompts:

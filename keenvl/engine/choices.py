@@ -13,7 +13,7 @@ from torch import Tensor
 from keenvl.engine.request import Request
 from keenvl.engine.sampler import Choice, Sampled
 from keenvl.engine.scheduler import Chunk
-from keenvl.kernels.operands import upload
+from keenvl.kernels.operands import index_of
 from keenvl.kernels.ops import Ops
 
 
@@ -41,15 +41,11 @@ class Choices:
             self._rows += range(first, first + count)
             requests += [request] * count
             seeds += request.seeds(count)
-        taken = self._take(logits, self._rows)
+        taken = self._take(self._rows)
         self.sampled: Sampled = Sampled(taken, requests, seeds, ops, before.sampled if before else None)
 
-    @staticmethod
-    def _take(logits: Tensor, rows: list[int]) -> Tensor:
-        if len(rows) == len(logits):
-            return logits
-        in_a_row = rows[-1] - rows[0] == len(rows) - 1
-        return logits[slice(rows[0], rows[-1] + 1) if in_a_row else upload(rows, logits.device)]
+    def _take(self, rows: list[int]) -> Tensor:
+        return self._logits if len(rows) == len(self._logits) else self._logits[index_of(rows, self._logits.device)]
 
     def __iter__(self) -> Iterator[tuple[Request, Choice | Exception]]:
         """Each request's tokens in their order. It must have received one before the next is asked for."""
@@ -66,7 +62,7 @@ class Choices:
             rows, requests = list(due), list(due.values())
             try:
                 seeds = [request.seeds(1)[0] for request in requests]
-                sampled = Sampled(self._take(self._logits, rows), requests, seeds, self._ops, None)
+                sampled = Sampled(self._take(rows), requests, seeds, self._ops, None)
             except torch.AcceleratorError:
                 raise
             except Exception:  # the next step comes to the same tokens, and recovers if it fails there too

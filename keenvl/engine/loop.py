@@ -27,7 +27,7 @@ from keenvl.engine.scheduler import Chunk, Scheduler
 from keenvl.engine.speculation import Speculation
 from keenvl.engine.state import PagedState
 from keenvl.engine.tokens import text_tokens
-from keenvl.kernels.operands import upload
+from keenvl.kernels.operands import index_of
 
 Event = tuple[Request, Token | None]  # None: it has ended without a last token
 _SMALL_CHUNK = 16  # tokens; less would hardly save memory
@@ -205,9 +205,7 @@ class Loop:
         sampled_ids = None
         if ahead and self._in_flight is not None:
             before = self._in_flight.sampled
-            rows = [before.row_of[request] for request in ahead]
-            in_order = rows == list(range(len(rows)))
-            sampled_ids = before.tokens[slice(len(rows)) if in_order else upload(rows, before.tokens.device)]
+            sampled_ids = before.tokens[index_of([before.row_of[it] for it in ahead], before.tokens.device)]
         stores = {k: v for state in self.states for k, v in state.pool.stores.items()}
         return Batch(
             tokens=tokens[0] if len(tokens) == 1 else np.concatenate(tokens),

@@ -177,6 +177,7 @@ class Settings:
         self.has_length = config.max_new_tokens is not None or any(lengths)
         if self.own["schema"] is not None:
             self.own["schema"] = Form.of(self.own["schema"])
+        self.own["draft"] = self._read_draft(self.own["draft"])
         self._check(self.own | {name: getattr(config, name, None) for name in _COUNTS if name in CONFIG_FIELDS})
         strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or ()
         if not all(isinstance(string, str) and string for string in strings):
@@ -210,8 +211,6 @@ class Settings:
             raise ValueError(f"logprobs={values['logprobs']} is more than this model's {self._vocabulary} tokens.")
         if (rule := values.get("stop_when")) is not None and not callable(rule):
             raise TypeError(f"stop_when must be a function of the answer's token ids, not {rule!r:.60}.")
-        if values.get("draft") is not None:
-            self._read_draft(values["draft"])
         for name in _PENALTIES:
             _check_offset(name, values.get(name) or 0)
         if not isinstance(bias := values.get("logit_bias") or {}, Mapping):
@@ -221,7 +220,9 @@ class Settings:
                 raise ValueError(f"logit_bias names token {token}, outside the vocabulary of {self._vocabulary}.")
             _check_offset(f"logit_bias[{token}]", value)
 
-    def _read_draft(self, draft: Any) -> list[int]:
+    def _read_draft(self, draft: Any) -> list[int] | None:
+        if draft is None:
+            return None
         try:
             ids = np.asarray(_plain(draft))
         except ValueError:
@@ -259,8 +260,9 @@ class Settings:
                 f"The prompt has {len(prompt)} tokens, which leaves no room within max_length={config.max_length}."
             )
         limit = min(int(limit), room_in_context(len(prompt), context))
+        draft = self._read_draft(changes["draft"]) if "draft" in changes else own["draft"]
         if (drafted := config.prompt_lookup_num_tokens) is None:
-            drafted = 0 if own["draft"] is None else DRAFT_SPAN
+            drafted = 0 if draft is None else DRAFT_SPAN
         return SamplingParams(
             max_new_tokens=limit,
             own_processors=self._processors(prompt, limit)[: self._own_count] if self._own_count else (),
@@ -279,7 +281,7 @@ class Settings:
             frequency_penalty=float(own["frequency_penalty"] or 0),
             presence_penalty=float(own["presence_penalty"] or 0),
             draft_tokens=draft_length(drafted),
-            draft=() if own["draft"] is None else self._read_draft(own["draft"])[:context],  # no answer is longer
+            draft=(draft or [])[:context],  # no answer is longer
             longest_match=config.max_matching_ngram_size,
             embeds=bool(own["embed"]),
         )

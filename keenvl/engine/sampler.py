@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keenvl.engine.request import Request
 from keenvl.engine.steering import steer
-from keenvl.kernels.operands import DrawParams, upload
+from keenvl.kernels.operands import DrawParams, index_of, upload
 from keenvl.kernels.ops import Ops
 
 Choice = tuple[int, float | None, dict[int, float] | None]  # a token, its log-probability, and the likeliest ones
@@ -94,8 +94,7 @@ class Sampled:
                 except Exception as error:  # a processor may count its calls, so the other rows must not run again
                     self.errors[request] = error
         for rows in groups.values():
-            in_a_row = rows[-1] - rows[0] == len(rows) - 1
-            index = slice(rows[0], rows[-1] + 1) if in_a_row else upload(rows, scores.device)
+            index = index_of(rows, scores.device)
             part = scores[index]
             for processor in self.requests[rows[0]].params.shared_processors:
                 part = processor(None, part)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
+from keenvl.modeling.runnable import PER_TOKEN
 
 
 def _concatenate(tensors: list[Tensor], filler: int) -> Tensor:

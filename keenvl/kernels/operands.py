@@ -27,6 +27,12 @@ def upload(values: object, device: torch.device, dtype: torch.dtype | None = Non
     return pinned(values, device, dtype).to(device, non_blocking=device.type == "cuda")
 
 
+def index_of(rows: list[int], device: torch.device) -> slice | Tensor:
+    """A slice where they lie in a row, which saves a copy to the device and a gather there."""
+    first, stop = rows[0], rows[0] + len(rows)
+    return slice(first, stop) if rows == list(range(first, stop)) else upload(rows, device)
+
+
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)

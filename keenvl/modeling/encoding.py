@@ -89,9 +89,7 @@ class Encoding(Part):
         if self.peers is not None:
             self.peers.require_same(prompt)
         visuals = prompt.number_features(from_column)
-        if visuals and visuals[0].features is not None:
-            prompt.features = torch.cat([visual.features for visual in visuals if visual.features is not None], dim=1)
-        elif visuals:
+        if visuals:
             prompt.features = self.encode_in_chunks(visuals)
         elif is_sharded(self.towers) or (shares_gradients(self) and self._trains_towers()):
             # Another rank may have pictures. No token takes these features, so their gradients are zero.
@@ -99,6 +97,8 @@ class Encoding(Part):
 
     def encode_in_chunks(self, visuals: Sequence[Visual]) -> Tensor:
         """[levels, tokens, H]. Level 0 replaces the placeholders' embeddings; level i is added after layer i - 1."""
+        if visuals[0].features is not None:  # they came encoded
+            return torch.cat([visual.features for visual in visuals if visual.features is not None], dim=1)
         if self.peers is not None:
             return self.peers.encode(visuals, self._encode_here, self.probe(), self.frames_per_token)
         return self._encode_here(visuals)

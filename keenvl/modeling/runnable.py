@@ -22,7 +22,7 @@ from keenvl.modeling.layers.context import is_bare
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.losses import capped
 
-_PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
+PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
 _FETCHING = 40  # times as long as reading, for an offloaded expert that is on the GPU about half of the time
 
 
@@ -36,13 +36,13 @@ def _one_row(inputs: Mapping[str, Any]) -> dict[str, Any]:
             tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         except (TypeError, ValueError):
             raise TypeError(f"{name} must hold numbers, not {value!r:.60}. Use the processor's output.") from None
-        tensors[name] = torch.atleast_2d(tensor).cpu() if name in _PER_TOKEN else tensor
+        tensors[name] = torch.atleast_2d(tensor).cpu() if name in PER_TOKEN else tensor
 
     ids = tensors["input_ids"]
     if ids.ndim != 2 or len(ids) != 1 or not ids.numel() or ids.is_floating_point():
         raise ValueError(f"A request is one row of one or more token ids, not {ids.dtype} {list(ids.shape)}.")
     if (mask := tensors.pop("attention_mask", None)) is not None:
-        tensors |= {name: tensors[name][:, mask[0].bool()] for name in _PER_TOKEN if name in tensors}
+        tensors |= {name: tensors[name][:, mask[0].bool()] for name in PER_TOKEN if name in tensors}
     return tensors
 
 
@@ -125,8 +125,6 @@ class Runnable:
         return blank, self._backbone.patch_budget // prod(blank.grid)
 
     def encode(self, visuals: Sequence[Visual]) -> Tensor:
-        if given := [visual.features for visual in visuals if visual.features is not None]:
-            return torch.cat(given, dim=1).to(self.device)
         return self._backbone.encode_in_chunks(visuals).to(self.device)
 
     def run(self, batch: DeviceBatch) -> Tensor:

@@ -23,9 +23,7 @@ class Stored(NamedTuple):
         return self.view.shape if self.parts == 1 else Size((len(self.view) * self.parts, *self.view.shape[1:]))
 
     def fill(self, tensor: Tensor) -> None:
-        self.view.copy_(
-            tensor if self.parts == 1 else tensor if self.parts == 1 else tensor.chunk(self.parts)[self.part]
-        )
+        self.view.copy_(tensor if self.parts == 1 else tensor.chunk(self.parts)[self.part])
 
 
 Layout = Callable[[str, Tensor], list[Stored]]
