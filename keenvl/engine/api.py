@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +26,7 @@ from keenvl.engine.runner import Runner
 from keenvl.engine.steering import Constraint, Offsets, Steering, thought_after
 from keenvl.engine.text import Detokenizer
 from keenvl.engine.worker import Worker
+from keenvl.kernels.byte_cache import means_bytes
 
 STEP_TOKENS = 2048  # ERNIE 28B runs this many in about 50 ms on an H100, which is how long a stream then pauses
 READ_AHEAD = 16  # requests; a page's pixels are 20 MB
@@ -50,6 +52,7 @@ class Engine:
         max_batch_tokens: Tokens in a step. A longer prompt runs in chunks, and streams pause for one chunk at a time.
         max_memory_percent: The share of the memory that is free now which the KV cache may grow to.
         max_cache_tokens: A lower limit for it, in tokens.
+        kv_cache_dtype: "int8", or "auto" for the model's dtype. By default it is `model.kv_cache_dtype` as it is now.
         seed: For the requests that have none. By default it follows from `torch.manual_seed`.
     """
 
@@ -64,6 +67,7 @@ class Engine:
         max_batch_tokens: int = STEP_TOKENS,
         max_memory_percent: float | None = None,
         max_cache_tokens: int | None = None,
+        kv_cache_dtype: str | None = None,
         seed: int | None = None,
     ) -> None:
         if not hasattr(model, "_runner"):
@@ -74,6 +78,7 @@ class Engine:
         if tokenizer is not None and not hasattr(self._tokenizer, "backend_tokenizer"):
             raise TypeError(f"tokenizer must be a processor or its tokenizer, not {type(tokenizer).__name__}.")
         self._runner: Runner = model._runner()
+        self._runner.caches_bytes = means_bytes(model.kv_cache_dtype if kv_cache_dtype is None else kv_cache_dtype)
         limits = max_requests_per_batch, max_batch_tokens, max_memory_percent, max_cache_tokens
         self._loop = Loop(self._runner, Budget(self._runner, *limits, self._lasts), self._lasts)
         self._seed = None if seed is None else whole("seed", seed, 0)
@@ -130,7 +135,7 @@ class Engine:
         model, budget = self._runner.model, self._loop.budget
         with current_device(model.device), torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             version = model.version()
-            runner = Runner(model.with_adapter(adapter, version), self._runner.graphs, version)
+            runner = replace(self._runner, model=model.with_adapter(adapter, version), version=version)
             groups = [state.layers for state in self._loop.paged]
             runner.capture_ahead(groups, budget.rows, budget.tokens)
             if drafts and self._loop.takes_drafts:

@@ -13,6 +13,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from keenvl.kernels.operands import QUERY_TILE, Extent, PageTable
@@ -40,6 +41,7 @@ class Shape(NamedTuple):
     page_size: int
     has_drafts: bool = False  # or each of `rows` has one token
     is_recurrent: bool = False
+    caches_bytes: bool = False
 
     def rounded_up(self, sequences: int, step: int = 1) -> "Shape":
         """One of few shapes that holds this one, with room for `sequences`, and a multiple of `step` prompt tokens."""
@@ -58,6 +60,7 @@ class Shape(NamedTuple):
 
     def holds(self, other: "Shape") -> bool:
         same_cache = (self.groups, self.depth, self.page_size) == (other.groups, other.depth, other.page_size)
+        same_cache &= self.caches_bytes == other.caches_bytes
         same_kind = bool(self.tiles) == bool(other.tiles) and (self.wanted is None) == (other.wanted is None)
         same_kind &= self.has_drafts == other.has_drafts
         sizes = "tokens", "rows", "tiles", "wanted", "has_visual_tokens"
@@ -137,6 +140,7 @@ class Batch:
             page_size=self.page_size,
             has_drafts=bool(self.decoding),
             is_recurrent=self.slots is not None,
+            caches_bytes=any(store.dtype == torch.int8 for store in self.stores),
         )
 
     @functools.cached_property

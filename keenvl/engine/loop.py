@@ -175,7 +175,7 @@ class Loop:
         if self._has_all_memory is not None:
             version = version._replace(replays_decoding=False, replays_prompts=False)
         model = self._runner.model.with_adapter(chunks[0].request.params.adapter, version)
-        runner = Runner(model, self._runner.graphs, version)
+        runner = replace(self._runner, model=model, version=version)
         if starting := [request for request, *_ in chunks if not request.has_run]:
             visuals = [request.prompt.pictures[0].visual for request in starting if request.prompt.pictures]
             runner.warm_up(visuals, drafts=any(request.drafter for request in starting))

@@ -29,6 +29,7 @@ class Runner:
     model: Model
     graphs: Graphs
     version: Version
+    caches_bytes: bool | None = None  # in place of the model's setting
 
     def run(
         self, batch: Batch, rows: int | None = None, shapes_vary: bool = False, reader: Reader | None = None
@@ -97,7 +98,7 @@ class Runner:
         With `drafted`, these are for the steps that have drafts, of up to so many tokens in all.
         """
         graphs, model, layout = self.graphs, self.model, self.version.layout
-        name = layout, model.adapter, rows, tokens, drafted
+        name = layout, model.adapter, self.caches_bytes, rows, tokens, drafted
         if not self.version.replays_decoding or name in graphs.prepared:
             return
         blank, _ = model.blank_visuals()
@@ -144,7 +145,15 @@ class Runner:
         return min(fitting, key=lambda it: (it.tokens, it.rows), default=new)
 
     def state_specs(self) -> list[StateSpec | None]:
-        return self.graphs.recall(self.version.layout, "state", self.model.describe_state)
+        return self.graphs.recall(self.version.layout, ("state", self.caches_bytes), self._describe_state)
+
+    def _describe_state(self) -> list[StateSpec | None]:
+        specs = self.model.describe_state()
+        if self.caches_bytes is None:
+            return specs
+        return [
+            it and (it.floats.in_bytes() if self.caches_bytes and not it.is_recurrent else it.floats) for it in specs
+        ]
 
     def blank_batch(self, counts: list[int], is_visual: bool = False) -> Batch:
         """Sequences of token 0 that all write to one page."""
@@ -164,7 +173,7 @@ class Runner:
 
     def warm_up(self, visuals: Sequence[Any], drafts: bool = False) -> None:
         """Compile, side by side, the kernels of every prompt length and batch size. One by one they take 20 s."""
-        model, kind = self.model, ("warm", self.model.adapter, bool(visuals), drafts)
+        model, kind = self.model, ("warm", self.model.adapter, self.caches_bytes, bool(visuals), drafts)
         if model.device.type != "cuda" or not self.version.replays_decoding or self.version.is_observed:
             return  # something other than a kernel would see the rubbish
 

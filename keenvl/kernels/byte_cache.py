@@ -10,6 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def means_bytes(kv_cache_dtype: object) -> bool:
+    if kv_cache_dtype not in (None, "auto", "int8", torch.int8):
+        raise ValueError(f'kv_cache_dtype is "int8", or "auto" for the model\'s own dtype, and not {kv_cache_dtype!r}.')
+    return kv_cache_dtype in ("int8", torch.int8)
+
+
 def slot_shape(heads: int, width: int) -> tuple[int, int, int]:
     """In place of [2, G, D], with as many axes."""
     if width < 16 or width % 4:

@@ -80,7 +80,7 @@ class Batched(PreTrainedModel, GenerationMixin):
         sources = generation_config, self.generation_config
         named = filter(None, (getattr(source, "continuous_batching_config", None) for source in sources))
         config = continuous_batching_config or next(named, ContinuousBatchingConfig())
-        defaults = {
+        defaults: dict[str, Any] = {
             "max_batch_tokens": SPARSE_STEP_TOKENS if self.model.decoder.spec.has_experts else DENSE_STEP_TOKENS
         }
         engine = OfflineEngine(self, kwargs.pop("tokenizer", None), **defaults | _engine_options(config))

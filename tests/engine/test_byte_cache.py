@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+import keenvl
 from keenvl.kernels.byte_cache import from_bytes, to_bytes
 from tests.support.tiny import prompts
 
@@ -70,3 +71,20 @@ def test_the_setting_can_change_and_is_checked(ernie):
     assert model.generate(ids, max_new_tokens=1, **OUTPUTS).cache.layers[0].buffer.dtype == torch.float32
     with pytest.raises(ValueError, match='kv_cache_dtype is "int8"'):
         ernie.load(kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize("family", ["gemma4_e", "qwen3_5"])
+def test_each_engine_keeps_the_cache_that_it_asked_for(tiny_of, family):
+    def scores(engine):
+        return engine.submit(list(range(300, 320)), max_new_tokens=2, logprobs=0).result().logprobs
+
+    model = tiny_of(family).load()
+    with keenvl.Engine(model, kv_cache_dtype="int8") as narrow, keenvl.Engine(model) as wide:
+        in_bytes, in_floats = scores(narrow), scores(wide)
+        assert in_bytes != in_floats
+        assert model.kv_cache_dtype == "auto"
+        model.kv_cache_dtype = "int8"
+        with keenvl.Engine(model) as following, keenvl.Engine(model, kv_cache_dtype="auto") as differing:
+            assert [scores(it) for it in (narrow, following, wide, differing)] == [in_bytes] * 2 + [in_floats] * 2
+    with pytest.raises(ValueError, match='kv_cache_dtype is "int8"'):
+        keenvl.Engine(model, kv_cache_dtype="fp8")

@@ -129,6 +129,19 @@ def test_an_engines_thread_captures_nothing_and_finds_a_graph_for_every_step(ern
     assert set(model._graphs.graphs) == set(captured)
 
 
+def test_caches_of_bytes_and_of_floats_share_no_graph(ernie, monkeypatch):
+    use_graphs(monkeypatch, Blank)
+    monkeypatch.setattr("keenvl.engine.runner.Runner.run_eagerly", None)
+    model, options = ernie.load(), {"max_requests_per_batch": 2, "max_batch_tokens": 128}
+    keenvl.Engine(model, **options).close()
+    for_floats = set(model._graphs.graphs)
+    with keenvl.Engine(model, **options, kv_cache_dtype="int8") as engine:
+        for_bytes = set(model._graphs.graphs) - for_floats
+        assert len(for_bytes) == len(for_floats)
+        assert not any(wide.holds(narrow) for wide, _ in for_floats for narrow, _ in for_bytes)
+        assert len(engine.submit([5, 6], max_new_tokens=2).result().generated_tokens) == 2
+
+
 def test_a_padded_graph_gives_another_batchs_own_tokens(tiny_of, monkeypatch):
     """On the interpreted kernels, which read all that they know of a batch from the graph's buffers."""
     tiny, prompts = tiny_of("smolvlm"), ([5, 6, 7], [9, 8])

@@ -18,6 +18,7 @@ from transformers.integrations.accelerate import expand_device_map, load_offload
 from keenvl.bundling import add_code
 from keenvl.configuration.as_read import was_changed_in_depth
 from keenvl.configuration.description import Unsupported
+from keenvl.kernels.byte_cache import means_bytes
 from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.adapters import refuse_unplaced
 from keenvl.modeling.checkpoint.fallback import stock_class_for
@@ -34,12 +35,6 @@ from keenvl.modeling.tower_adapters import adapt_towers_for
 from keenvl.saving import Replacement, replacing
 
 _settled: ContextVar[Settled | None] = ContextVar("settled", default=None)
-
-
-def _is_bytes(kv_cache_dtype: object) -> bool:
-    if kv_cache_dtype not in (None, "auto", "int8", torch.int8):
-        raise ValueError(f'kv_cache_dtype is "int8", or "auto" for the model\'s own dtype, and not {kv_cache_dtype!r}.')
-    return kv_cache_dtype in ("int8", torch.int8)
 
 
 class StoredAsPublished(PreTrainedModel):
@@ -61,7 +56,7 @@ class StoredAsPublished(PreTrainedModel):
 
     @kv_cache_dtype.setter
     def kv_cache_dtype(self, name: str) -> None:
-        self.model.backends.caches_bytes = _is_bytes(name)
+        self.model.backends.caches_bytes = means_bytes(name)
 
     @property
     def layouts(self) -> list[Layout]:
@@ -88,7 +83,7 @@ class StoredAsPublished(PreTrainedModel):
         `device_map="auto"`, experts that do not fit on the GPUs are offloaded one by one.
         `kv_cache_dtype="int8"` halves the KV cache.
         """
-        caches_bytes = _is_bytes(kwargs.pop("kv_cache_dtype", None))
+        caches_bytes = means_bytes(kwargs.pop("kv_cache_dtype", None))
         source, options = pretrained_model_name_or_path, dict(kwargs)
         try:
             token = _settled.set(settle_options(cls, source, options))
