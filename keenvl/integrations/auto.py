@@ -31,6 +31,7 @@ def _model_entries() -> Iterator[tuple[Any, Any, Any]]:
             if config in family.remote_code_configs:
                 autos += [AutoModel, AutoModelForCausalLM]
             yield from ((auto._model_mapping, config, model) for auto in autos)
+        yield from ((AutoModel._model_mapping, base.config_class, base) for base in family.base_models)
 
 
 def _entries() -> Iterator[tuple[Any, Any, Any]]:

@@ -10,13 +10,28 @@ from keenvl.configuration.lighton_ocr import LightOnOcrConfig, Mistral3Config
 from keenvl.configuration.qwen3_5 import Qwen3_5Config, Qwen3_5MoeConfig
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
 from keenvl.configuration.smolvlm import Idefics3Config, SmolVLMConfig
-from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration
-from keenvl.modeling.families.gemma3 import Gemma3ForConditionalGeneration
-from keenvl.modeling.families.gemma4 import Gemma4ForConditionalGeneration
-from keenvl.modeling.families.lighton_ocr import LightOnOcrForConditionalGeneration
-from keenvl.modeling.families.qwen3_5 import Qwen3_5ForConditionalGeneration, Qwen3_5MoeForConditionalGeneration
-from keenvl.modeling.families.qwen3_vl import Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration
-from keenvl.modeling.families.smolvlm import Idefics3ForConditionalGeneration, SmolVLMForConditionalGeneration
+from keenvl.modeling.families.ernie import Ernie4_5_VLMoeForConditionalGeneration, Ernie4_5_VLMoeModel
+from keenvl.modeling.families.gemma3 import Gemma3ForConditionalGeneration, Gemma3Model
+from keenvl.modeling.families.gemma4 import Gemma4ForConditionalGeneration, Gemma4Model
+from keenvl.modeling.families.lighton_ocr import LightOnOcrForConditionalGeneration, LightOnOcrModel
+from keenvl.modeling.families.qwen3_5 import (
+    Qwen3_5ForConditionalGeneration,
+    Qwen3_5Model,
+    Qwen3_5MoeForConditionalGeneration,
+    Qwen3_5MoeModel,
+)
+from keenvl.modeling.families.qwen3_vl import (
+    Qwen3VLForConditionalGeneration,
+    Qwen3VLModel,
+    Qwen3VLMoeForConditionalGeneration,
+    Qwen3VLMoeModel,
+)
+from keenvl.modeling.families.smolvlm import (
+    Idefics3ForConditionalGeneration,
+    Idefics3Model,
+    SmolVLMForConditionalGeneration,
+    SmolVLMModel,
+)
 from keenvl.processing.base import Processor
 from keenvl.processing.ernie import Ernie4_5_VLProcessor
 from keenvl.processing.gemma3 import Gemma3Processor
@@ -49,6 +64,7 @@ class Family:
     Attributes:
         name: What messages call it.
         models: The model class for each config class.
+        base_models: The classes that `AutoModel` gives. Each names its config class.
         stock_processor: The name of transformers' processor, where it is not that of ours.
         remote_code_configs: Those whose published `auto_map` sends `AutoModel` and `AutoModelForCausalLM` to the
             publisher's code, which would run if these two were not registered as well.
@@ -57,6 +73,7 @@ class Family:
     name: str
     models: Mapping[Any, Any]
     processor: type[Processor]
+    base_models: tuple[Any, ...]
     stock_processor: str | None = None
     remote_code_configs: tuple[Any, ...] = ()
     borrowed: Borrowed | None = None
@@ -67,6 +84,7 @@ FAMILIES = (
         "ERNIE-4.5-VL",
         dict.fromkeys((FlatErnieConfig, Ernie4_5_VLMoeConfig), Ernie4_5_VLMoeForConditionalGeneration),
         Ernie4_5_VLProcessor,
+        (Ernie4_5_VLMoeModel,),
         stock_processor="Ernie4_5_VLMoeProcessor",
         remote_code_configs=(FlatErnieConfig,),
     ),
@@ -74,23 +92,26 @@ FAMILIES = (
         "Qwen3-VL",
         {Qwen3VLConfig: Qwen3VLForConditionalGeneration, Qwen3VLMoeConfig: Qwen3VLMoeForConditionalGeneration},
         Qwen3VLProcessor,
+        (Qwen3VLModel, Qwen3VLMoeModel),
     ),
     Family(
         "Qwen3.5",
         {Qwen3_5Config: Qwen3_5ForConditionalGeneration, Qwen3_5MoeConfig: Qwen3_5MoeForConditionalGeneration},
         Qwen3VLProcessor,
+        (Qwen3_5Model, Qwen3_5MoeModel),
     ),
     Family(
         "LightOnOCR",
         {LightOnOcrConfig: LightOnOcrForConditionalGeneration},
         LightOnOCRProcessor,
+        (LightOnOcrModel,),
         stock_processor="LightOnOcrProcessor",
         borrowed=Borrowed(Mistral3Config, architecture="lightonocr", processor="PixtralProcessor"),
     ),
-    Family("SmolVLM", {Idefics3Config: Idefics3ForConditionalGeneration}, Idefics3Processor),
-    Family("SmolVLM2", {SmolVLMConfig: SmolVLMForConditionalGeneration}, SmolVLMProcessor),
-    Family("Gemma 3", {Gemma3Config: Gemma3ForConditionalGeneration}, Gemma3Processor),
-    Family("Gemma 4", {Gemma4Config: Gemma4ForConditionalGeneration}, Gemma4Processor),
+    Family("SmolVLM", {Idefics3Config: Idefics3ForConditionalGeneration}, Idefics3Processor, (Idefics3Model,)),
+    Family("SmolVLM2", {SmolVLMConfig: SmolVLMForConditionalGeneration}, SmolVLMProcessor, (SmolVLMModel,)),
+    Family("Gemma 3", {Gemma3Config: Gemma3ForConditionalGeneration}, Gemma3Processor, (Gemma3Model,)),
+    Family("Gemma 4", {Gemma4Config: Gemma4ForConditionalGeneration}, Gemma4Processor, (Gemma4Model,)),
 )
 
 

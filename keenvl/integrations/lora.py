@@ -8,7 +8,7 @@ from keenvl.modeling.vision.tower import TowerLinear
 
 # The decoder's linear layers and no tower's, under our classes and transformers' alike.
 DECODER_LINEARS = (
-    r".*\.(language|text)_model\.layers\.\d+\.(self_attn\.[qkvo]_proj|linear_attn\.(in_proj_(qkv|z|b|a)|out_proj)"
+    r"(.*\.)?(language|text)_model\.layers\.\d+\.(self_attn\.[qkvo]_proj|linear_attn\.(in_proj_(qkv|z|b|a)|out_proj)"
     r"|mlp\.(shared_experts?\.)?(gate|up|down)_proj)"
 )
 _GROUPS = {True: "", "text": "text_moe.", "vision": "vision_moe."}

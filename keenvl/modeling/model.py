@@ -51,6 +51,7 @@ class ModelOutput(MultimodalMoeCausalLMOutputWithPast):
 
 class VisionLanguageModel(Splittable):
     backbone_class: ClassVar[type[Backbone]]
+    has_head: ClassVar[bool] = True  # only a base model's loader has none
 
     base_model_prefix = "model"
     input_modalities: tuple[str, ...] = ("image", "text")
@@ -67,10 +68,11 @@ class VisionLanguageModel(Splittable):
             config = recast(config, self.config_class)
         super().__init__(config)
         self.model = self.backbone_class(config)
-        spec = self.model.decoder.spec
-        self.lm_head = nn.Linear(spec.hidden, spec.vocabulary, bias=False)
-        self._tied_weights_keys = {"lm_head.weight": f"model.{self.model.decoder_name}.embed_tokens.weight"}
-        self._graphs = Graphs()
+        if self.has_head:
+            spec = self.model.decoder.spec
+            self.lm_head = nn.Linear(spec.hidden, spec.vocabulary, bias=False)
+            self._tied_weights_keys = {"lm_head.weight": f"model.{self.model.decoder_name}.embed_tokens.weight"}
+            self._graphs = Graphs()
         self.loss_type = "ForCausalLM"
         self._adapter_checked = False
         self.register_load_state_dict_pre_hook(check_adapter_fits)

@@ -64,7 +64,9 @@ def route(
         fixed: Settings that a call may restate, and not change.
     """
     known = {"text_kwargs": TEXT_OPTIONS, "images_kwargs": image_options, "videos_kwargs": video_options}
-    plain = _effective({**(kwargs.get("common_kwargs") or {}), **kwargs, "common_kwargs": None}, fixed)
+    # `audio_kwargs` say nothing of a call without sound, and sentence-transformers passes them to every processor.
+    spent = {"common_kwargs": None, "audio_kwargs": None}
+    plain = _effective({**(kwargs.get("common_kwargs") or {}), **kwargs, **spent}, fixed)
     groups = {name: _effective(plain.pop(name, {}), fixed) for name in known}
     check_known(plain, TEXT_OPTIONS | image_options | video_options, "this processor", is_strict)
     groups = {name: check_known(group, known[name], f"`{name}`", is_strict) for name, group in groups.items()}

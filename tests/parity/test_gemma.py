@@ -116,4 +116,3 @@ def test_its_own_assistant_is_passed_by(tiny_of):
 def test_the_auto_classes_that_we_leave_alone_still_work(tiny_of, family):
     tiny, ids = tiny_of(family), torch.tensor([[2, 300, 301]])
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tiny.folder)(ids).logits, tiny.stock(ids).logits)
-    assert_same(transformers.AutoModel.from_pretrained(tiny.folder)(ids)[0], tiny.stock.model(ids)[0])

@@ -274,7 +274,8 @@ class StoredAsPublished(PreTrainedModel):
                     yield name, unpack(Packed(tensor, packings[name])) if unpacks else tensor
 
         write_config(change, self._config_to_save(is_packed, untie))
-        self.generation_config.save_pretrained(change.staging)
+        if self.can_generate():
+            self.generation_config.save_pretrained(change.staging)
         layout = self.layouts[self._layout_read if as_read and not is_packed else -1]
         carried = stored_tensors(self._carried.items(), self.transformers_layout)
         write_shards(change, chain(stored_tensors(parameters(), layout), carried), max_shard_size, variant)

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from keenvl.configuration.description import require
 from keenvl.configuration.ernie import GROUP_NAMES, Ernie4_5_VLMoeConfig
 from keenvl.kernels.ops import Ops
+from keenvl.modeling.base_model import BaseModel
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.families.ernie_compat import BaiduScripts
 from keenvl.modeling.families.grids import GridBackbone, GridModel
@@ -91,3 +92,7 @@ class Ernie4_5_VLMoeForConditionalGeneration(BaiduScripts, GridModel):
         """What transformers' `save_pretrained` writes: the published layout, with the tower under `model`."""
         prefix = "model." if name.startswith("model.vision_tower.") else ""
         return [stored._replace(name=prefix + stored.name) for stored in self.published_layout(name, tensor)]
+
+
+class Ernie4_5_VLMoeModel(BaseModel, ErnieBackbone):
+    with_head = Ernie4_5_VLMoeForConditionalGeneration

@@ -12,6 +12,7 @@ from transformers import initialization as init
 from keenvl.configuration.gemma import Gemma3Config
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS, Backbone
+from keenvl.modeling.base_model import BaseModel
 from keenvl.modeling.checkpoint.layout import Stored, rename, store
 from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel, forward_taking
@@ -85,3 +86,7 @@ class Gemma3ForConditionalGeneration(VisionLanguageModel):
     def nested_tower_layout(self, name: str, tensor: Tensor) -> list[Stored]:
         """How transformers 4 held the parameters."""
         return store(rename(name, _NESTED_TOWER), tensor)
+
+
+class Gemma3Model(BaseModel, Gemma3Backbone):
+    with_head = Gemma3ForConditionalGeneration

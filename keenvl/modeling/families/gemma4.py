@@ -15,6 +15,7 @@ from transformers.utils import can_return_tuple
 from keenvl.configuration.gemma import Gemma4Config
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import MEDIA_ARGUMENTS, Backbone
+from keenvl.modeling.base_model import BaseModel
 from keenvl.modeling.inputs.prompt import AUDIO, IMAGE, TEXT, VIDEO, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel, forward_taking
 from keenvl.modeling.vision.gemma4 import BOUNDS, ClippedLinear, Embedder, Gemma4Tower, PatchEmbedder, shapes_of
@@ -179,3 +180,7 @@ class Gemma4ForConditionalGeneration(VisionLanguageModel):
             self.set_per_layer_input_embeddings(resized.requires_grad_(trains))
             self.config.text_config.vocab_size_per_layer_input = size
         return embeddings
+
+
+class Gemma4Model(BaseModel, Gemma4Backbone):
+    with_head = Gemma4ForConditionalGeneration

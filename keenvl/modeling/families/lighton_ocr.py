@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from keenvl.configuration.lighton_ocr import LightOnOcrConfig
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import Backbone
+from keenvl.modeling.base_model import BaseModel
 from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.modeling.vision.pixtral import PixtralTower, Projector
@@ -77,3 +78,7 @@ class LightOnOcrBackbone(Backbone):
 class LightOnOcrForConditionalGeneration(VisionLanguageModel):
     config_class = LightOnOcrConfig
     backbone_class = LightOnOcrBackbone
+
+
+class LightOnOcrModel(BaseModel, LightOnOcrBackbone):
+    with_head = LightOnOcrForConditionalGeneration

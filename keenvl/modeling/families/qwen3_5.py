@@ -4,6 +4,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from keenvl.configuration.qwen3_5 import Qwen3_5Config, Qwen3_5MoeConfig
+from keenvl.modeling.base_model import BaseModel
 from keenvl.modeling.checkpoint.layout import Stored, store
 from keenvl.modeling.families.grids import GridModel
 from keenvl.modeling.families.qwen3_vl import QwenBackbone
@@ -35,3 +36,11 @@ class Qwen3_5MoeForConditionalGeneration(Qwen3_5ForConditionalGeneration):
             return store(name, tensor)
         each = f"{stack}.experts.%d.{matrices.replace('gate_up', '{gate,up}')}.weight"
         return [view for index, expert in enumerate(tensor) for view in store(each % index, expert)]
+
+
+class Qwen3_5Model(BaseModel, Qwen3_5Backbone):
+    with_head = Qwen3_5ForConditionalGeneration
+
+
+class Qwen3_5MoeModel(BaseModel, Qwen3_5Backbone):
+    with_head = Qwen3_5MoeForConditionalGeneration

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from keenvl.configuration.qwen3_vl import Qwen3VLConfig, Qwen3VLMoeConfig
 from keenvl.kernels.ops import Ops
+from keenvl.modeling.base_model import BaseModel
 from keenvl.modeling.checkpoint.layout import Stored, store
 from keenvl.modeling.families.grids import GridBackbone, GridModel
 from keenvl.modeling.inputs.prompt import VIDEO, Visual, pixels_of
@@ -57,3 +58,11 @@ class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
     def published_layout(self, name: str, tensor: Tensor) -> list[Stored]:
         """Experts are stored with the input axis first."""
         return store(name, tensor.mT if ".experts." in name else tensor)
+
+
+class Qwen3VLModel(BaseModel, QwenBackbone):
+    with_head = Qwen3VLForConditionalGeneration
+
+
+class Qwen3VLMoeModel(BaseModel, QwenBackbone):
+    with_head = Qwen3VLMoeForConditionalGeneration

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from keenvl.configuration.smolvlm import Idefics3Config, SmolVLMConfig
 from keenvl.kernels.ops import Ops
 from keenvl.modeling.backbone import Backbone
+from keenvl.modeling.base_model import BaseModel
 from keenvl.modeling.inputs.prompt import IMAGE, Visual, pixels_of
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.modeling.vision.siglip import PixelShuffle, SiglipTower
@@ -83,3 +84,11 @@ class Idefics3ForConditionalGeneration(VisionLanguageModel):
 class SmolVLMForConditionalGeneration(VisionLanguageModel):
     config_class = SmolVLMConfig
     backbone_class = SmolVLMBackbone
+
+
+class Idefics3Model(BaseModel, SmolVLMBackbone):
+    with_head = Idefics3ForConditionalGeneration
+
+
+class SmolVLMModel(BaseModel, SmolVLMBackbone):
+    with_head = SmolVLMForConditionalGeneration
