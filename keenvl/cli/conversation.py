@@ -1,18 +1,18 @@
 """The conversation behind `ask` and `chat`."""
 
 import functools
-import json
 from typing import Any
 
 import typer
 from torch import Tensor
 from transformers import DynamicCache, TextStreamer
 
-from keenvl.engine.grammar import THOUGHT_END, Form, vocabulary_of
+from keenvl.engine.grammar import Form, vocabulary_of
 from keenvl.engine.params import room_in_context
 from keenvl.integrations.families import family_names, model_classes
 from keenvl.loading import Choice, context_length
 from keenvl.modeling.model import VisionLanguageModel
+from keenvl.ocr.recipes import without_thought
 from keenvl.processing.any_model import chat_inputs
 
 
@@ -67,11 +67,8 @@ class Conversation:
         if result.finish_reason == "length":
             count = len(result.generated_tokens)
             raise ValueError(f"The JSON was not finished after {count} tokens. Raise --max-new-tokens, or bound it.")
-        try:
-            json.loads(result.text)  # in which a string may spell the tag
-        except ValueError:
-            return result.text.partition(THOUGHT_END)[2].strip()
-        return result.text.strip()
+        tokenizer = self.processor.tokenizer.backend_tokenizer  # which tidies no spaces
+        return without_thought(tokenizer, result.prompt_ids, result.generated_tokens, skip_special_tokens=True)
 
     def say(self, attachments: list[dict[str, Any]], text: str) -> None:
         """Stream the answer. If this fails, the conversation is as it was."""

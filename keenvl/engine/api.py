@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 
 from keenvl.engine.answer import Answer
 from keenvl.engine.budget import Budget
+from keenvl.engine.dialects import dialect_of
 from keenvl.engine.drafter import Drafter
 from keenvl.engine.grammar import vocabulary_of
 from keenvl.engine.graphs import current_device
@@ -182,7 +183,8 @@ class Engine:
         constraint = offsets = None
         if params.form is not None:
             vocabulary = vocabulary_of(self._tokenizer, self._runner.model.vocabulary)
-            constraint = Constraint(params.form, vocabulary, thought_after(prompt, self._tokenizer), params.stop_tokens)
+            dialect, thought = dialect_of(self._tokenizer), thought_after(prompt, self._tokenizer)
+            constraint = Constraint(params.form, vocabulary, dialect, thought, params.stop_tokens)
         if params.logit_bias or params.frequency_penalty or params.presence_penalty:
             offsets = Offsets(params.logit_bias, params.frequency_penalty, params.presence_penalty)
         return Steering(constraint, offsets) if constraint or offsets else None

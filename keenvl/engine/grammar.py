@@ -10,12 +10,9 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-THOUGHT_START, THOUGHT_END = "<think>", "</think>"
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
-BEFORE_ARGUMENTS = ', "arguments": '
-# With free white space, a model that is unsure writes nothing else. These also replace a schema's own options, which
-# could let it pass unenforced.
-_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+from keenvl.engine.call_rules import CallRules, json_rule, unenforceable
+from keenvl.engine.dialects import JSON, Dialect
+
 _KEPT_GRAMMARS = 32
 # The compiler recurses along a schema's references, and a chain of 1,400 overflows the usual stack, which ends the
 # process. It refuses a schema as too large long before it fills this one.
@@ -47,10 +44,6 @@ class Form:
         return schema if isinstance(schema, Form) else Form(schema)
 
 
-def _json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, **_LAYOUT}, allow_nan=False)
-
-
 class Vocabulary:
     """A tokenizer as llguidance sees it. Making one takes about a second."""
 
@@ -70,22 +63,19 @@ class Vocabulary:
     def id_of(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
-    def matcher(self, form: Form) -> Any:
+    def matcher(self, form: Form, dialect: Dialect = JSON) -> Any:
         """A new `LLMatcher`, at the answer's start."""
-        return self._compiled(self._lark(form)).deep_copy()
+        return self._compiled(self._lark(form, dialect)).deep_copy()
 
-    def _lark(self, form: Form) -> str:
-        rules, answers, calls = [r"GAP: /[ \n]{1,2}/"], [], []
+    def _lark(self, form: Form, dialect: Dialect) -> str:
+        rules, answers = [r"GAP: /[ \n]{1,2}/"], []
         if form.schema is not None:
             answers.append("value")
-            rules.append(f"value: {_json_rule(form.schema)}")
-        for index, (name, arguments) in enumerate(form.tools.items()):
-            opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}{BEFORE_ARGUMENTS}'
-            calls.append(f'{json.dumps(opening, ensure_ascii=False)} arguments_{index} "}}"')
-            rules.append(f"arguments_{index}: {_json_rule(arguments)}")
-        if calls:
-            answers.append(r'call ("\n" call)*' if form.many_calls else "call")
-            rules.append(rf'call: {self._tag(CALL_START)} "\n" ({" | ".join(calls)}) "\n" {self._tag(CALL_END)}')
+            rules.append(f"value: {json_rule(form.schema)}")
+        if form.tools:
+            calls = CallRules(dialect, self._tag)
+            answers.append(calls.calls(form.tools, form.many_calls))
+            rules += calls.rules
         return "\n".join([f"start: GAP? ({' | '.join(answers)})", *rules])
 
     def _tag(self, text: str) -> str:
@@ -113,7 +103,7 @@ def _new_matcher(tokens: Any, lark: str) -> Any:
     probe.compute_bitmask()
     if problem := probe.get_error() or "\n".join(matcher.get_grammar_warnings()):
         cause = problem.splitlines()[0].rpartition("failed to compile JSON schema: ")[2].partition(" Enable '")[0]
-        raise ValueError(f"The schema cannot be enforced: {cause:.300}")
+        raise unenforceable(cause)
     return matcher
 
 

@@ -15,7 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keenvl.engine.grammar import THOUGHT_END, THOUGHT_START, Form, Vocabulary, llguidance
+from keenvl.engine.call_rules import unenforceable
+from keenvl.engine.dialects import Dialect, dialect_of
+from keenvl.engine.grammar import Form, Vocabulary, llguidance
 from keenvl.kernels.operands import upload
 
 _TAIL_TOKENS = 16  # hold a thought's tag and the white space after it, even byte by byte
@@ -30,19 +32,25 @@ class Thought(Enum):
 
 def thought_after(prompt: Sequence[int], tokenizer: Any) -> Thought:
     tail = tokenizer.backend_tokenizer.decode(list(prompt[-_TAIL_TOKENS:]), skip_special_tokens=False).rstrip()
-    if tail.endswith(THOUGHT_START):
+    if tail.endswith((dialect := dialect_of(tokenizer)).thought_start):
         return Thought.OPEN
-    may_think = THOUGHT_START in str(tokenizer.chat_template) and not tail.endswith(THOUGHT_END)
+    may_think = dialect.thought_tag in str(tokenizer.chat_template) and not tail.endswith(dialect.thought_end)
     return Thought.POSSIBLE if may_think else Thought.OVER
 
 
 class Constraint:
     """Holds an answer to its form, from the end of any thought. The answer cannot stop inside that thought."""
 
-    def __init__(self, form: Form, vocabulary: Vocabulary, thought: Thought, stop_tokens: Collection[int]) -> None:
-        self.vocabulary, self.matcher, self.thought = vocabulary, vocabulary.matcher(form), thought
+    def __init__(
+        self, form: Form, vocabulary: Vocabulary, dialect: Dialect, thought: Thought, stop_tokens: Collection[int]
+    ) -> None:
+        self.vocabulary, self.matcher, self.thought = vocabulary, vocabulary.matcher(form, dialect), thought
         self._stop_tokens = [token for token in stop_tokens if 0 <= token < vocabulary.size]
-        self._opener, self._tail = vocabulary.id_of(THOUGHT_START), b""
+        self._opener, self._closer, self._tail = (
+            vocabulary.id_of(dialect.thought_tag),
+            dialect.thought_end.encode(),
+            b"",
+        )
         self.is_complete = False
 
     @property
@@ -51,8 +59,8 @@ class Constraint:
 
     def follow(self, token: int) -> None:
         if self.thought is Thought.OPEN:
-            self._tail = self._tail[-len(THOUGHT_END) :] + self.vocabulary.bytes_of(token)
-            _, has_ended, rest = self._tail.partition(THOUGHT_END.encode())
+            self._tail = self._tail[-len(self._closer) :] + self.vocabulary.bytes_of(token)
+            _, has_ended, rest = self._tail.partition(self._closer)
             if has_ended:
                 self.thought = Thought.OVER
                 self.matcher.consume_tokens(self.vocabulary.spell(rest.lstrip()))
@@ -78,7 +86,7 @@ class Constraint:
 
     def check(self) -> None:
         if self.matcher.is_error():
-            raise ValueError(f"The schema cannot be enforced: {self.matcher.get_error().splitlines()[0]:.300}")
+            raise unenforceable(self.matcher.get_error().splitlines()[0])
 
 
 class Offsets:

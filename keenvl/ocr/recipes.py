@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from keenvl.engine.grammar import THOUGHT_END, THOUGHT_START
+from keenvl.engine.dialects import DIALECTS
 from keenvl.ocr.output import Block, Box, figure_link
 from keenvl.processing.lightonocr import LightOnOCRProcessor
 
@@ -57,11 +57,14 @@ def without_thought(tokenizer: Any, prompt: Sequence[int], answer: list[int], sk
     def decode(ids: Sequence[int], skip: bool = False) -> str:
         return tokenizer.decode(ids, skip_special_tokens=skip)
 
-    is_open = decode(prompt[-16:]).rstrip().endswith(THOUGHT_START)
-    if not (is_open or decode(answer[:16]).lstrip().startswith(THOUGHT_START)):
+    before, opening = decode(prompt[-16:]).rstrip(), decode(answer[:16]).lstrip()
+    ends = (
+        it.thought_end for it in DIALECTS if before.endswith(it.thought_start) or opening.startswith(it.thought_tag)
+    )
+    if (tag := next(ends, None)) is None:
         return decode(answer, skip_special_tokens).strip()
-    end = bisect.bisect_left(range(len(answer) + 1), True, key=lambda count: THOUGHT_END in decode(answer[:count]))
-    return (decode(answer[:end]).partition(THOUGHT_END)[2] + decode(answer[end:], skip_special_tokens)).strip()
+    end = bisect.bisect_left(range(len(answer) + 1), True, key=lambda count: tag in decode(answer[:count]))
+    return (decode(answer[:end]).partition(tag)[2] + decode(answer[end:], skip_special_tokens)).strip()
 
 
 def crop(image: Image.Image, box: Box) -> tuple[str, bytes]:

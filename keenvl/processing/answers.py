@@ -8,14 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from keenvl.engine.dialects import DIALECTS
 from keenvl.processing.chat import Message
 from keenvl.processing.text import BREAK
 
 Span = tuple[int, int]
 
 PROBE = "\ufdd2"  # A noncharacter, so no answer begins or ends as it does.
-THOUGHT = "<think>"
-_EMPTY_THOUGHT = re.compile(rf"{THOUGHT}\s*</think>\s*\Z")
+_THOUGHT_TAGS = tuple(it.thought_tag for it in DIALECTS)
+_EMPTY_THOUGHT = re.compile(
+    "|".join(rf"{re.escape(it.thought_start)}\s*{re.escape(it.thought_end)}\s*\Z" for it in DIALECTS)
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Transcript:
         """The empty thought that a thinking model is prompted with, and that its template leaves out of an answer."""
         prompt = self._prompt(self._turns(0)[-1], enable_thinking=False)
         lead = prompt[start:] if prompt.startswith(self.text[:start]) else ""
-        is_skipped = _EMPTY_THOUGHT.search(lead) and not self.text[start:].lstrip().startswith(THOUGHT)
+        is_skipped = _EMPTY_THOUGHT.search(lead) and not self.text[start:].lstrip().startswith(_THOUGHT_TAGS)
         return lead + BREAK if is_skipped else ""
 
     def _span(self, index: int) -> Span:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
+from keenvl.engine.dialects import DIALECTS, STRING_MARK
 from keenvl.processing.text import Escaper
 
 Kind = Literal["image", "video"]
@@ -14,19 +15,8 @@ Message = dict[str, Any]
 ITEM_KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path", "base64")
 # Models write these themselves, and templates look for them in earlier answers.
-ANSWER_MARKUP = frozenset(
-    {
-        "<think>",
-        "</think>",
-        "<tool_call>",
-        "</tool_call>",
-        "<|channel>",
-        "<channel|>",
-        "<|tool_call>",
-        "<tool_call|>",
-        '<|"|>',
-    }
-)
+_TAGS = frozenset(tag for it in DIALECTS for tag in (it.thought_tag, it.thought_end, it.call_start, it.call_end))
+ANSWER_MARKUP = _TAGS | {STRING_MARK}
 
 
 @dataclass(frozen=True)
@@ -135,7 +125,7 @@ def escape_messages(
         escaper = Escaper(structural - ANSWER_MARKUP if message["role"] == "assistant" else control_tokens)
         result = escaper.escape(message)
         if "tool_calls" in message:  # Their arguments are data, often copied from a user or a tool.
-            result["tool_calls"] = Escaper(control_tokens - ANSWER_MARKUP).escape(message["tool_calls"])
+            result["tool_calls"] = Escaper(control_tokens - _TAGS).escape(message["tool_calls"])
         if isinstance(message.get("content"), list):
             result["content"] = []
             for is_text, run in groupby(message["content"], lambda item: item["type"] == "text"):

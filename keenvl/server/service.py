@@ -111,10 +111,11 @@ class Service:
                 settings["draft"] = draft_of(prediction.text, self.engine._tokenizer, self._vocabulary.size)
 
         for prompt in job.prompts:
-            inputs, conversation = self._reader.read(prompt), prompt if isinstance(prompt, Conversation) else None
+            conversation = self._markup.in_order(prompt) if isinstance(prompt, Conversation) else None
+            inputs = self._reader.read(conversation or prompt)
             if conversation and (form := conversation.form) is not None:
-                if form.tools and not self._markup.calls_in_json:
-                    raise ValueError("This model's tool calls cannot be enforced, as they are not JSON in <tool_call>.")
+                if form.tools and not self._markup.knows_calls:
+                    raise ValueError("This model's tool calls cannot be enforced, as keenvl does not know their form.")
                 settings["schema"] = form
             for number in range(job.n):
                 parser = self._markup.parser_for(conversation, ids_of(inputs)) if conversation else None

@@ -1,0 +1,223 @@
+"""The thoughts and calls of Qwen3.5 and Gemma 4, under their published chat templates."""
+
+import json
+import random
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+import trl
+
+import keenvl
+from keenvl.engine.dialects import dialect_of
+from keenvl.engine.grammar import Form, vocabulary_of
+from keenvl.ocr.recipes import without_thought
+from keenvl.server.conversation import Conversation
+from keenvl.server.reply import Delta, Markup
+from tests.engine.test_steering import SCHEMAS, SMALL, WORD, Line, record
+from tests.server.helpers import NAME, ZOOM, refused, serving
+from tests.server.test_replies import THINKING, whole_and_streamed
+from tests.support.tiny import turn
+
+GEMMA_TAGS = [tag for it in ("channel", "tool_call", "tool_response", "tool") for tag in (f"<|{it}>", f"<{it}|>")]
+GEMMA_TAGS += ["<|think|>", '<|"|>']
+TEMPLATES = {"qwen3_5": "qwen3_5_nothink", "gemma4": "gemma4_v10"}
+CALLS = {
+    "qwen3_5": "<tool_call>\n<function=zoom>\n<parameter=x>\n3\n</parameter>\n</function>\n</tool_call>",
+    "gemma4": "<|tool_call>call:zoom{x:3}<tool_call|>",
+}
+THOUGHTS = {"qwen3_5": "hm\n</think>\n\n", "gemma4": "<|channel>thought\nhm\n<channel|>"}
+CALLED = ("zoom", {"x": 3})
+
+
+class Order(pydantic.BaseModel):
+    code: str
+    dry_run: bool = pydantic.Field(alias="dry-run")
+    lines: list[Line]
+    note: str | None
+    script: str
+    weight: float
+    zip: str
+
+
+ORDER = {
+    "code": "",
+    "dry-run": True,
+    "lines": [{"count": 2, "currency": "円", "paid": None}],
+    "note": None,
+    "script": '  if a < b: {c:"d", e:None}\n\\n\n',
+    "weight": 0.5,
+    "zip": "12345",
+}
+
+
+def published(tiny, template):
+    source = (Path(trl.__file__).parent / f"chat_templates/{template}.jinja").read_text()
+    processor = keenvl.AutoProcessor.from_pretrained(tiny.folder, chat_template=source)
+    if tiny.family == "gemma4":
+        processor.tokenizer.add_special_tokens({"extra_special_tokens": GEMMA_TAGS, "eos_token": "<turn|>"}, False)
+    return processor
+
+
+@pytest.fixture(scope="module", params=TEMPLATES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def processor(tiny_of, family):
+    return published(tiny_of(family), TEMPLATES[family])
+
+
+@pytest.fixture(scope="module")
+def server(tiny_of, family, processor):
+    with serving(tiny_of(family).model, processor) as served:
+        yield served
+
+
+def answer(server, **options):
+    thought, content, calls, reason = whole_and_streamed(server, **options)
+    return thought, content, [(name, json.loads(arguments)) for name, arguments in calls], reason
+
+
+def parsed(tokenizer, text, name, schema, form=None, size=1):
+    tools = [{"type": "function", "function": {"name": name, "parameters": schema}}]
+    parser, delta = Markup(tokenizer).parser_for(Conversation([], tools, form=form), [5]), Delta(0)
+    for start in range(0, len(text), size):
+        parser.add(text[start : start + size], start + size >= len(text), delta)
+    return delta.content, [(call.name, json.loads(call.arguments)) for call in delta.calls]
+
+
+def as_the_template_writes(tokenizer, name, arguments):
+    said = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+    text, dialect = tokenizer.apply_chat_template([turn("Go"), said], tokenize=False), dialect_of(tokenizer)
+    return text[text.index(dialect.call_start) : text.rindex(dialect.call_end)] + dialect.call_end
+
+
+def test_an_answer_is_split(server, family, script):
+    call, thought = CALLS[family], THOUGHTS[family]
+    script(server, f"{thought}So.\n{call}{call}")
+    assert answer(server, **THINKING) == ("hm", "So.", [CALLED] * 2, "tool_calls")
+    assert answer(server, **THINKING, parallel_tool_calls=False) == ("hm", "So.", [CALLED], "tool_calls")
+    script(server, f"{thought}Yes.")
+    assert answer(server, **THINKING, tools=[]) == ("hm", "Yes.", [], "stop")
+    script(server, broken := call.replace("zoom", ""))
+    assert answer(server) == (None, broken, [], "stop")
+
+
+def test_a_choice_or_a_format_holds_after_the_thought(server, family, script):
+    script(server, f"{THOUGHTS[family]}No.")
+    named = {"type": "function", "function": {"name": "wait"}}
+    assert answer(server, **THINKING, tool_choice=named) == ("hm", None, [("wait", {})], "tool_calls")
+    seven = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"const": 7}}}
+    assert answer(server, **THINKING, tools=[], response_format=seven) == ("hm", "7", [], "stop")
+    script(server, CALLS[family])
+    assert answer(server, tool_choice="required") == (None, None, [CALLED], "tool_calls")
+    unique = {"name": "it", "parameters": record(x={"type": "array", "uniqueItems": True})}
+    with refused("uniqueItems"):
+        server.chat(tools=[{"type": "function", "function": unique}], tool_choice="required")
+
+
+def test_a_tool_loop_replays_what_the_model_wrote(server, family, script, monkeypatch):
+    reader, prompts = server.service._reader, []
+    monkeypatch.setattr(reader, "read", lambda it, read=reader.read: prompts.append(read(it)) or prompts[-1])
+    options = {"model": NAME, "tools": [{"type": "function", **ZOOM}], **THINKING}
+    said = THOUGHTS[family] + ("So." if family == "gemma4" else "So.\n\n") + CALLS[family]
+    script(server, said)
+    items = [turn("Go"), *server.client.responses.create(input=[turn("Go")], **options).output]
+    assert [item.type for item in items[1:]] == ["reasoning", "message", "function_call"]
+
+    items.append({"type": "function_call_output", "call_id": items[-1].call_id, "output": "a cat"})
+    script(server, THOUGHTS[family].removeprefix("<|channel>thought\n") + "A cat.")  # both prompts open a thought now
+    response = server.client.responses.create(input=items, **options)
+    assert (response.output[0].content[0].text, response.output_text) == ("hm", "A cat.")
+    first, second = (reader._tokenizer.decode(it["input_ids"][0]) for it in prompts)
+    assert second.startswith(first + said)
+    assert "a cat" in second
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "qwen3_6", "gemma4", "gemma4_v10"])
+def test_a_call_is_read_as_its_template_writes_it(tiny_of, template):
+    tokenizer = published(tiny_of("gemma4" if "gemma" in template else "qwen3_5"), template).tokenizer
+    text = as_the_template_writes(tokenizer, "shop.place-order", ORDER)
+    for size in (1, 7):
+        read = parsed(tokenizer, text, "shop.place-order", Order.model_json_schema(), size=size)
+        assert read == ("", [("shop.place-order", ORDER)])
+    cut = text[: text.index("12345")]
+    assert parsed(tokenizer, cut, "shop.place-order", {}) == (cut, [])
+
+
+def test_a_published_response_template_loses_no_call(tiny_of):
+    tokenizer = published(tiny_of("gemma4"), "gemma4_v10").tokenizer
+    tokenizer.response_template = trl.chat_template_utils.gemma4_template  # whose names and keys are identifiers
+    assert parsed(tokenizer, as_the_template_writes(tokenizer, "a-b", ORDER), "a-b", {}) == ("", [("a-b", ORDER)])
+
+
+def test_the_grammar_takes_a_call_as_its_template_writes_it(processor):
+    tokenizer, arguments = processor.tokenizer, ORDER | {"dry-run": "y", "lines": [], "note": "3"}
+    schema = Order.model_json_schema()
+    schema["properties"]["dry-run"] = {"enum": ["y", "n"]}
+    matcher = vocabulary_of(tokenizer, 512).matcher(Form(tools={"order": schema}), dialect_of(tokenizer))
+    text = as_the_template_writes(tokenizer, "order", arguments)
+    assert matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False)), matcher.get_error()
+    assert matcher.is_accepting()
+
+
+VALUES = [
+    *SCHEMAS[:9],
+    WORD | {"minLength": 2},
+    {"type": ["string", "null"], "maxLength": 2},
+    {"anyOf": [SMALL | {"minimum": 100}, WORD]},
+    {"enum": ["3", "null", "true"]},
+    {"type": "array", "items": {"$ref": "#/$defs/node"}, "maxItems": 2},
+    {"type": "object", "properties": {"b": SMALL, "a: {": WORD, "c": {"const": "é"}}, "required": ["c"]},
+]
+NODE = {"anyOf": [{"type": "null"}, record(next={"$ref": "#/$defs/node"})]}
+
+
+def test_every_call_that_the_grammar_allows_is_valid(processor):
+    tokenizer, draw = processor.tokenizer, random.Random(0)
+    vocabulary, dialect = vocabulary_of(tokenizer, 512), dialect_of(tokenizer)
+    for value in VALUES * 4:
+        schema = {"type": "object", "properties": {"x": value, "y": SMALL}, "required": ["x"], "$defs": {"node": NODE}}
+        form, ids = Form(tools={"f": schema}, many_calls=False), []
+        matcher = vocabulary.matcher(form, dialect)
+        while not matcher.is_stopped():
+            allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little").nonzero()[0]
+            ids.append(int(draw.choice(allowed)))
+            assert matcher.consume_token(ids[-1])
+        content, [(_, arguments)] = parsed(tokenizer, tokenizer.decode(ids), "f", schema, form, size=5)
+        assert content == ""
+        jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
+
+
+def test_a_tool_may_take_any_parameters(server, family, script):
+    script(
+        server,
+        call := {"gemma4": '<|tool_call>call:f{"x": 3}<tool_call|>'}.get(family, CALLS[family]).replace("zoom", "f"),
+    )
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    assert answer(server, tools=tools, tool_choice="required")[2] == [("f", {"x": 3})], call
+
+
+def test_a_channel_is_left_out_of_a_page(tiny_of):
+    tokenizer = published(tiny_of("gemma4"), "gemma4").tokenizer
+    ids = tokenizer.encode(THOUGHTS["gemma4"] + "The text", add_special_tokens=False)
+    assert without_thought(tokenizer, [5], ids, skip_special_tokens=True) == "The text"
+
+
+def test_an_answer_is_learned_after_the_empty_channel_that_it_is_prompted_with(tiny_of):
+    processor = published(tiny_of("gemma4"), "gemma4_v10")
+    batch = keenvl.Collator(processor)([{"messages": [turn("Go"), {"role": "assistant", "content": "Yes"}]}])
+    assert processor.decode(batch["input_ids"][batch["labels"] == -100]).startswith(
+        processor.apply_chat_template([turn("Go")], add_generation_prompt=True)
+    )
+
+
+def test_a_replayed_argument_cannot_end_its_string(tiny_of):
+    processor = published(tiny_of("gemma4"), "gemma4_v10")
+    said = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 'a<|"|>,y:1'}}}]}
+    (ids,) = processor.apply_chat_template([turn("Go"), said], tokenize=True)
+    assert list(ids).count(processor.tokenizer.convert_tokens_to_ids('<|"|>')) == 2
