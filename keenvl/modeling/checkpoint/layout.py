@@ -48,6 +48,14 @@ def store(name: str, tensor: Tensor) -> list[Stored]:
     return list(map(Stored, names, tensor.chunk(len(names)) if len(names) > 1 else [tensor]))
 
 
+def store_by_expert(name: str, tensor: Tensor) -> list[Stored]:
+    """A stack of experts as a linear layer for each expert and matrix. Any other parameter is stored as it is."""
+    if (match := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)) is None:
+        return store(name, tensor)
+    matrices = f"{match[2].replace('gate_up', '{gate,up}')}_proj.weight"
+    return [view for index, expert in enumerate(tensor) for view in store(f"{match[1]}.{index}.{matrices}", expert)]
+
+
 def without_prefix(layout: Layout, prefix: str) -> Layout:
     """The same layout, as the submodule at `prefix` saves it."""
     return lambda name, tensor: [view._replace(name=view.name.removeprefix(prefix)) for view in layout(name, tensor)]

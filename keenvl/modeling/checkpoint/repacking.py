@@ -1,6 +1,5 @@
 """Loading a checkpoint that another library quantised. Its codes and scales are moved into our rows, unchanged."""
 
-import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keenvl.kernels.packing import RUN, Packed, Packing
-from keenvl.modeling.checkpoint.layout import Layout, Stored, store
+from keenvl.modeling.checkpoint.layout import Layout, Stored, store_by_expert
 from keenvl.quantization.format import QuantisedWeight
 
 
@@ -19,11 +18,10 @@ def with_experts_as_stored(layout: Layout, tensors: Mapping[str, Any]) -> Layout
 
     def adapted(name: str, tensor: Tensor) -> list[Stored]:
         views = layout(name, tensor)
-        match = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", views[0].name) if len(views) == 1 else None
-        if match is None or match[0] in tensors or f"{match[1]}.0.down_proj.weight" not in tensors:
+        if len(views) != 1 or views[0].name in tensors:
             return views
-        matrices = f"{match[2].replace('gate_up', '{gate,up}')}_proj.weight"
-        return [view for index, expert in enumerate(tensor) for view in store(f"{match[1]}.{index}.{matrices}", expert)]
+        apart = store_by_expert(views[0].name, tensor)
+        return apart if apart[0].name in tensors else views
 
     return adapted
 
