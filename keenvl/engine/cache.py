@@ -19,7 +19,7 @@ from keenvl.kernels.byte_cache import from_bytes, to_bytes
 from keenvl.kernels.recurrence import NO_SLOT
 
 SPARE_COLUMNS = 256
-SLOTS = 3  # of a recurrent state: where the turn began, where it stands, and one to write or to step back to
+_LEAST_SLOTS = 2  # of a recurrent state: where it stands, and one to write or to step back to
 _PLAIN_LAYERS = DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 Rearrangement = Callable[[Tensor, int], Tensor]  # (contents [B, columns, ...], the value that pads them) -> new ones
 
@@ -33,6 +33,8 @@ class Ledger:
         self.weights: Hashable = None  # the version of the model that began it
         self.turn: tuple[int, int] | None = None  # during `generate`: the columns and rows that it began with
         self.slots: dict[int, int] | None = None  # with recurrent layers, the slot that has their state at each length
+        self.snapshots: tuple[int, ...] = ()  # lengths whose recurrent state is kept for the next turn
+        self._slots_a_row = _LEAST_SLOTS
 
     def __len__(self) -> int:
         return self._tokens.shape[1] + len(self._decoded)
@@ -52,15 +54,25 @@ class Ledger:
         else:
             self._tokens = np.concatenate([self.tokens, tokens], axis=1) if len(self) else tokens.copy()
 
+    @property
+    def _pinned(self) -> set[int]:
+        return {self.turn[0] if self.turn else 0, *self.snapshots} - {0}
+
+    @property
+    def slots_a_row(self) -> int:
+        """It never falls, since a slot's number is its place in the buffers."""
+        self._slots_a_row = max(self._slots_a_row, _LEAST_SLOTS + len(self._pinned))
+        return self._slots_a_row
+
     def take_slots(self, rows: int, new: int) -> np.ndarray:
         """[rows, 2]: the recurrent slot that each row reads in a pass of `new` tokens, and the one that it writes."""
         length, held = len(self), self.slots or {}
         if length and length not in held:
             raise ValueError("This cache has no state for the model's recurrent layers, so it cannot be continued.")
-        kept = {at: slot for at, slot in held.items() if at == length or (self.turn and at == self.turn[0] <= length)}
-        target = min(set(range(SLOTS)) - set(kept.values()))
+        kept = {at: held[at] for at in (length, *self._pinned) if at in held and at <= length}
+        target = min(set(range(self.slots_a_row)) - set(kept.values()))
         self.slots = kept | {length + new: target}
-        slots = np.arange(rows)[:, None] * SLOTS + [kept[length] if length else 0, target]
+        slots = np.arange(rows)[:, None] * self.slots_a_row + [kept[length] if length else 0, target]
         if not length:
             slots[:, 0] = NO_SLOT
         return slots
@@ -86,7 +98,7 @@ class KVLayer(CacheLayerMixin):
     """One layer's keys and values in a buffer [B, capacity, 2, G, D].
 
     With tokens outermost, a buffer is a run of slots, as the stores of a page table are. A recurrent layer's buffer is
-    [B, SLOTS, size], and the ledger says what each slot holds. A buffer of 8 bits turns to floats when `append`
+    [B, slots, size], and the ledger says what each slot holds. A buffer of 8 bits turns to floats when `append`
     needs it, so gradients and hooks never meet one, and back when a batch does.
     """
 
@@ -117,7 +129,7 @@ class KVLayer(CacheLayerMixin):
         return self._as_floats()[:, :, 1].transpose(1, 2) if self.buffer.ndim == 5 else None
 
     def make_room(self, like: StateSpec, rows: int, length: int, capacity: int | None = None) -> None:
-        """Have `length` columns that may be written, or exactly `capacity`."""
+        """Have `length` columns that may be written, or exactly `capacity`. A recurrent layer's are its slots."""
         buffer, wanted = self.buffer, like.floats.dtype
         held = self._floats.dtype if self._floats and buffer.dtype == torch.int8 else buffer.dtype
         if self.length and (held, buffer.device) != (wanted, like.device):
@@ -130,9 +142,11 @@ class KVLayer(CacheLayerMixin):
         # Autograd may still need the old buffer, and one made in inference mode cannot be written outside it.
         is_read_only = buffer.requires_grad or (buffer.is_inference() and not torch.is_inference_mode_enabled())
         if like.is_recurrent:
-            if not self.length or is_read_only:
-                empty = torch.empty((rows, SLOTS, *like.shape), dtype=like.dtype, device=like.device)
-                self.buffer = empty.copy_(buffer) if self.length else empty
+            if not self.length or is_read_only or buffer.shape[1] < length:
+                grown = torch.empty((rows, length, *like.shape), dtype=like.dtype, device=like.device)
+                if self.length:
+                    grown[:, : buffer.shape[1]] = buffer
+                self.buffer = grown
             return
         is_in_place = self.length and not is_read_only and buffer is self.buffer
         if is_in_place and length <= buffer.shape[1] and capacity in (None, buffer.shape[1]):
@@ -253,9 +267,11 @@ def reserve(cache: Cache, specs: Sequence[StateSpec | None], rows: int, length: 
     """Each layer's buffer, with room for `length` columns. All have one capacity, so one page table serves them."""
     capacity = None
     for layer, spec in zip(cache.layers, specs, strict=True):
-        if spec is not None:
+        if spec is not None and spec.is_recurrent:
+            layer.make_room(spec, rows, ledger_of(cache).slots_a_row)
+        elif spec is not None:
             layer.make_room(spec, rows, length, capacity)
-            capacity = capacity if spec.is_recurrent else layer.buffer.shape[1]
+            capacity = layer.buffer.shape[1]
     return [layer.buffer for layer in cache.layers]
 
 

@@ -51,8 +51,7 @@ class Loop:
         self._runner, self.budget, self._is_watched = runner, budget, is_watched
         self._specs = runner.state_specs()
         self.paged = PagedState.for_layers(self._specs, budget)
-        is_recurrent = any(spec and spec.is_recurrent for spec in self._specs)
-        self._recurrent = RecurrentState(self._specs, budget) if is_recurrent else None
+        self._recurrent = RecurrentState(self._specs, budget) if runner.model.is_recurrent else None
         self.states: list[PagedState | RecurrentState] = [*self.paged, *filter(None, [self._recurrent])]
         self.scheduler = Scheduler(self.states, budget)
         self._features = FeatureCache(budget.feature_bytes)

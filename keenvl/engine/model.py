@@ -87,6 +87,10 @@ class Model(Protocol):
     @property
     def hidden_width(self) -> int: ...
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer's state is."""
+
     def version(self, max_age: float = 0) -> Version:
         """It may be `max_age` seconds out of date, but never so that a graph would read freed memory."""
 

@@ -11,6 +11,9 @@ from transformers.cache_utils import Cache
 from keenvl.engine.cache import adopt, ledger_of
 from keenvl.engine.tokens import PADDING, UNKNOWN
 
+# A template may leave a prompt's last tokens out of the next turn's, as it does those that open a thought.
+REWRITTEN_TOKENS = 8
+
 
 @contextlib.contextmanager
 def undoing_a_failed_turn(cache: Cache | None) -> Iterator[None]:
@@ -43,6 +46,17 @@ def holds_pictures_of(cache: Cache, ids: np.ndarray, real: np.ndarray, is_placeh
     is_picture = held["picture"] != 0
     same = (is_picture == is_placeholder[:, :past]) & (held["id"] == ids[:, :past])
     return bool((is_picture & real[:, :past]).any() and np.where(real[:, :past], same, held["id"] == PADDING).all())
+
+
+def where_turns_part(tokens: np.ndarray, cached: int) -> tuple[int, ...]:
+    """The lengths beyond `cached` at which a recurrent state is worth keeping, in a prompt of `tokens` [B, L].
+
+    Another question parts from it after its last picture, and the next turn a little before its end.
+    """
+    length = tokens.shape[1]
+    after_pictures = int(np.flatnonzero((tokens["picture"] != 0).any(axis=0)).max(initial=-1)) + 1
+    stops = {after_pictures, max(after_pictures, length - REWRITTEN_TOKENS)}
+    return tuple(sorted(stop for stop in stops if cached < stop < length))
 
 
 def _padding(tokens: np.ndarray) -> list[int]:

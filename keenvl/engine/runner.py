@@ -168,7 +168,7 @@ class Runner:
         tokens = text_tokens(0, np.zeros(sum(counts), np.int64))
         tokens["is_visual"] = is_visual
         pages = Pages(tuple(range(len(specs))), [np.zeros(count // PAGE_SIZE + 1, np.int64) for count in counts])
-        slots = np.full((len(counts), 2), NO_SLOT) if any(it and it.is_recurrent for it in specs) else None
+        slots = np.full((len(counts), 2), NO_SLOT) if self.model.is_recurrent else None
         return Batch(tokens, counts, counts, stores, [pages], PAGE_SIZE, wanted=[0], slots=slots)
 
     def warm_up(self, visuals: Sequence[Any], drafts: bool = False) -> None:
@@ -184,7 +184,7 @@ class Runner:
                 model.logits(self.run_eagerly(self.blank_batch([1]))[None])
                 for tokens, is_visual in ((15, False), (127, False), (127, True)):
                     self.run_eagerly(self.blank_batch([1, tokens], is_visual))
-                if drafts and not any(spec and spec.is_recurrent for spec in self.state_specs()):
+                if drafts and not model.is_recurrent:
                     self.run_eagerly(replace(self.blank_batch([2]), wanted=range(2), decoding=1))
 
         self.graphs.recall(self.version.layout, kind, compile_all)

@@ -14,6 +14,7 @@ from transformers.generation.continuous_batching.requests import RequestStatus
 
 from keenvl.engine.budget import Budget
 from keenvl.engine.request import Request
+from keenvl.engine.reuse import REWRITTEN_TOKENS
 from keenvl.engine.state import LayerState
 
 HEADROOM = 128  # tokens of each answer that must fit before another request starts, or it would soon be preempted
@@ -97,7 +98,8 @@ class Scheduler:
             cached, size = max(set.intersection(*resumable)), self._budget.page_size
             if any(state.has_snapshots for state in self._states):
                 # Where it parts from an earlier prompt, and where a next turn or another sample would part from it.
-                request.stops = {max(map(max, resumable)), (request.prompt_length - 1) // size * size}
+                ends = request.prompt_length - REWRITTEN_TOKENS, request.prompt_length - 1
+                request.stops = {max(map(max, resumable)), *(end // size * size for end in ends)}
             if provider := next((it for it in prefilling if self._will_provide(it, request, cached)), None):
                 if request.stops:
                     provider.stops |= {self._shared_length(provider, request)}

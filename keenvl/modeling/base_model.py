@@ -98,7 +98,7 @@ class BaseModel(PreTrainedModel, Backbone):
     def _take_over(self, whole: _Headless) -> None:
         """Take the backbone's modules, and what transformers has noted on the model around it."""
         state = vars(whole) | vars(whole.model)
-        vars(self).update({name: value for name, value in state.items() if name not in (*_BOUND, "_carried")})
+        self.__dict__.update({name: value for name, value in state.items() if name not in (*_BOUND, "_carried")})
         if places := state.get("hf_device_map"):
             self.hf_device_map = {f"{name}.".removeprefix(_PREFIX)[:-1]: place for name, place in places.items()}
         if "_hf_hook" in state:

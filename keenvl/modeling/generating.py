@@ -18,7 +18,7 @@ from keenvl.engine.drawing import CheckedStreamer, Choosing, NotedCriteria
 from keenvl.engine.graphs import current_device, generating
 from keenvl.engine.model import Version
 from keenvl.engine.params import room_in_context
-from keenvl.engine.reuse import holds_pictures_of, keep_common_prefix, undoing_a_failed_turn
+from keenvl.engine.reuse import holds_pictures_of, keep_common_prefix, undoing_a_failed_turn, where_turns_part
 from keenvl.engine.runner import Runner
 from keenvl.kernels.operands import upload
 from keenvl.modeling.batched import Batched
@@ -223,6 +223,22 @@ class Generating(Batched):
         out = super()._sample(input_ids, choosing, NotedCriteria(stopping_criteria, choosing), settings, **kwargs)
         choosing.check(getattr(out, "sequences", out).shape[1] - input_ids.shape[1])
         return out
+
+    def _prefill(
+        self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
+    ) -> Any:
+        """A recurrent state exists only where a pass has ended, so one ends wherever a later turn may resume."""
+        settings, prompt, mask = generation_config, model_kwargs.get("prompt"), model_kwargs.get("attention_mask")
+        is_whole = prompt is not None and prompt.tokens.shape[1] == input_ids.shape[1] == prompt.end_column
+        is_recorded = settings.output_hidden_states or settings.output_attentions  # from the last pass alone
+        if is_whole and prompt.weights is not None and self.model.decoder.spec.is_recurrent and not is_recorded:
+            self.model.decoder.adopt(cache := model_kwargs["cache"])
+            ledger = ledger_of(cache)
+            ledger.snapshots = where_turns_part(prompt.tokens, len(ledger))
+            for stop in ledger.snapshots:
+                part = model_kwargs | {"attention_mask": None if mask is None else mask[:, :stop]}
+                super()._prefill(input_ids[:, len(ledger) : stop], settings, part, **kwargs)
+        return super()._prefill(input_ids, settings, model_kwargs, **kwargs)
 
     def _assisted_decoding(
         self,

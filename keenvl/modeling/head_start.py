@@ -61,11 +61,14 @@ def head_start(model: Any, ids: object, arguments: Mapping[str, Any]) -> Layout 
             return None
     elif not isinstance(mask, Tensor) or mask.shape != ids.shape or not (mask.cpu() == 1).all():
         return None
+    keeps_cache = any(given("return_dict_in_generate"))
+    if keeps_cache and model.model.decoder.spec.is_recurrent:  # whose prefill then stops for snapshots
+        return None
 
     backbone, runnable = model.model, Runnable(model)
     prompt = backbone.read_prompt(on_host, None, None, None, media)
     room_in_context(ids.shape[1], runnable.context)
-    if keeps_cache := any(given("return_dict_in_generate")):
+    if keeps_cache:
         prompt.identify_pictures()
     with torch.no_grad():
         if prompt.placed:  # the model is looked over while the tower runs

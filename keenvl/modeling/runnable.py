@@ -55,6 +55,7 @@ class Runnable:
         probe = self._backbone.probe()
         self.device, self.ops = probe.device, self._backbone.backends.ops_for(probe, False)
         self.context, self.hidden_width = self._backbone.decoder.spec.context, self._backbone.decoder.spec.hidden
+        self.is_recurrent = self._backbone.decoder.spec.is_recurrent
         self._adapted: dict[str | None, tuple[object, Runnable]] = {}
         self._kept: weakref.WeakValueDictionary[bytes, Visual] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()

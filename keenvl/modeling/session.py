@@ -23,7 +23,7 @@ class Session:
         self._offsets = layout.tokens["next_position"][:, -1] - layout.end_column  # a new token's position less column
         self._specs = runner.state_specs()
         self._dtype = next(spec.floats.dtype for spec in self._specs if spec is not None and not spec.is_recurrent)
-        self._is_recurrent, self._capacity = any(spec and spec.is_recurrent for spec in self._specs), 0
+        self._capacity = 0
         self._stores: list[Tensor] = []
         self._pages: list[Pages] = []
         self.queued: tuple[Cache, Tensor, np.ndarray] | None = None  # a prefill's cache, logits and tokens
@@ -67,7 +67,7 @@ class Session:
             adopt(cache, len(self._specs))
         self._make_room(cache, rows, past + new)
         shared = (past + new - self._starts).tolist(), self._stores, self._pages, PAGE_SIZE
-        slots = ledger_of(cache).take_slots(rows, new) if self._is_recurrent else None
+        slots = ledger_of(cache).take_slots(rows, new) if self._runner.model.is_recurrent else None
 
         if new == 1 and past >= layout.end_column:  # the host has not seen these ids, and need not
             tokens = text_tokens(0, past + self._offsets)

@@ -9,6 +9,7 @@ from peft import get_peft_model
 from transformers import DynamicCache
 
 import keenvl
+from keenvl.engine.reuse import REWRITTEN_TOKENS
 from keenvl.modeling.decoder import Decoder
 from tests.support.tiny import picture, prompts, turn
 
@@ -69,14 +70,21 @@ def test_a_swapped_picture_of_the_same_size_is_noticed(tiny, work):
         answer(tiny, work, [[turn(picture(90, 60, seed), "describe")]], cache)
         assert work["visuals"] > 0
     answer(tiny, work, [[turn(picture(90, 60, 1), "describe")]], cache)
-    assert work == {"visuals": 0, "tokens": 1} or tiny.is_recurrent
+    assert work == {"visuals": 0, "tokens": REWRITTEN_TOKENS if tiny.is_recurrent else 1}
+
+
+def test_another_question_about_the_same_picture(tiny, work):
+    cache = DynamicCache()
+    for index, question in enumerate(["describe the video and then read the total", "What is the total due?", "a"]):
+        answer(tiny, work, [[turn(picture(90, 60), question)]], cache)
+        assert (work["visuals"] > 0) == (index == 0)
 
 
 def test_a_batch_whose_padding_changes_between_turns(tiny, work):
     cache = DynamicCache()
     first, second = answer(tiny, work, [[turn(picture(90, 60), "a")], [turn(picture(60, 60, 1), "b")]], cache)
     answer(tiny, work, [[*first, turn("the")], [*second, turn("the total")]], cache)
-    assert work["visuals"] == 0 or tiny.is_recurrent
+    assert (work["visuals"] == 0) != tiny.is_recurrent  # whose rows can resume only at one column
 
 
 def test_one_cached_prefix_serves_a_batch_and_beams(tiny, work):
@@ -85,7 +93,7 @@ def test_one_cached_prefix_serves_a_batch_and_beams(tiny, work):
         cache = tiny.model(**tiny.inputs([turn(shared, "read")])).cache
     for options in ({}, {"num_beams": 2}):
         answer(tiny, work, [[turn(shared, "1")], [turn(shared, "2")]], copy.deepcopy(cache), **options)
-        assert work["visuals"] == 0 or tiny.is_recurrent
+        assert (work["visuals"] == 0) != tiny.is_recurrent  # of which `forward` keeps only the last state
 
 
 def test_passing_only_the_new_tokens(tiny):

@@ -36,6 +36,7 @@ SIGNATURES = {
     f"{GENERATION}._get_logits_processor": "self generation_config input_ids_seq_length encoder_input_ids "
     "prefix_allowed_tokens_fn logits_processor device model_kwargs negative_prompt_ids negative_prompt_attention_mask",
     f"{GENERATION}._get_stopping_criteria": "self generation_config stopping_criteria tokenizer",
+    f"{GENERATION}._prefill": "self input_ids generation_config model_kwargs is_first_iteration",
     f"{GENERATION}._has_unfinished_sequences": "self this_peer_finished synced_gpus device",
     f"{GENERATION}._maybe_prepare_encoder_kwargs_for_generation": "self inputs_tensor model_kwargs model_input_name "
     "generation_config",
@@ -91,7 +92,7 @@ USES = {
     f"{GENERATION}._assisted_decoding": "_get_candidate_generator",
     f"{GENERATION}._prepare_special_tokens": "_bos_token_tensor _eos_token_tensor _pad_token_tensor",
     f"{GENERATION}._get_logits_processor": "_eos_token_tensor",
-    f"{GENERATION}._sample": "_has_unfinished_sequences _valid_auto_compile_criteria get_compiled_call",
+    f"{GENERATION}._sample": "_has_unfinished_sequences _prefill _valid_auto_compile_criteria get_compiled_call",
     f"{MODEL}.__init__": "_check_and_adjust_attn_implementation _check_and_adjust_experts_implementation "
     "_attn_implementation _experts_implementation",
     f"{MODEL}._initialize_weights": "_init_weights",

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, DynamicCache
 
 import keenvl
+from keenvl.modeling.decoder import Decoder
 from tests.modeling.test_checkpoints import assert_same_tensors, tensors_in
 from tests.parity.test_tiny import assert_same, no_gradients  # noqa: F401 (a fixture)
 from tests.support.engine import add, alone, assert_no_page_leaks, drain
@@ -79,14 +80,47 @@ def test_a_turn_resumes_from_the_last_state_that_it_shares(qwen):
     )
     cache, passes = DynamicCache(), []
     first = model.generate(IDS[:, :20], cache=cache, max_new_tokens=5)
-    # The whole conversation; then with the end of the second question rewritten; then with the first.
-    second = torch.cat([first, IDS[:, 30:40]], dim=1)
-    for ids, computed in ((second, 11), (torch.cat([second[:, :-3], IDS[:, :2]], dim=1), 10), (second[:, 1:], 34)):
+    # The whole conversation; then with the second question rewritten; then with the first.
+    second = torch.cat([first, IDS[:, 30:45]], dim=1)
+    for ids, computed in ((second, 16), (torch.cat([first, IDS[:, :12]], dim=1), 13), (second[:, 1:], 39)):
         passes.clear()
         assert torch.equal(
             model.generate(ids, cache=cache, max_new_tokens=5), qwen.stock.generate(ids, max_new_tokens=5)
         )
-        assert passes[0] == computed
+        assert sum(passes[:-4]) == computed
+
+
+def thinking_turns(lengths):
+    """As the published template has them: a prompt ends in an empty thought, which the next one leaves out."""
+    return [torch.cat([IDS[:, :length], torch.tensor([[5, 6, 7, 6]])], dim=1) for length in lengths]
+
+
+def test_turns_resume_though_the_template_drops_each_thought(qwen, monkeypatch):
+    computed, forward, cache = [], Decoder.forward, None
+
+    def measured(decoder, inputs_embeds, **options):
+        computed[-1] += inputs_embeds.shape[1]
+        return forward(decoder, inputs_embeds=inputs_embeds, **options)
+
+    monkeypatch.setattr(Decoder, "forward", measured)
+    for ids in thinking_turns([40, 70, 100]):
+        computed.append(0)
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        out = qwen.model.generate(ids, cache=cache, **options)
+        assert_same(out.logits, qwen.stock.generate(ids, **options).logits)
+        cache = out.cache
+    assert computed == [44 + 2, 30 + 8 + 2, 30 + 8 + 2]
+
+
+def test_so_do_the_engines_where_a_page_ends_in_the_thought(qwen, monkeypatch):
+    monkeypatch.setattr("keenvl.engine.budget.PAGE_SIZE", 16)
+    engine, cached = keenvl.Engine(qwen.model), []
+    for ids in thinking_turns([46, 70, 100]):
+        request = add(engine, ids[0].tolist(), max_new_tokens=3)
+        drain(engine)
+        assert request.result.generated_tokens == alone(qwen.stock, ids[0].tolist(), max_new_tokens=3)
+        cached.append(request.result.cached_tokens)
+    assert cached == [0, 32, 64]
 
 
 def test_requests_share_a_prefix_from_where_two_have_parted(qwen, monkeypatch):

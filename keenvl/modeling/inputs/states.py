@@ -23,7 +23,7 @@ def plan_states(
         slots, idle = ledger_of(cache).take_slots(rows, new), ~real.any(axis=1)
         for index, (layer, spec) in enumerate(zip(cache.layers, specs, strict=True)):
             if spec is not None and spec.is_recurrent:
-                layer.make_room(spec, rows, 0)
+                layer.make_room(spec, rows, ledger_of(cache).slots_a_row)
                 stores[index] = layer.buffer
                 for source, target in slots[idle].tolist():  # a row of padding alone keeps its state
                     flat = layer.buffer.flatten(0, 1)
