@@ -45,7 +45,7 @@ def type_of(value: Any) -> str:
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """Schemas of which a value must meet one, with references, unions and enums opened, and without their notes."""
-    found, waiting, seen = [], [schema], set()
+    found, waiting, seen = list[Schema](), [schema], set()
     while waiting:
         if id(given := waiting.pop()) in seen:
             continue

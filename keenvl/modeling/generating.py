@@ -229,9 +229,11 @@ class Generating(Batched):
     ) -> Any:
         """A recurrent state exists only where a pass has ended, so one ends wherever a later turn may resume."""
         settings, prompt, mask = generation_config, model_kwargs.get("prompt"), model_kwargs.get("attention_mask")
-        is_whole = prompt is not None and prompt.tokens.shape[1] == input_ids.shape[1] == prompt.end_column
         is_recorded = settings.output_hidden_states or settings.output_attentions  # from the last pass alone
-        if is_whole and prompt.weights is not None and self.model.decoder.spec.is_recurrent and not is_recorded:
+        may_stop = self.model.decoder.spec.is_recurrent and not is_recorded
+        if prompt is None or prompt.weights is None or not may_stop:
+            return super()._prefill(input_ids, settings, model_kwargs, **kwargs)
+        if prompt.tokens.shape[1] == input_ids.shape[1] == prompt.end_column:
             self.model.decoder.adopt(cache := model_kwargs["cache"])
             ledger = ledger_of(cache)
             ledger.snapshots = where_turns_part(prompt.tokens, len(ledger))
