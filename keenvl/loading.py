@@ -12,7 +12,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig, DistributedConfig
 
 from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.families import family_names, model_classes
@@ -115,8 +115,10 @@ def load_model(
     adapter: str | None = None,
     dtype: str | None = None,
     kv_cache_dtype: str | None = None,
+    split: DistributedConfig | None = None,
 ) -> Any:
-    options = _placement(gpu_memory) | ({"dtype": dtype} if dtype else {})
+    options = _placement(gpu_memory) if split is None else {"distributed_config": split}
+    options |= {"dtype": dtype} if dtype else {}
     if quantize is not None:
         options["quantization_config"] = QUANTIZATIONS[quantize]
     if kv_cache_dtype is not None:

@@ -34,6 +34,15 @@ def _named_adapters(given: list[str], model: str) -> dict[str, str]:
     return adapters
 
 
+def _count_ranks(expert_parallel: bool, adapters: list[str] | None, gpu_memory: float | None) -> int:
+    ranks = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    if expert_parallel and ranks == 1:
+        raise ValueError("--expert-parallel needs several ranks: torchrun --nproc-per-node N -m keenvl.cli serve ...")
+    if ranks > 1 and (adapters or gpu_memory is not None):
+        raise ValueError("Under torchrun the model is split, and then it takes neither --adapter nor --gpu-memory.")
+    return ranks
+
+
 def serve(
     model: ModelOption = None,
     host: Annotated[str, typer.Option(help="Set --api-key before you change this.")] = "127.0.0.1",
@@ -56,14 +65,21 @@ def serve(
     quantize: Quantize = None,
     kv_cache_dtype: KvCacheDtype = None,
     gpu_memory: GpuMemory = None,
+    expert_parallel: Annotated[
+        bool, typer.Option("--expert-parallel", help="Under torchrun, each rank holds whole experts.")
+    ] = False,
 ) -> None:
-    """Serve a model over the OpenAI API, to many clients at once."""
+    """Serve a model over the OpenAI API, to many clients at once. Under torchrun, it is split among the ranks."""
     if not all(map(find_spec, _NEEDED)):
         raise ImportError('Serving needs `pip install "keenvl[serve]"`.')
     api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key  # typer takes an empty one for unset
     if api_key is not None and not api_key.strip():
         raise ValueError("The API key is empty.")
-    _check_address(host, port)
+    ranks = _count_ranks(expert_parallel, adapter, gpu_memory)
+    if leads := ranks == 1 or os.environ["RANK"] == "0":
+        _check_address(host, port)
+
+    from transformers import DistributedConfig
 
     from keenvl.integrations.auto_processor import AutoProcessor
     from keenvl.loading import load_config, load_model, with_named_adapters
@@ -78,8 +94,16 @@ def serve(
     adapters, config = _named_adapters(adapter or [], name), load_config(source)
     limits = MediaLimits(allow_files=allow_files, allow_urls=allow_urls)
     processor = AutoProcessor.from_pretrained(source, limits=limits)
-    loaded = load_model(source, config, quantize, gpu_memory, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
+    split = DistributedConfig(tp_size=ranks, ep_size=ranks if expert_parallel else 1) if ranks > 1 else None
+    loaded = load_model(source, config, quantize, gpu_memory, dtype=dtype, kv_cache_dtype=kv_cache_dtype, split=split)
+    if not leads:
+        return process.follow(loaded)
     with closing(Service(loaded, processor, name, with_named_adapters(loaded, source, adapters))) as service:
         app = create_app(service, Queue(max_requests, max_body_mib * 2**20), api_key, cors_origin or ())
         process.tune(loaded.device)
-        process.run_until_signal(process.http_server(app, host, port))
+        server = process.http_server(app, host, port)
+        if split is not None:
+            process.stop_with(server, service.engine)
+        process.run_until_signal(server)
+        if split is not None and (failure := loaded.model.peers.failure):
+            raise ConnectionError(failure)

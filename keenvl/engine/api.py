@@ -3,8 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple, Self
@@ -18,11 +17,11 @@ from keenvl.engine.dialects import dialect_of
 from keenvl.engine.drafter import Drafter
 from keenvl.engine.grammar import vocabulary_of
 from keenvl.engine.graphs import current_device
+from keenvl.engine.lockstep import Follower
 from keenvl.engine.loop import Loop
 from keenvl.engine.model import Prompt
 from keenvl.engine.params import SETTING_NAMES, SamplingParams, Settings, whole
-from keenvl.engine.read_ahead import ReadAhead, side_by_side
-from keenvl.engine.request import Request, Result, Token
+from keenvl.engine.request import Request, Result
 from keenvl.engine.runner import Runner
 from keenvl.engine.steering import Constraint, Offsets, Steering, thought_after
 from keenvl.engine.text import Detokenizer
@@ -30,10 +29,6 @@ from keenvl.engine.worker import Worker
 from keenvl.kernels.byte_cache import means_bytes
 
 STEP_TOKENS = 2048  # ERNIE 28B runs this many in about 50 ms on an H100, which is how long a stream then pauses
-READ_AHEAD = 16  # requests; a page's pixels are 20 MB
-# Reading and stepping slow each other down, for Python's lock, and a step for a few requests gains little.
-_GATHERING_SECONDS = 0.05
-_READERS = 8
 
 
 class Stats(NamedTuple):
@@ -45,6 +40,8 @@ class Stats(NamedTuple):
 
 class Engine:
     """Runs many callers' requests on one model, batched, on a thread of its own.
+
+    For a split model, every rank makes one. Rank 0's takes the requests, and closing another waits for it to close.
 
     Args:
         model: One of keenvl's models, or a PEFT model around one.
@@ -84,10 +81,11 @@ class Engine:
         self._loop = Loop(self._runner, Budget(self._runner, *limits, self._lasts), self._lasts)
         self._seed = None if seed is None else whole("seed", seed, 0)
         self._numbers, self._seeding = itertools.count(), threading.Lock()
-        self._worker = Worker(self._loop)
-        self._close = weakref.finalize(self, self._worker.close)  # also at exit, which a thread in native code crashes
         if self._lasts:
             self._warm_up(adapter=None, drafts=False)
+            lockstep = self._loop.lockstep
+            self._worker = Worker(self._loop) if not lockstep or lockstep.leads else Follower(lockstep, self._runner)
+            self._close = weakref.finalize(self, self._worker.close)  # at exit too, where a thread in C would crash
 
     def submit(self, inputs: Any, generation_config: GenerationConfig | None = None, **settings: Any) -> Answer:
         """Queue a request. Wrong inputs or settings raise here.
@@ -98,13 +96,16 @@ class Engine:
                 `logit_bias`, `frequency_penalty`, `presence_penalty`, `logits_processor`, `stop_when`, `draft` and
                 `skip_special_tokens`.
         """
+        if isinstance(self._worker, Follower):
+            raise ValueError("Only rank 0 of a split model takes requests. The other ranks just close their engine.")
         request = self._read(inputs, self._settings(generation_config, settings), next(self._numbers))
         self._warm_up(request.params.adapter, request.drafter is not None)
         self._worker.submit(request, answer := Answer(request, self.cancel))
         return answer
 
     def cancel(self, answer: Answer) -> None:
-        self._worker.cancel(answer._request)
+        if isinstance(self._worker, Worker):
+            self._worker.cancel(answer._request)
 
     def stats(self) -> Stats:
         scheduler = self._loop.scheduler
@@ -194,67 +195,3 @@ class Engine:
             if self._seed is None:  # so that `torch.manual_seed` decides, as it does in `generate`
                 self._seed = int(torch.randint(2**62, (), device="cpu"))
             return self._seed
-
-
-class OfflineEngine(Engine):
-    """The engine of one `stream_batch` call. The caller's thread runs its steps, so none runs while the caller does."""
-
-    _lasts = False
-
-    def stream(
-        self, inputs: Iterable[Any], given: GenerationConfig | None, changes: Mapping[str, Any], with_timestamps: bool
-    ) -> Iterator[Result]:
-        """Settings are checked at once. Another thread reads `inputs`, once the first result is asked for."""
-        settings, items = self._settings(given, changes), enumerate(inputs)
-        if settings.config.do_sample:
-            self._base_seed()
-
-        def read(numbered: tuple[int, Any]) -> Request | Result:
-            number, item = numbered
-            try:
-                request = self._read(item, settings, number)
-            except Exception as error:
-                (failed := Result(f"req_{number}", timestamps=[] if with_timestamps else None)).end("error", error)
-                return failed
-            request.result.timestamps = [] if with_timestamps else None
-            return request
-
-        def read_side_by_side() -> Iterator[Request | Result]:
-            """Most of a read is its digest, which leaves Python's lock free."""
-            while group := list(itertools.islice(items, _READERS)):
-                yield from side_by_side("read", read, group)
-
-        are_at_hand = isinstance(inputs, list | tuple)
-        return self._drive(read_side_by_side() if are_at_hand else map(read, items), are_at_hand)
-
-    def alone(self, prompt: Prompt, params: SamplingParams) -> Iterator[Token]:
-        """One request's tokens, or its error."""
-        loop = self._loop
-        loop.add(request := self._request(prompt, prompt.tokens["id"].tolist(), params, 0))
-        try:
-            while loop.has_work:
-                yield from (token for _, token in loop.step() if token is not None)
-        finally:
-            loop.abandon()
-        if request.error is not None:
-            raise request.error
-
-    def _drive(self, requests: Iterator[Request | Result], are_at_hand: bool) -> Iterator[Result]:
-        loop = self._loop
-        try:
-            with closing(ReadAhead(requests, READ_AHEAD)) as incoming:
-                while loop.has_work or incoming.wait():
-                    if are_at_hand and loop.scheduler.running and not loop.scheduler.waiting:
-                        incoming.wait_until_full(_GATHERING_SECONDS)
-                    for request in incoming.take_all():
-                        if isinstance(request, Result):
-                            yield request
-                        else:
-                            loop.add(request)
-                    events = loop.step()
-                    incoming.count_as_unread(len(loop.scheduler.waiting))
-                    for request, token in events:
-                        if token is None or token.finish_reason is not None:
-                            yield request.result
-        finally:
-            loop.abandon()

@@ -116,6 +116,8 @@ class Budget:
             sizes, count = (slot_bytes, 1) if spec.is_recurrent else (self._page_bytes, PAGE_SIZE)
             sizes[spec.device] += count * prod(spec.shape) * spec.dtype.itemsize
         self._free = {device: free_bytes(device) for device in {model.device, *self._page_bytes, *slot_bytes}}
+        if model.peers is not None:  # every rank's cache grows with rank 0's
+            [self._free[model.device]] = min(model.peers.gather(self._free[model.device]))
 
         if rows is None:
             fitting = int((1 - MEMORY_SHARE) * self._free[model.device]) // (model.vocabulary * _BYTES_A_SCORE)

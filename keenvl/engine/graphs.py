@@ -49,6 +49,11 @@ def eagerly() -> Iterator[None]:
         _is_eager.reset(token)
 
 
+def is_rehearsal() -> bool:
+    """Whether nothing depends on this pass's result."""
+    return _is_eager.get()
+
+
 def forbid_captures() -> None:
     """For a thread in the background. During a capture, `torch.cuda.synchronize()` fails in any other thread."""
     _is_in_background.set(True)

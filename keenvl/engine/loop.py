@@ -5,6 +5,7 @@ therefore run one step past its end, and what that gives is dropped. A draft nee
 request that drafts sits out a step while others keep the device busy, or else the host waits for it.
 """
 
+import contextlib
 import functools
 import traceback
 from collections import deque
@@ -20,6 +21,8 @@ from keenvl.engine.budget import Budget
 from keenvl.engine.choices import Choices
 from keenvl.engine.features import FeatureCache
 from keenvl.engine.graphs import current_device, step_lock
+from keenvl.engine.lockstep import Lockstep
+from keenvl.engine.peers import RankFailure
 from keenvl.engine.recurrent import RecurrentState
 from keenvl.engine.request import FinishReason, Request, Token
 from keenvl.engine.runner import Runner
@@ -50,6 +53,7 @@ class Loop:
         """If it `is_watched`, a stream must not pause for more than one chunk of a prompt."""
         self._runner, self.budget, self._is_watched = runner, budget, is_watched
         self._specs = runner.state_specs()
+        self.lockstep = None if runner.model.peers is None else Lockstep(runner.model.peers)
         self.paged = PagedState.for_layers(self._specs, budget)
         self._recurrent = RecurrentState(self._specs, budget) if runner.model.is_recurrent else None
         self.states: list[PagedState | RecurrentState] = [*self.paged, *filter(None, [self._recurrent])]
@@ -115,7 +119,7 @@ class Loop:
             self._follow_model()
             chunks = self._plan()
             sampled = self._run(chunks) if chunks else None
-        except torch.AcceleratorError:  # the device is lost to every request
+        except (torch.AcceleratorError, RankFailure):  # the model is lost to every request
             raise
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # which hold the activations
@@ -183,7 +187,8 @@ class Loop:
         batch.features, batch.feature = self._features.gather(chunks, model, version.weights) or (None, None)
         sampling = [it for it in chunks if it.request.computed + it.tokens == it.request.length]
         reader = functools.partial(_pool, sampling) if any(it.request.params.embeds for it in sampling) else None
-        logits = runner.run(batch, shapes_vary=True, reader=reader)[:, 0]
+        with self.lockstep.leading(batch) if self.lockstep else contextlib.nullcontext():
+            logits = runner.run(batch, shapes_vary=True, reader=reader)[:, 0]
         if not sampling:
             return None
         return Choices(logits.to(model.device), sampling, model.ops, self._in_flight, at_once=self.runs_ahead)
@@ -313,6 +318,8 @@ class Loop:
         self.scheduler.waiting.clear()
         self._in_flight = None
         self._clear_caches()
+        if self.lockstep is not None:
+            self.lockstep.close()
 
     def _clear_caches(self) -> None:
         self._features.clear()

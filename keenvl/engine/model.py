@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.batch import DeviceBatch
+from keenvl.engine.peers import Peers
 from keenvl.kernels.byte_cache import slot_shape
 from keenvl.kernels.ops import Ops
 
@@ -71,6 +72,7 @@ class Version(NamedTuple):
 
 class Model(Protocol):
     adapter: str | None
+    peers: Peers | None  # if it is one rank's part of a split model
 
     @property
     def device(self) -> torch.device: ...

@@ -11,6 +11,10 @@ from keenvl.engine.loop import Loop
 from keenvl.engine.request import Request
 
 
+def _raise(error: BaseException) -> None:
+    raise error
+
+
 class Worker:
     """Other threads only leave it orders, so nothing in the loop needs a lock."""
 
@@ -21,6 +25,14 @@ class Worker:
         self._lock = threading.RLock()  # so that no request is accepted after the last has been ended
         self._refusal: str | None = None
         self._thread: threading.Thread | None = None
+        if loop.lockstep is not None:  # the other ranks wait for this thread to let them go
+            loop.lockstep.open(on_failure=lambda error: self._orders.put(partial(_raise, error)))
+            self._start()
+
+    def _start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="keenvl-engine", daemon=True)
+            self._thread.start()
 
     @property
     def has_stopped(self) -> bool:
@@ -32,9 +44,7 @@ class Worker:
                 raise RuntimeError(self._refusal)
             self._answers[request] = answer
             self._orders.put(partial(self._loop.add, request))
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="keenvl-engine", daemon=True)
-                self._thread.start()
+            self._start()
 
     def cancel(self, request: Request) -> None:
         if request in self._answers:

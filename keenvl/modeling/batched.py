@@ -9,8 +9,8 @@ from tqdm.auto import tqdm
 from transformers import ContinuousBatchingConfig, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
-from keenvl.engine.api import OfflineEngine
 from keenvl.engine.graphs import Graphs
+from keenvl.engine.offline import OfflineEngine
 from keenvl.engine.runner import Runner
 from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.runnable import Runnable

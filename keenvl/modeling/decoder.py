@@ -114,7 +114,7 @@ class Decoder(Part):
 
     def ids_in(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         if input_ids is None:
-            input_ids = ids_of(one_input(None, inputs_embeds), self.embed_tokens)
+            input_ids = ids_of(one_input(None, inputs_embeds), self.embed_tokens, self.config.vocab_size)
             if (input_ids == UNKNOWN).any():
                 raise ValueError("These inputs_embeds are not tokens' own embeddings, so pass per_layer_inputs too.")
         return input_ids

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.utils import can_return_tuple
 
+from keenvl.engine.peers import Peers
 from keenvl.kernels.backends import ATTENTION_NAMES, Backends
 from keenvl.kernels.ops import Ops
 from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.decoder import Decoder
 from keenvl.modeling.inputs.prompt import IMAGE, KIND_NAMES, Layout, Visual, in_chunks, levels_of, pixels_of
 from keenvl.modeling.layers.recording import asked_for
-from keenvl.modeling.parallel.peers import Peers
+from keenvl.modeling.parallel.together import encode_together, require_same
 from keenvl.modeling.part import Part
 from keenvl.modeling.ranks import device_of, is_sharded, shares_gradients
 from keenvl.modeling.vision.tower import TowerOutput
@@ -87,9 +88,13 @@ class Encoding(Part):
     def encode_prompt(self, prompt: Layout, from_column: int = 0) -> None:
         """Run the tower on the visuals that the cache, which ends at `from_column`, does not hold."""
         if self.peers is not None:
-            self.peers.require_same(prompt)
+            require_same(self.peers, prompt)
         visuals = prompt.number_features(from_column)
-        if visuals:
+        if visuals and self.peers is not None and visuals[0].features is None:
+            prompt.features = encode_together(
+                self.peers, visuals, self.encode_in_chunks, self.probe(), self.frames_per_token
+            )
+        elif visuals:
             prompt.features = self.encode_in_chunks(visuals)
         elif is_sharded(self.towers) or (shares_gradients(self) and self._trains_towers()):
             # Another rank may have pictures. No token takes these features, so their gradients are zero.
@@ -99,11 +104,6 @@ class Encoding(Part):
         """[levels, tokens, H]. Level 0 replaces the placeholders' embeddings; level i is added after layer i - 1."""
         if visuals[0].features is not None:  # they came encoded
             return torch.cat([visual.features for visual in visuals if visual.features is not None], dim=1)
-        if self.peers is not None:
-            return self.peers.encode(visuals, self._encode_here, self.probe(), self.frames_per_token)
-        return self._encode_here(visuals)
-
-    def _encode_here(self, visuals: Sequence[Visual]) -> Tensor:
         levels = [levels_of(self._run_towers(chunk, **_NOTHING_RECORDED)) for chunk in self._chunks(visuals)]
         return levels[0] if len(levels) == 1 else torch.cat(levels, dim=1)
 

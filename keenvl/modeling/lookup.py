@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
 
-from keenvl.engine.api import OfflineEngine
 from keenvl.engine.model import Picture, Prompt
+from keenvl.engine.offline import OfflineEngine
 from keenvl.engine.params import SamplingParams, draft_length, split_processors, whole
 from keenvl.modeling.head_start import is_wrapped
 from keenvl.modeling.inputs.prompt import Layout

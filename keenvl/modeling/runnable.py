@@ -52,7 +52,7 @@ class Runnable:
     def __init__(self, model: Any, adapter: str | None = None, view: Backbone | None = None) -> None:
         self._model, self.adapter = model, adapter
         self._backbone: Backbone = view or model.model
-        probe = self._backbone.probe()
+        probe, self.peers = self._backbone.probe(), self._backbone.peers
         self.device, self.ops = probe.device, self._backbone.backends.ops_for(probe, False)
         self.context, self.hidden_width = self._backbone.decoder.spec.context, self._backbone.decoder.spec.hidden
         self.is_recurrent = self._backbone.decoder.spec.is_recurrent

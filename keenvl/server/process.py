@@ -6,10 +6,13 @@ import gc
 import platform
 import signal
 import sys
+from typing import Any
 
 import torch
 import uvicorn
 from fastapi import FastAPI
+
+from keenvl.engine.api import Engine
 
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, or it may reuse a connection as that closes
 # The engine's thread gives up Python's lock with each kernel that it queues, and by default waits up to 5 ms to get it
@@ -40,6 +43,22 @@ def tune(device: torch.device) -> None:
 def http_server(app: FastAPI, host: str, port: int, log_level: str = "info") -> uvicorn.Server:
     config = uvicorn.Config(app, host, port, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS, log_level=log_level)
     return uvicorn.Server(config)
+
+
+def follow(model: Any) -> None:
+    """On a split model's other ranks. They outlast a signal, so that rank 0 can finish its answers."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    Engine(model).close()
+
+
+def stop_with(server: uvicorn.Server, engine: Engine) -> None:
+    """A server that has lost a rank ends, so that whatever started the ranks can start them again."""
+
+    async def look() -> None:
+        server.should_exit |= engine.has_stopped
+
+    server.config.callback_notify, server.config.timeout_notify = look, 0
 
 
 def run_until_signal(server: uvicorn.Server) -> None:

@@ -37,6 +37,8 @@ class Searches:
         self._thread.shutdown(cancel_futures=True)
 
     def submit(self, inputs: Mapping[str, Any], **settings: Any) -> Answer:
+        if self._model.model.peers is not None:
+            raise ValueError("A model that is split among ranks is served without num_beams and guidance_scale.")
         if "adapter" in settings or settings.get("logprobs") == 0 or any(map(settings.get, _ENGINE_ONLY)):
             raise ValueError(f"num_beams and guidance_scale do not go with adapters, {', '.join(_ENGINE_ONLY)}.")
         if not _TEMPERATURES[0] <= settings.get("temperature", 1) <= _TEMPERATURES[1]:

@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 import keenvl
 from keenvl.engine import budget
-from keenvl.engine.api import READ_AHEAD
+from keenvl.engine.offline import READ_AHEAD
 from keenvl.engine.read_ahead import ReadAhead
 from tests.support.engine import DEVICE, ON_GPU, TEXTS, alone, load_fast, requests_for, tokens
 from tests.support.tiny import picture, prompts, turn

@@ -109,7 +109,7 @@ def chi_square_of_sampling(ernie):
     banned = sorted(set(range(ernie.model.config.get_text_config().vocab_size)) - set(allowed))
     settings = {"do_sample": True, "temperature": 2.0, "top_k": 0, "suppress_tokens": banned, "max_new_tokens": 4}
     requests = [{"input_ids": PROMPT, "seed": seed, "draft": [11, 12, 13, 11, 12]} for seed in range(count)]
-    batching = keenvl.engine.api.OfflineEngine(ernie.model, max_requests_per_batch=150)
+    batching = keenvl.engine.offline.OfflineEngine(ernie.model, max_requests_per_batch=150)
     results = list(batching.stream(requests, None, settings, with_timestamps=False))
     assert sum(result.drafted_tokens for result in results) > count
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import multiprocessing
+import os
 import sys
+import time
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
@@ -11,16 +13,17 @@ from unittest import mock
 import peft
 import torch
 from torch import distributed
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import AutoConfig, AutoModelForImageTextToText, DistributedConfig
+from transformers import AutoModelForImageTextToText, ContinuousBatchingConfig, DistributedConfig
 
 import keenvl
-from keenvl.modeling.parallel.shards import shard_of
+from keenvl.engine.peers import Peers
+from keenvl.loading import QUANTIZATIONS
+from keenvl.modeling.parallel.plan import split
 from tests.configuration.test_published import ERNIE_424B, config_of
-from tests.support.tiny import FAMILIES
+from tests.support.tiny import FAMILIES, LATER_FAMILIES
 
 PATIENCE = 600  # seconds; only ranks that wait for each other take so long
-SPLITS = {"tensor": {}, "expert": {"ep_size": 2}, "experts_alone": {"ep_size": 2, "tp_plan": {}}}
+SPLITS = {"tensor": (False, None), "expert": (True, None), "experts_alone": (True, {})}  # whole experts, and tp_plan
 GREEDY = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 DECODINGS = {
     "sampling": {"do_sample": True},
@@ -30,24 +33,57 @@ DECODINGS = {
 
 
 class Scenario(NamedTuple):
-    checkpoint: str
+    checkpoint: str  # a family, and after a dot, how it is quantised
     split: str = "tensor"
     ranks: int = 2
 
 
 SCENARIOS = [
-    *map(Scenario, FAMILIES),
+    *map(Scenario, FAMILIES + LATER_FAMILIES[1:]),
     Scenario("ernie", "expert"),
     Scenario("ernie", "experts_alone"),
     Scenario("qwen3_vl_moe", "expert"),
     Scenario("awkward", ranks=4),  # two ranks to a KV head
-    Scenario("ernie", ranks=4),  # two ranks to every head
+    Scenario("ernie", ranks=4),  # of which two have two query heads, and two have one
+    Scenario("ernie", "expert", ranks=4),  # and likewise experts
+    Scenario("gemma4_moe", "expert"),
+    *(
+        Scenario(f"ernie.{format}", split)
+        for format in ("nf4", "saved", "gptq-ordered")
+        for split in ("tensor", "expert")
+    ),
+    *(Scenario(f"qwen3_vl_moe.{format}") for format in ("int8", "fp8", "awq")),
 ]
+# Every load leaves process groups behind, whose threads poll. So no ranks make more than a few loads.
+SCENARIOS_BY_PART = {
+    **{f"pair{part}": [it for it in SCENARIOS if it.ranks == 2][part::4] for part in range(4)},
+    "four": [it for it in SCENARIOS if it.ranks == 4],
+}
+RANKS = {part: own[0].ranks for part, own in SCENARIOS_BY_PART.items()} | {"behaviour": 2, "triton": 2, "losses": 4}
+ON_TRITON = [Scenario("qwen3_vl_moe", "expert"), Scenario("ernie.nf4")]
+TRITON, TRITON_IDS = dict.fromkeys(["attn_implementation", "experts_implementation"], "triton"), [5, 6, 7, 8, 9]
+LOSSES = ["fails", "fails_while_idle", "dies"]
+
+
+def load_whole(folder, name, **options):
+    family, _, format = name.partition(".")
+    if format in QUANTIZATIONS:
+        name, options = family, options | {"quantization_config": QUANTIZATIONS[format]}
+    return AutoModelForImageTextToText.from_pretrained(folder / name, **options)
 
 
 def load(folder, name, split="tensor", **options):
-    config = DistributedConfig(tp_size=distributed.get_world_size(), **SPLITS[split])
-    return AutoModelForImageTextToText.from_pretrained(folder / name, distributed_config=config, **options)
+    ranks, (whole_experts, plan) = distributed.get_world_size(), SPLITS[split]
+    config = DistributedConfig(tp_size=ranks, ep_size=ranks if whole_experts else 1, tp_plan=plan)
+    return load_whole(folder, name, distributed_config=config, **options)
+
+
+def batch_of(model, batches):
+    """The engine's tokens for the unpadded batches, twice each. It has few rows, and takes prompts in chunks."""
+    requests = [inputs for inputs in batches.values() if len(inputs["input_ids"]) == 1] * 2
+    config = ContinuousBatchingConfig(max_batch_tokens=48, max_requests_per_batch=3)
+    results = model.generate_batch(requests, continuous_batching_config=config, max_new_tokens=4)
+    return [(it.error, it.generated_tokens) for it in results.values()]
 
 
 def answers(model, batches):
@@ -63,7 +99,7 @@ def answers(model, batches):
 
 
 def bytes_held(model):
-    return {name: shard_of(weight.detach()).untyped_storage().nbytes() for name, weight in model.named_parameters()}
+    return {name: weight.untyped_storage().nbytes() for name, weight in model.named_parameters()}
 
 
 def error_of(action):
@@ -85,7 +121,7 @@ def refusals(folder, model, batches):
         peft.get_peft_model(load(folder, "ernie"), config)
 
     def load_with_room_for(share):
-        room = share * sum(weight.nbytes for weight in model.parameters())
+        room = share * sum(weight.nbytes for weight in load_whole(folder, "ernie").parameters())
         with mock.patch("keenvl.modeling.checkpoint.placement.free_bytes", return_value=room):
             load(folder, "ernie")
 
@@ -105,13 +141,10 @@ def refusals(folder, model, batches):
         "peft_tower": lambda: adapt(keenvl.lora_config(model, experts=False, vision=True, target_modules=[])),
         "add_adapter": lambda: model.add_adapter(attention),
         "adapter_folder": lambda: load(folder, "adapter"),
-        "quantised_checkpoint": lambda: load(folder, "quantised"),
         "no_experts": lambda: load(folder, "smolvlm", "expert"),
-        "heads": lambda: load(folder, "awkward", config=awkward_heads(folder)),
         "save": lambda: model.save_pretrained(folder / "saved"),
         "resize": lambda: model.resize_token_embeddings(520),
         "load_state_dict": lambda: model.load_state_dict({}),
-        "generate_batch": lambda: model.generate_batch([[5, 6]]),
         "other_tokens": lambda: model.generate(text["input_ids"] + rank, max_new_tokens=1),
         "other_pictures": lambda: model(**pictures | {"pixel_values": pictures["pixel_values"] + rank}),
         "room_for_a_shard": lambda: load_with_room_for(0.9),
@@ -121,10 +154,81 @@ def refusals(folder, model, batches):
     return {name: error_of(action) for name, action in actions.items()}
 
 
-def awkward_heads(folder):
-    config = AutoConfig.from_pretrained(folder / "awkward")
-    config.text_config.num_attention_heads, config.text_config.num_key_value_heads = 6, 3
-    return config
+def use_engine(model, batches):
+    """A cache of six pages, so that requests are preempted; one is cancelled, and one is refused by its processor."""
+
+    def refuse(ids, scores):
+        raise ValueError("Not this one.")
+
+    settings = [{}, {"do_sample": True, "seed": 3}, {"prompt_lookup_num_tokens": 3}, {"embed": True}, {"logprobs": 1}]
+    with keenvl.Engine(model, max_cache_tokens=384, max_batch_tokens=40) as engine:
+        if model.model.peers and model.model.peers.rank:
+            return {"submit": error_of(lambda: engine.submit([5]))}
+        cancelled, failed = engine.submit([7], max_new_tokens=999), engine.submit([8], logits_processor=[refuse])
+        answers = [
+            engine.submit(batches[name], **{"max_new_tokens": 1 if "embed" in it else 12} | it)
+            for it, name in zip(settings, ["pictures", "text"] * 3, strict=False)
+        ]
+        answers += [engine.submit([first], max_new_tokens=200) for first in (5, 6)]  # past the room kept for them
+        cancelled.cancel()
+        results = [answer.result() for answer in answers]
+        return {
+            "tokens": [it.generated_tokens for it in results],
+            "numbers": [results[3].embedding, torch.tensor(results[4].logprobs)],
+            "failed": error_of(failed.result),
+            "preemptions": engine.stats().preemptions,
+            "cached": engine.submit(batches["pictures"], max_new_tokens=1).result().cached_tokens,
+            "generate": error_of(lambda: model.generate(**batches["text"], max_new_tokens=1)),
+            "second": error_of(lambda: keenvl.Engine(model).close()),
+        }
+
+
+def use_batches(model, rank):
+    """The model is of use after each of these but the last."""
+
+    def unreadable():
+        yield [5, 6]
+        raise ValueError("No such file.")
+
+    def messages_for(count):
+        with mock.patch.object(distributed, "broadcast_object_list", wraps=distributed.broadcast_object_list) as sent:
+            model.generate_batch([[5, 6]], max_new_tokens=count)
+        return sent.call_count
+
+    left_early = next(model.stream_batch([{"input_ids": [5], "max_new_tokens": it} for it in (50, 1)])).request_id
+    return {
+        "left_early": left_early,
+        "bad_request": [it.error for it in model.generate_batch([[5], [10**6]], max_new_tokens=1).values()],
+        "unreadable": error_of(lambda: model.generate_batch(unreadable(), max_new_tokens=2)),
+        "messages_a_token": (messages_for(12) - messages_for(2)) / 10,
+        "other_inputs": error_of(lambda: model.generate_batch([[5 + rank]], max_new_tokens=20)),
+    }
+
+
+def lose_a_rank(model, how, before_dying):
+    """Rank 2 fails in a layer and lives on, or its process ends."""
+    rank, found, steps = distributed.get_rank(), {}, iter(range(99))
+
+    def fail(*unused):
+        if rank == 2 and next(steps) == 3:
+            if how == "dies":
+                before_dying()
+                os._exit(0)
+            raise torch.OutOfMemoryError("Out of memory.")
+
+    model.model.decoder.layers[1].register_forward_hook(fail)
+    engine = keenvl.Engine(model)
+    if how == "fails_while_idle" and rank == 2:
+        model.model.peers.fail(OSError("Gone."))
+    while how == "fails_while_idle" and not engine.has_stopped:
+        time.sleep(0.01)
+    if not rank:
+        found["answer"] = error_of(lambda: engine.submit([5, 6], max_new_tokens=20).result())
+    found["close"] = error_of(engine.close)
+    found["generate"] = error_of(lambda: model.generate(torch.tensor([[5]]), max_new_tokens=1))
+    if how != "dies":
+        distributed.barrier()  # the script's own group still works, and no rank was freed by another's exit
+    return found
 
 
 def behaviour(folder, batches):
@@ -138,53 +242,59 @@ def behaviour(folder, batches):
     found["with_grad_mode"] = model(**batches["pictures"]).logits
     with torch.inference_mode():
         found["inference_mode"] = model(**batches["pictures"]).logits
+    found["engine"] = use_engine(model, batches)
+    found["batches"] = use_batches(model, rank)
     return found
 
 
-def on_triton(folder, batches):
-    """The kernels run in Triton's interpreter, which is slow: one token, as in a decode step."""
+def on_triton(model, ids):
+    """The kernels run in Triton's interpreter, which is slow: a short prompt and one step."""
     from triton.runtime.interpreter import InterpretedFunction
 
     launched, run = set(), InterpretedFunction.run
 
     def record(kernel, *arguments, **options):
-        launched.update((kernel.__name__, type(it).__name__) for it in arguments if isinstance(it, torch.Tensor))
+        launched.add(kernel.__name__)
         return run(kernel, *arguments, **options)
 
-    model = load(folder, "qwen3_vl_moe", "expert", attn_implementation="triton", experts_implementation="triton")
-    no_session = mock.patch("keenvl.modeling.generating.Session", side_effect=AssertionError)
-    with mock.patch.object(InterpretedFunction, "run", record), no_session:
-        out = model.generate(batches["text"]["input_ids"][:, -1:], **GREEDY | {"max_new_tokens": 1})
-    return {"steps": torch.stack(out.logits), "launched": sorted(launched), "backends": model.backends_used()}
+    with mock.patch.object(InterpretedFunction, "run", record):
+        if distributed.get_rank():  # a block may be fused on one rank and not on another
+            model.model.decoder.layers[0].mlp.fused = lambda *unused: None
+        [result] = model.generate_batch([ids], max_new_tokens=2, logprobs=3).values()
+    return {"top": result.top_logprobs, "launched": sorted(launched)}
 
 
-def run_rank(folder, rank, ranks):
-    distributed.init_process_group("gloo", f"file://{folder}/meeting-{ranks}", rank=rank, world_size=ranks)
+def run_rank(folder, part, rank, ranks):
+    distributed.init_process_group("gloo", f"file://{folder}/meeting-{part}", rank=rank, world_size=ranks)
     batches, found = torch.load(folder / "batches.pt"), {}
-    for name, split, _ in (scenario for scenario in SCENARIOS if scenario.ranks == ranks):
-        model = load(folder, name, split)
-        found[f"{name}-{split}"] = {"bytes": bytes_held(model), "answers": answers(model, batches[name])}
-    if ranks == 2:
-        found |= behaviour(folder, batches["ernie"]) | {"triton": on_triton(folder, batches["qwen3_vl_moe"])}
-    torch.save(found, folder / f"{rank}-of-{ranks}.pt")
-    distributed.destroy_process_group()
+
+    def save():
+        torch.save(found, folder / f"{rank}-of-{ranks}-{part}.pt")
+
+    for name, how, _ in SCENARIOS_BY_PART.get(part, ()):
+        model, own = load(folder, name, how), batches[name]
+        found[f"{name}-{how}"] = {"bytes": bytes_held(model), "answers": answers(model, own)}
+        found[f"{name}-{how}"]["batch"] = batch_of(model, own)
+    if part == "behaviour":
+        found |= behaviour(folder, batches["ernie"])
+    for name, how, _ in ON_TRITON if part == "triton" else ():
+        found[f"triton-{name}"] = on_triton(load(folder, name, how, **TRITON), TRITON_IDS)
+    for how in LOSSES if part == "losses" else ():
+        found[how] = lose_a_rank(load(folder, "ernie"), how, before_dying=save)
+    save()
 
 
 def plan_424b(ranks):
-    """The bytes of each parameter on one of `ranks` ranks, whose peers are make-believe."""
-    distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    """The bytes of each parameter on the first of `ranks` ranks."""
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(config_of(ERNIE_424B), dtype=torch.bfloat16)
-    config, _, meshes = model.prepare_distribute_model(DistributedConfig(tp_size=ranks, ep_size=ranks))
-    model.maybe_distribute_model(model, config, meshes)
-    sizes = {name: shard_of(weight).nbytes for name, weight in model.named_parameters()}
-    distributed.destroy_process_group()
-    return sizes
+    split(model, Peers(0, ranks, torch.device("meta")), splits_dense=True, whole_experts=True)
+    return {name: weight.nbytes for name, weight in model.named_parameters()}
 
 
-def launch(folder, ranks):
+def launch(folder, part, ranks):
     fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=run_rank, args=(folder, rank, ranks), daemon=True) for rank in range(ranks)]
+    processes = [fork.Process(target=run_rank, args=(folder, part, it, ranks), daemon=True) for it in range(ranks)]
     for process in processes:
         process.start()
     while running := [process.sentinel for process in processes if process.is_alive()]:
@@ -195,6 +305,5 @@ def launch(folder, ranks):
 
 
 if __name__ == "__main__":
-    torch.save({count: plan_424b(count) for count in (8, 16)}, Path(sys.argv[1]) / "424b.pt")
-    for count in (2, 4):
-        launch(Path(sys.argv[1]), count)
+    for named in RANKS.items():
+        launch(Path(sys.argv[1]), *named)

@@ -1,11 +1,11 @@
 """A model split among CPU ranks gives a whole model's answers, and refuses what it cannot do."""
 
-import copy
 import functools
 import os
 import re
 import subprocess
 import sys
+from collections import ChainMap
 from pathlib import Path
 
 import peft
@@ -14,13 +14,28 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 from transformers.distributed import DistributedConfig
 
-from keenvl.configuration.description import Unsupported
+from keenvl.configuration.description import AttentionSpec
+from keenvl.engine.peers import Peers
+from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.checkpoint.reading import LazyParameter, open_tensors
 from keenvl.modeling.inputs.prompt import IMAGE, Visual
-from keenvl.modeling.parallel.limits import check_sizes
-from keenvl.modeling.parallel.peers import divide
-from tests.modeling.parallel_ranks import DECODINGS, GREEDY, SCENARIOS, answers, bytes_held
-from tests.support.tiny import FAMILIES, picture, prompts, randomise, turn
+from keenvl.modeling.parallel.plan import heads_of, split
+from keenvl.modeling.parallel.together import divide
+from keenvl.quantization.cutting import cut_columns, packing_of_columns
+from tests.modeling import parallel_ranks
+from tests.modeling.parallel_ranks import (
+    DECODINGS,
+    LOSSES,
+    ON_TRITON,
+    SCENARIOS,
+    answers,
+    batch_of,
+    bytes_held,
+    load_whole,
+)
+from tests.modeling.test_prequantised import make  # noqa: F401
+from tests.support.packed import PACKINGS, random_packed
+from tests.support.tiny import FAMILIES, LATER_FAMILIES, picture, prompts, randomise, turn
 
 ROOT = Path(__file__).parents[2]
 assert_close = functools.partial(torch.testing.assert_close, atol=1e-4, rtol=0)
@@ -42,20 +57,25 @@ def write_awkward(smolvlm, folder):
 @pytest.fixture(scope="module")
 def batches(tiny_of):
     found = {}
-    for family in FAMILIES:
+    for family in FAMILIES + LATER_FAMILIES[1:]:
         chosen = {name: rows for name, rows in prompts(family).items() if name != "padded" or family == "smolvlm"}
         chosen["one_picture"] = [[turn(picture(60, 60), "read")]]
+        chosen = chosen if family in FAMILIES else {"pictures": chosen["pictures"]}
         found[family] = {name: dict(tiny_of(family).inputs(*rows)) for name, rows in chosen.items()}
+    quantised = [name for name, *_ in SCENARIOS if "." in name]
+    found |= {name: {"one_picture": found[name.partition(".")[0]]["one_picture"]} for name in quantised}
     return found | {"awkward": found["smolvlm"]}
 
 
 @pytest.fixture(scope="module")
-def folder(tiny_of, batches, tmp_path_factory):
+def folder(tiny_of, make, batches, tmp_path_factory):  # noqa: F811
     folder, ernie = tmp_path_factory.mktemp("parallel"), tiny_of("ernie")
-    for family in FAMILIES:
+    for family in FAMILIES + LATER_FAMILIES[1:]:
         (folder / family).symlink_to(tiny_of(family).folder)
+    for name in ("ernie.gptq-ordered", "qwen3_vl_moe.fp8", "qwen3_vl_moe.awq"):
+        (folder / name).symlink_to(make(*name.split(".")).folder)
     write_awkward(tiny_of("smolvlm"), folder / "awkward")
-    ernie.load(quantization_config=BitsAndBytesConfig(load_in_4bit=True)).save_pretrained(folder / "quantised")
+    ernie.load(quantization_config=BitsAndBytesConfig(load_in_4bit=True)).save_pretrained(folder / "ernie.saved")
     peft.get_peft_model(ernie.load(), peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(folder / "adapter")
     torch.save(batches, folder / "batches.pt")
 
@@ -70,15 +90,19 @@ def folder(tiny_of, batches, tmp_path_factory):
 @pytest.fixture(scope="module")
 def seen(folder):
     """What each rank found, by the number of ranks."""
-    return {ranks: [torch.load(folder / f"{rank}-of-{ranks}.pt") for rank in range(ranks)] for ranks in (2, 4)}
+
+    def found(rank, ranks):
+        return dict(ChainMap(*map(torch.load, folder.glob(f"{rank}-of-{ranks}-*.pt"))))
+
+    return {ranks: [found(rank, ranks) for rank in range(ranks)] for ranks in (2, 4)}
 
 
 @pytest.fixture(scope="module")
 def whole(folder, batches):
     @functools.cache
     def run(name):
-        model = AutoModelForImageTextToText.from_pretrained(folder / name)
-        return {"bytes": bytes_held(model), "answers": answers(model, batches[name])}
+        model, own = load_whole(folder, name), batches[name]
+        return {"bytes": bytes_held(model), "answers": answers(model, own), "batch": batch_of(model, own)}
 
     return run
 
@@ -97,6 +121,42 @@ def test_every_rank_gives_the_answers_of_a_whole_model(scenario, seen, whole):
 
 
 @each_scenario
+def test_every_rank_gets_the_batch_of_a_whole_model(scenario, seen, whole):
+    expected = whole(scenario.checkpoint)["batch"]
+    assert all(error is None and len(tokens) == 4 for error, tokens in expected)
+    assert [found["batch"] for found in results_of(scenario, seen)] == [expected] * scenario.ranks
+
+
+def test_an_engine_gives_a_whole_models_answers(seen, ernie, batches):
+    (found, other), expected = (
+        (it["engine"] for it in seen[2]),
+        parallel_ranks.use_engine(ernie.model, batches["ernie"]),
+    )
+    assert (found["tokens"], found["failed"]) == (expected["tokens"], "Not this one.")
+    assert_close(found["numbers"], expected["numbers"])
+    assert found["preemptions"] and found["cached"] == expected["cached"]
+    assert all(found[call].startswith("An engine is running on this split model") for call in ("generate", "second"))
+    assert other["submit"].startswith("Only rank 0")
+
+
+def test_a_batch_ends_alike_on_every_rank(seen):
+    for found in (it["batches"] for it in seen[2]):
+        assert (found["left_early"], found["unreadable"], found["messages_a_token"]) == ("req_1", "No such file.", 1)
+        assert [error is None for error in found["bad_request"]] == [True, False]
+    errors = [it["batches"]["other_inputs"] for it in seen[2]]
+    assert "has failed or ended" in errors[0] and errors[1].startswith("Rank 1 was given other tokens or pictures")
+
+
+@pytest.mark.parametrize("how", LOSSES)
+def test_when_a_rank_is_lost_the_others_raise_an_error(how, seen):
+    leader, *others = [found[how] for found in seen[4] if how in found]
+    assert len(others) == (2 if how == "dies" else 3)
+    errors = [leader["answer"], leader["generate"], *(error for found in others for error in found.values())]
+    assert all("A rank of this split model has failed or ended" in error for error in errors), errors
+    assert how != "fails" or "Rank 2 saw OutOfMemoryError: Out of memory." in others[1]["close"]
+
+
+@each_scenario
 def test_each_patch_is_encoded_on_one_rank(scenario, seen, whole):
     for name, expected in whole(scenario.checkpoint)["answers"].items():
         patches = [found["answers"][name]["patches"] for found in results_of(scenario, seen)]
@@ -105,19 +165,55 @@ def test_each_patch_is_encoded_on_one_rank(scenario, seen, whole):
             assert max(patches) < expected["patches"], name
 
 
-@each_scenario
+@pytest.mark.parametrize("scenario", [it for it in SCENARIOS if "." not in it.checkpoint], ids=str)
 def test_a_rank_keeps_only_its_shard(scenario, seen, whole):
-    is_split = r"\.experts\." if scenario.split == "experts_alone" else r"lm_head|embed_tokens|_model\.layers\..*_proj"
+    dense = r"lm_head|embed_tokens\.|_model\.layers\..*(_attn|mlp)\.(\w+_proj|in_proj|conv1d|dt_bias|A_log)"
+    is_split = r"\.(shared_)?experts?\." + ("" if scenario.split == "experts_alone" else f"|{dense}")
     ranks = results_of(scenario, seen)
     assert ranks[0]["bytes"].keys() == whole(scenario.checkpoint)["bytes"].keys()
     for name, size in whole(scenario.checkpoint)["bytes"].items():
         held = [found["bytes"][name] for found in ranks]
         if not re.search(is_split, name) or re.search(r"(o|down)_proj\.bias", name):
             assert held == [size] * scenario.ranks, name
-        elif scenario.ranks == 4 and re.search("self_attn" if "ernie" in scenario else "[kv]_proj", name):
-            assert held == [size // 2] * 4, name
+        elif re.search("[kv]_proj", name) and sum(held) > size:  # two ranks to a KV head
+            assert held == [2 * size // scenario.ranks] * scenario.ranks, name
         else:
-            assert sum(held) == size and max(held) < 1.1 * size / scenario.ranks, name
+            assert sum(held) == size and held[0] == max(held) <= 4 / 3 * size / scenario.ranks, name
+
+
+@pytest.mark.parametrize("scenario", [it for it in SCENARIOS if "." in it.checkpoint], ids=str)
+def test_quantised_shards_stay_packed(scenario, seen, whole):
+    """Rows are padded to 64 weights, so such narrow ones need not shrink. Act-order's columns cannot be cut."""
+    for name, size in whole(scenario.checkpoint)["bytes"].items():
+        held = [found["bytes"][name] for found in results_of(scenario, seen)]
+        if re.search(r"_model\.layers.*(up|q)_proj", name) or (scenario.split == "expert" and ".experts." in name):
+            assert 3 * max(held) <= 2 * size, name  # the narrowest experts have three runs of columns
+        elif "ordered" not in scenario.checkpoint:
+            assert max(held) <= 1.5 * size, name
+
+
+@pytest.mark.parametrize("name", PACKINGS)
+@pytest.mark.parametrize("columns", [range(200), range(128, 200), range(72, 136), range(48, 57), range(5, 70)])
+def test_a_cut_between_quantised_columns_changes_no_weight(name, columns):
+    torch.manual_seed(0)
+    matrix = random_packed(name, 5, 200)
+    cut = packing_of_columns(matrix.packing, columns)
+    assert (cut is None) == ("ordered" in name or (columns.start == 5 and name != "int8"))
+    if cut is not None:
+        assert torch.equal(unpack(Packed(cut_columns(matrix, columns, cut), cut)), unpack(matrix)[:, columns])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(20, 4), (6, 3), (64, 8), (8, 1), (4, 4)])
+def test_each_query_head_is_on_one_rank_with_the_kv_head_that_it_reads(heads, kv_heads):
+    spec = AttentionSpec(heads, kv_heads, 16, rope=None)
+    assert heads_of(spec, 0, heads + 1) is None
+    for ranks in range(2, heads + 1):
+        held = [heads_of(spec, rank, ranks) for rank in range(ranks)]
+        assert [head for queries, _ in held for head in queries] == list(range(heads))
+        for queries, keys in held:
+            read = [keys[place * len(keys) // len(queries)] for place in range(len(queries))]
+            assert read and read == [head * kv_heads // heads for head in queries]
+            assert len(keys) <= len(held[0][1])
 
 
 def test_a_shard_is_read_without_the_rest(ernie):
@@ -180,13 +276,13 @@ def test_other_autograd_modes(mode, seen, whole):
         assert_close(found[mode], whole("ernie")["answers"]["pictures"]["logits"])
 
 
-def test_triton_kernels_get_plain_tensors(seen, tiny_of, batches):
-    ids = batches["qwen3_vl_moe"]["text"]["input_ids"][:, -1:]
-    expected = tiny_of("qwen3_vl_moe").model.generate(ids, **GREEDY | {"max_new_tokens": 1})
-    for found in (rank["triton"] for rank in seen[2]):
-        assert_close(found["steps"], torch.stack(expected.logits))
-        assert found["backends"] == {"attention": ["triton"], "experts": ["triton"]}
-        assert {kind for _, kind in found["launched"]} == {"Tensor", "Parameter"}
+@pytest.mark.parametrize("scenario", ON_TRITON, ids=str)
+def test_split_layers_run_on_the_fused_kernels(scenario, seen, folder):
+    options = {"max_new_tokens": 2, "logprobs": 3}
+    [expected] = load_whole(folder, scenario.checkpoint).generate_batch([parallel_ranks.TRITON_IDS], **options).values()
+    for found in (rank[f"triton-{scenario.checkpoint}"] for rank in seen[2]):
+        assert_close(found["top"], expected.top_logprobs)
+        assert {"_project_kernel", "_gate_up_kernel", "_down_kernel", "_sum_picks_kernel"} <= set(found["launched"])
 
 
 REFUSALS = {
@@ -195,12 +291,9 @@ REFUSALS = {
     **dict.fromkeys(["add_adapter", "adapter_folder"], "cannot take an adapter.*merge_and_unload"),
     **dict.fromkeys(["resize", "load_state_dict"], "cannot be replaced or resized"),
     **dict.fromkeys(["other_tokens", "other_pictures"], "Rank 1 was given other tokens or pictures"),
-    "quantised_checkpoint": "Quantised weights cannot be split",
     "no_experts": "has no experts. Pass tp_size alone",
-    "heads": "6 query heads with 3 KV heads do not divide among 2 ranks.* would do: 1, 3, 5, 6, 7",
     "no_room": "The model needs .* on cpu",
     "save": "cannot be saved",
-    "generate_batch": "Continuous batching does not run.*generate",
 }
 
 
@@ -224,7 +317,6 @@ def test_a_failure_in_one_tower_reaches_every_rank(seen):
     ("config", "options", "message"),
     [
         ({"tp_plan": {}}, {}, "splits nothing"),
-        ({}, {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}, "Quantised weights cannot be split"),
         ({}, {"device_map": "auto"}, "device_map cannot be used"),
         ({}, {"max_memory": {"cpu": "1GiB"}}, "max_memory cannot be used"),
         ({}, {"offload_folder": "offload"}, "offload_folder cannot be used"),
@@ -265,22 +357,13 @@ def test_one_rank_is_a_whole_model(ernie):
     assert model.lm_head.weight.requires_grad and bytes_held(model) == bytes_held(ernie.model)
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"tp_size": 4, "ep_size": 4}, r"6 experts do not divide among 4 ranks.* would do: 1, 2, 3, 6\."),
-        ({"tp_size": 3}, r"width of 40 does not divide among 3 ranks.* would do: 1, 2, 4, 8\."),
-    ],
-)
-def test_experts_that_do_not_divide_are_refused(config, message, ernie):
-    changed = copy.deepcopy(ernie.model.config)
-    changed.text_config.num_key_value_heads = 6
-    spec = changed.describe_decoder()
-    with pytest.raises(ValueError, match=message):
-        check_sizes(spec, DistributedConfig(**config))
+def test_more_ranks_than_experts_are_refused(ernie):
+    model = type(ernie.model).without_weights(ernie.model.config, torch.float32)
+    with pytest.raises(ValueError, match="6 experts do not go round 8 ranks"):
+        split(model, Peers(0, 8, torch.device("meta")), splits_dense=True, whole_experts=True)
 
 
-def test_the_documented_memory_plan_of_ernie_424b(folder):
+def test_the_documented_memory_plan_of_ernie_424b():
     parts = {
         "Routed experts": r"\.experts\.",
         "Query and output": r"language_model.*[qo]_proj",
@@ -290,14 +373,9 @@ def test_the_documented_memory_plan_of_ernie_424b(folder):
         "Tower, projector, routers": r"vision_tower|resampler_model|\.gate\.|norm\.",
         "All weights": "",
     }
-    plans, manual = torch.load(folder / "424b.pt"), (ROOT / "docs" / "parallelism.md").read_text(encoding="utf-8")
+    plans = {ranks: parallel_ranks.plan_424b(ranks) for ranks in (8, 16)}
+    manual = (ROOT / "docs" / "parallelism.md").read_text(encoding="utf-8")
     for part, names in parts.items():
         sizes = [sum(size for name, size in plans[ranks].items() if re.search(names, name)) for ranks in (8, 16)]
         row = next(line for line in manual.partition("## ERNIE 424B")[2].splitlines() if line.startswith(f"| {part}"))
         assert re.findall(r"\d+\.\d\d", row) == [f"{size / 2**30:.2f}" for size in sizes], part
-
-
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-def test_layers_that_we_do_not_split_are_left_to_transformers(tiny_of, family):
-    with pytest.raises(Unsupported, match="does not split this family's layers"):
-        check_sizes(tiny_of(family).model.model.decoder.spec, DistributedConfig(tp_size=2))

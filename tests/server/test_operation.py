@@ -275,17 +275,19 @@ def test_malformed_requests_are_never_the_servers_fault(served, count):
 
 
 @contextmanager
-def command(folder, log):
+def command(folder, log, launcher=(), flags=()):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = ["--model", folder, "--port", str(port), "--served-model-name", NAME]
-    arguments = [sys.executable, "-m", "keenvl.cli", "serve", *flags]
+    flags = ["--model", folder, "--port", str(port), "--served-model-name", NAME, *flags]
+    arguments = [sys.executable, *launcher, "-m", "keenvl.cli", "serve", *flags]
     with log.open("w") as file, subprocess.Popen(arguments, stdout=file, stderr=file) as process:
         try:
             wait_until(lambda: process.poll() is not None or "Uvicorn running" in log.read_text(), 300)
             assert process.poll() is None, log.read_text()
             yield process, Served(port)
         finally:
+            for rank in psutil.Process(process.pid).children() if process.poll() is None else ():
+                rank.kill()
             process.kill()
 
 
@@ -302,6 +304,41 @@ def test_it_listens_on_loopback_and_sigterm_drains(qwen, tmp_path):
         wait_until(lambda: not listening())
         assert list(stream)[-1].usage.completion_tokens == 400
         assert process.wait(30) == 0
+
+
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["sigterm", "lost_rank"])
+def test_two_ranks_serve_a_whole_models_answers(ending, tiny_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    tiny, asked = tiny_of("qwen3_vl_moe"), [it for it in soak_requests(14) if "tools" not in it[1]]
+    asked.append(("completions", {"prompt": "Hi", "max_tokens": 3, "generation_config": '{"top_k": 1}'}))
+    with serving(tiny.model, tiny.processor) as whole:
+        expected = [said(whole, *request) for request in asked]
+
+    flags = ["--expert-parallel"] if ending == "sigterm" else []
+    with command(tiny.folder, log := tmp_path / "log", TWO_RANKS, flags) as (process, server):
+        with ThreadPoolExecutor(8) as clients:
+            assert list(clients.map(lambda request: said(server, *request), asked)) == expected
+        with refused("split", 400):
+            server.chat(extra_body={"generation_config": '{"num_beams": 2}'})
+        ranks = {rank.environ()["RANK"]: rank for rank in psutil.Process(process.pid).children()}
+        stream = server.chat(max_tokens=100, stream=True, stream_options={"include_usage": True})
+        if ending == "sigterm":
+            process.send_signal(signal.SIGTERM)
+            assert list(stream)[-1].usage.completion_tokens == 100
+        else:
+            psutil.Process(process.pid).suspend()  # or torchrun itself would end rank 0
+            ranks["1"].kill()
+            with pytest.raises(openai.APIError, match="has failed or ended"):
+                list(stream)
+            wait_until(lambda: ranks["0"].status() == psutil.STATUS_ZOMBIE)
+            psutil.Process(process.pid).resume()
+        process.wait(60)
+        assert not any(rank.is_running() for rank in ranks.values())
+    assert ("has failed or ended" in log.read_text()) == (ending == "lost_rank")
 
 
 def soak_requests(count):

@@ -61,8 +61,6 @@ def _settle_format(model_class: Any, source: Any, options: dict[str, Any]) -> di
         return None
     if (format := foreign_format(config)) is None:
         return None
-    if options.get("distributed_config") is not None or options.get("tp_plan") is not None:
-        raise Unsupported(f"keenvl does not split weights that were quantised with {format.method}.")
     tensors = options.get("state_dict") or open_tensors(
         safetensors_files(source, options.get("variant"), **_hub_options(options)), weights_only=True
     )

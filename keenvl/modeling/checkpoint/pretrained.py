@@ -19,7 +19,7 @@ from keenvl.bundling import add_code
 from keenvl.configuration.as_read import was_changed_in_depth
 from keenvl.configuration.description import Unsupported
 from keenvl.kernels.byte_cache import means_bytes
-from keenvl.kernels.packing import Packed, unpack
+from keenvl.kernels.packing import Packed, stored, unpack
 from keenvl.modeling.adapters import refuse_unplaced
 from keenvl.modeling.checkpoint.fallback import stock_class_for
 from keenvl.modeling.checkpoint.former_names import with_current_names
@@ -30,7 +30,7 @@ from keenvl.modeling.checkpoint.quantizer import PackingConfig, make_room_for_pa
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
 from keenvl.modeling.checkpoint.repacking import RepackedParameter, with_experts_as_stored
 from keenvl.modeling.checkpoint.writing import stored_tensors, write_config, write_shards
-from keenvl.modeling.parallel.shards import shaped_as_whole, shard_of
+from keenvl.modeling.parallel.shards import LazyShard, Shard
 from keenvl.modeling.tower_adapters import adapt_towers_for
 from keenvl.saving import Replacement, replacing
 
@@ -44,6 +44,7 @@ class StoredAsPublished(PreTrainedModel):
     _layout_read = 0
     _tied_copies_read: frozenset[str] = frozenset()
     _carried: Mapping[str, Tensor] = {}
+    _shards: Mapping[str, Shard] = {}  # of a split model
 
     def is_carried(self, name: str) -> bool:
         """Whether a checkpoint's tensor is one that the model does not use, and only writes back when it is saved."""
@@ -150,10 +151,12 @@ class StoredAsPublished(PreTrainedModel):
         model._carried = {name: tensors.pop(name)[...] for name in list(tensors) if model.is_carried(name)}
         quantizer, parameters, tied = load_config.hf_quantizer, model.state_dict(), model.all_tied_weights_keys
         is_stored_packed = quantizer is not None and quantizer.pre_quantized and foreign is None
-        to_pack = {} if is_stored_packed else packings_of(model)
-        as_stored = {name: shaped_as_whole(weight) for name, weight in parameters.items()} | {
-            name: torch.empty(Packed(parameters[name], packing).shape, dtype=packing.dtype, device="meta")
-            for name, packing in to_pack.items()
+        wholes = parameters | {name: Packed(parameters[name], it) for name, it in packings_of(model).items()}
+        wholes |= {name: shard.whole for name, shard in model._shards.items()}
+        to_pack = {name: it.packing for name, it in wholes.items() if isinstance(it, Packed) and not is_stored_packed}
+        as_stored = {
+            name: torch.empty(it.shape, dtype=it.dtype, device="meta") if name in to_pack else stored(it)
+            for name, it in wholes.items()
         }
         layouts = model._layouts_to_read(is_stored_packed)
         if foreign is not None:
@@ -169,7 +172,7 @@ class StoredAsPublished(PreTrainedModel):
         device_map = load_config.device_map or {"": "cpu"}
         on_host = offloaded_names(model) if placement is not None else []
         places = expand_device_map(device_map, fit.readable) | dict.fromkeys(on_host, "cpu")
-        check_fit({name: shard_of(weight) for name, weight in parameters.items()}, places)
+        check_fit(parameters, places)
 
         assembled: dict[str, Any] = {name: tensors[name] for name in fit.foreign + fit.later}  # to be reported
         for name, place in places.items():
@@ -183,9 +186,8 @@ class StoredAsPublished(PreTrainedModel):
             device = "cpu" if place == "disk" else place
             parts = name, as_stored[name], device, fit.layout, tensors
             is_repacked = foreign is not None and name in to_pack
-            assembled[name] = (
-                RepackedParameter(*parts, to_pack[name]) if is_repacked else LazyParameter(*parts, to_pack.get(name))
-            )
+            lazy = RepackedParameter(*parts, to_pack[name]) if is_repacked else LazyParameter(*parts, to_pack.get(name))
+            assembled[name] = LazyShard(lazy, model._shards[name]) if name in model._shards else lazy
         changes: dict[str, Any] = {"device_map": device_map | dict.fromkeys(on_host, "cpu")} if on_host else {}
         result = load(model, assembled, None, dataclasses.replace(load_config, weight_mapping=[], **changes))
         if placement is not None:
@@ -210,11 +212,11 @@ class StoredAsPublished(PreTrainedModel):
             )
             for name, parameter in parameters.items():
                 views = [view for view in layout(name, parameter) if view.name in state_dict]
-                for stored in views:
-                    if state_dict[stored.name].shape != stored.shape:
-                        raise ValueError(f"{stored.name} is {state_dict[stored.name].shape}, not {stored.shape}.")
-                    stored.fill(state_dict[stored.name])
-                    read.add(stored.name)
+                for view in views:
+                    if state_dict[view.name].shape != view.shape:
+                        raise ValueError(f"{view.name} is {state_dict[view.name].shape}, not {view.shape}.")
+                    view.fill(state_dict[view.name])
+                    read.add(view.name)
                 if views:
                     given[name] = parameter
             given = {name: value for name, value in given.items() if name in parameters or name not in read}

@@ -145,10 +145,11 @@ class LazyParameter:
 
     def __getitem__(self, index: Any) -> Tensor:
         if index is not Ellipsis:  # a rank's shard
-            return read_shard(self.like, index, self.layout(self.name, self.like), self.tensors, self.device)
-        parameter = torch.empty(self.like.shape, dtype=self.like.dtype, device=self.device)
-        for stored in self.layout(self.name, parameter):
-            stored.fill(self.tensors[stored.name][...])
+            parameter = read_shard(self.like, index, self.layout(self.name, self.like), self.tensors, self.device)
+        else:
+            parameter = torch.empty(self.like.shape, dtype=self.like.dtype, device=self.device)
+            for stored in self.layout(self.name, parameter):
+                stored.fill(self.tensors[stored.name][...])
         if self.packing is not None:
             parameter = pack(parameter, self.packing)
         return parameter

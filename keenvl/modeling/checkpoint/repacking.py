@@ -93,12 +93,19 @@ class RepackedParameter:
         return list(self.packing.stored_shape(self.like.shape))
 
     def __getitem__(self, index: Any) -> Tensor:
-        data, height = torch.zeros(self.get_shape(), dtype=torch.uint8, device=self.device), self.like.shape[-2]
+        """The index is `...`, or a rank's run of a stack."""
+        shape, height = self.get_shape(), self.like.shape[-2]
+        wanted = range(self.like.shape[:-2].numel())
+        if index is not Ellipsis:
+            shape[0] = len(wanted := wanted[index[0]])
+        data = torch.zeros(shape, dtype=torch.uint8, device=self.device)
         matrices = data.view(-1, *data.shape[-2:])
         for piece in filter(None, _pieces(self.name, self.like.shape, self.layout, self.tensors)):
-            matrix, row = divmod(piece.first_row, height)
+            matrix, row = divmod(piece.first_row - wanted.start * height, height)
+            if not 0 <= matrix < len(wanted):
+                continue
             rows = piece.weight.rows(piece.place, self.device, piece.transposed)
             matrices[matrix, row : row + piece.height] = rows.chunk(piece.stored.parts)[piece.stored.part]
             if piece.weight.order is not None:
                 Packed(matrices[matrix], self.packing).order.copy_(piece.weight.order)
-        return data[index]
+        return data

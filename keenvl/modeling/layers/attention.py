@@ -40,7 +40,7 @@ class Attention(Adaptable):
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
         """A pair, as hooks written for transformers' attention expect."""
         mixed = self._attend(run_projections(x, self.projections, context.ops), context)
-        return run_projections(mixed, (self.o_proj,), context.ops)[0], None
+        return self.summed(run_projections(mixed, (self.o_proj,), context.ops)[0]), None
 
     def fused(self, hidden: Tensor, norm: RMSNorm, context: Context, adds_input: bool = True) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""

@@ -19,16 +19,21 @@ from keenvl.modeling.layers.router import NormedRouter
 from keenvl.modeling.layers.weights import Adaptable, unwrap_experts
 
 
-def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context, **options: bool) -> Tensor | None:
+def _fused(block: Any, hidden: Tensor, norm: RMSNorm, context: Context, adds_input: bool = True) -> Tensor | None:
     """`hidden + block(norm(hidden))` in a few kernels, where no module has to be called."""
     kind = type(block)
     if kind in (Attention, MLP):
         has_kernels = context.takes_matvec(DRAFT_SPAN)
     else:
         has_kernels = context.ops.fuses if kind is SparseMLP else kind is DeltaNet and context.takes_matvec()
-    if has_kernels and is_bare(norm, RMSNorm) and is_bare(block, kind):
-        return block.fused(hidden, norm, context, **options)
-    return None
+    if not (has_kernels and is_bare(norm, RMSNorm) and is_bare(block, kind)):
+        return None
+    if (peers := block.peers) is None:
+        return block.fused(hidden, norm, context, adds_input)
+    # The input stays out of the sum, since another rank's shard may take the other path.
+    if (part := block.fused(hidden, norm, context, False)) is None:
+        return None
+    return hidden + peers.add_up(part) if adds_input else peers.add_up(part)
 
 
 def _called(block: nn.Module, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor:
@@ -114,7 +119,7 @@ class DecoderLayer(GradientCheckpointingLayer, Adaptable):
         if self.spec.branch is not None:
             routed, scores = self._run_branch(hidden.flatten(0, 1), context, with_logits)
             norms = self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2
-            parts, outer = list(zip((dense, routed.view_as(hidden)), norms, strict=True)), parts[0][1]
+            parts, outer = list(zip((dense, self.summed(routed).view_as(hidden)), norms, strict=True)), parts[0][1]
         if own_input is not None:
             hidden = add_normed(hidden, parts, context.ops, outer)
             gated = context.ops.activate(
@@ -134,6 +139,6 @@ class DecoderLayer(GradientCheckpointingLayer, Adaptable):
         on_matvec = on_matvec and is_bare(experts, Experts) and is_bare(norm, RMSNorm)
         if on_matvec and not any(map(is_ordered, experts.operand[:2])):
             context.backends.record("experts", "triton")
-            with experts.on_device(routing, context) as routed:
+            with experts.on_device(experts.own(routing, is_dense=True), context) as routed:
                 return context.triton.feed_forward(x, norm.operand, None, routed, adds_input=False), scores
         return experts(norm(x, context.ops), *routing, context=context, loras=loras), scores

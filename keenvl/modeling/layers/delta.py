@@ -46,9 +46,9 @@ class DeltaNet(Adaptable):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         projected = [it.flatten(0, 1) for it in run_projections(x, self.projections, context.ops)]
         mixed = self._mix(projected, context).unflatten(0, x.shape[:2])
-        return run_projections(mixed, (self.out_proj,), context.ops)[0]
+        return self.summed(run_projections(mixed, (self.out_proj,), context.ops)[0])
 
-    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
+    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context, adds_input: bool = True) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""
         found = [it for it in map(projection_of, (*self.projections, self.out_proj)) if it]
         pairs = found[:2], found[2:4]  # one launch for the two wide matrices, and one for the two thin ones
@@ -58,8 +58,8 @@ class DeltaNet(Adaptable):
         for pair in pairs:
             both = project(x, [it.weight for it in pair], norm.operand, adapters=[it.lora for it in pair])
             projected += both.split_with_sizes([it.weight.shape[0] for it in pair], dim=1)
-        mixed, output = self._mix(projected, context), found[-1]
-        return project(mixed, [output.weight], residual=x, adapters=[output.lora]).view_as(hidden)
+        mixed, output, residual = self._mix(projected, context), found[-1], x if adds_input else None
+        return project(mixed, [output.weight], residual=residual, adapters=[output.lora]).view_as(hidden)
 
     def _mix(self, projected: Sequence[Tensor], context: Context) -> Tensor:
         assert context.states is not None

@@ -26,14 +26,14 @@ class ScaledEmbedding(nn.Embedding):
 
 
 @torch.no_grad()
-def ids_of(embeddings: Tensor, table: nn.Embedding) -> Tensor:
+def ids_of(embeddings: Tensor, table: nn.Embedding, vocabulary: int) -> Tensor:
     """The token that each of `embeddings` [..., H] was looked up from, or UNKNOWN."""
 
     def hashes(rows: Tensor) -> Tensor:
         bits = rows[..., :_TELLING_CHANNELS].float().view(torch.int32).long()
         return (bits * torch.arange(1, bits.shape[-1] + 1, device=bits.device) ** 5).sum(-1)
 
-    every_id = torch.arange(table.weight.shape[0], device=embeddings.device)
+    every_id = torch.arange(vocabulary, device=embeddings.device)
     known, order = torch.cat([hashes(table(ids).to(embeddings)) for ids in every_id.split(2**14)]).sort(stable=True)
     ids = order[torch.searchsorted(known, hashes(embeddings)).clamp(max=len(order) - 1)]
     return ids.where((table(ids).to(embeddings) == embeddings).all(-1), UNKNOWN)

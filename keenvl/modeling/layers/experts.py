@@ -1,6 +1,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,18 @@ from keenvl.modeling.layers.router import Router, Scores
 from keenvl.modeling.layers.weights import Adaptable, unwrap_experts, weight_of
 
 
+class Holding(NamedTuple):
+    """A rank's experts, among `total`."""
+
+    own: range
+    total: int
+
+
 class Experts(nn.Module):
     """One group's gated MLPs, stacked."""
 
     cache: ExpertCache | None = None  # when the weights are offloaded
+    holding: Holding | None = None  # when each rank has experts of its own
 
     def __init__(self, count: int, hidden: int, width: int, activation: str = "silu") -> None:
         super().__init__()
@@ -47,6 +55,20 @@ class Experts(nn.Module):
     def operand(self) -> ExpertWeights:
         return ExpertWeights(weight_of(self, "gate_up_proj"), weight_of(self, "down_proj"), activation=self.activation)
 
+    def own(self, routing: Routing, groups: int = 1, is_dense: bool = False) -> Routing:
+        """With this rank's numbers for the experts of so many `groups`, and a weight of 0 for those of other ranks.
+
+        Kernels skip those picks by their id, unless the routing must be dense: then they fall on the nearest expert.
+        """
+        if self.holding is None:
+            return routing
+        (own, total), ids = self.holding, routing.ids
+        group, place = ids // total, ids % total - own.start
+        nearest = place.clamp(0, len(own) - 1)
+        is_own = (nearest == place) & (group < groups)
+        ids = nearest if is_dense else (group * len(own) + place).where(is_own, groups * len(own))
+        return Routing(ids, routing.weights * is_own)
+
     @contextlib.contextmanager
     def on_device(self, routing: Routing, context: Context) -> Iterator[tuple[ExpertWeights, Routing]]:
         if self.cache is None:
@@ -58,7 +80,7 @@ class Experts(nn.Module):
     def forward(
         self, x: Tensor, ids: Tensor, shares: Tensor, context: Context, loras: dict[str, LowRank] | None = None
     ) -> Tensor:
-        with self.on_device(Routing(ids, shares), context) as (weights, routing):
+        with self.on_device(self.own(Routing(ids, shares)), context) as (weights, routing):
             if loras:
                 weights = weights._replace(gate_up_lora=loras.get("gate_up_proj"), down_lora=loras.get("down_proj"))
             # Merging unpacks to the dtype of loading, and `prepare_model_for_kbit_training` widens all else.
@@ -71,8 +93,10 @@ class Experts(nn.Module):
 class IdentityExperts(nn.Module):
     """What ERNIE has in a layer outside a modality's range: each expert hands its token back."""
 
+    counts = True  # in a split model, on one rank alone
+
     def forward(self, x: Tensor, ids: Tensor, shares: Tensor, **unused: object) -> Tensor:
-        return (x * shares.sum(-1, keepdim=True)).to(x.dtype)
+        return (x * shares.sum(-1, keepdim=True)).to(x.dtype) if self.counts else torch.zeros_like(x)
 
 
 class ExpertGroup(Adaptable):
@@ -129,9 +153,9 @@ class SparseMLP(ExpertGroup):
             visual_out, visual_logits = others[0].route_and_run(tokens, context, is_visual)
             out, logits = out + visual_out, torch.where(is_visual[:, None], visual_logits, logits)
         out = out.view_as(x)
-        return out if self.shared is None else out + self._run_shared(x, context), logits
+        return self.summed(out if self.shared is None else out + self._run_shared(x, context)), logits
 
-    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context) -> Tensor | None:
+    def fused(self, hidden: Tensor, norm: RMSNorm, context: Context, adds_input: bool = True) -> Tensor | None:
         """`hidden + self(norm(hidden))` in fewer kernels; None if a router or a group of experts has to be called."""
         if not context.backends.allows_triton_experts:
             return None
@@ -142,11 +166,11 @@ class SparseMLP(ExpertGroup):
                 return None
             parts.append((router, experts))
         if context.takes_matvec() and context.is_visual is None:
-            return self._on_matvec(hidden, norm, context, *parts[0])
-        return self._in_one_pass(hidden, norm, context, parts)
+            return self._on_matvec(hidden, norm, context, *parts[0], adds_input)
+        return self._in_one_pass(hidden, norm, context, parts, adds_input)
 
     def _on_matvec(
-        self, hidden: Tensor, norm: RMSNorm, context: Context, router: Router, experts: Experts
+        self, hidden: Tensor, norm: RMSNorm, context: Context, router: Router, experts: Experts, adds_input: bool
     ) -> Tensor | None:
         shared = self.shared.operand() if self.shared and is_bare(self.shared, MLP) else None
         if (self.shared is not None and shared is None) or any(map(is_ordered, experts.operand[:2])):
@@ -163,11 +187,11 @@ class SparseMLP(ExpertGroup):
         if gates:
             logits, gate = logits[:, :-1].contiguous(), logits[:, -1].contiguous()
         context.backends.record("experts", "triton")
-        with experts.on_device(router.pick(logits, context), context) as routed:
-            return context.triton.feed_forward(x, norm.operand, shared, routed, dense_gate=gate).view_as(hidden)
+        with experts.on_device(experts.own(router.pick(logits, context), is_dense=True), context) as routed:
+            return context.triton.feed_forward(x, norm.operand, shared, routed, adds_input, gate).view_as(hidden)
 
     def _in_one_pass(
-        self, hidden: Tensor, norm: RMSNorm, context: Context, parts: list[tuple[Router, Experts]]
+        self, hidden: Tensor, norm: RMSNorm, context: Context, parts: list[tuple[Router, Experts]], adds_input: bool
     ) -> Tensor | None:
         """Both groups share one routing, one sort and one sum, which also adds the shared experts and the residual."""
         ops, norm_operand, spec = context.triton, norm.operand, parts[0][0].spec
@@ -183,4 +207,6 @@ class SparseMLP(ExpertGroup):
         routing = ops.route_groups(scores, spec.top_k, spec.weight_floor, context.is_visual)
         context.backends.record("experts", "triton")
         shared = None if mlp is None else lambda: self._run_shared(normed, context).expand_as(hidden).contiguous()
-        return ops.run_groups(x, routing, groups, shared, hidden)
+        return ops.run_groups(
+            x, parts[0][1].own(routing, len(parts)), groups, shared, hidden if adds_input else None
+        ).view_as(hidden)

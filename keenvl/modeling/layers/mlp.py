@@ -2,7 +2,7 @@ from torch import Tensor, nn
 
 from keenvl.configuration.description import DenseSpec
 from keenvl.kernels.operands import DenseWeights
-from keenvl.kernels.packing import format_of
+from keenvl.kernels.packing import format_of, is_ordered
 from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.layers.norm import RMSNorm
@@ -27,13 +27,15 @@ class MLP(Adaptable):
         else:
             gate = ops.activate(gate, self.activation, up)
         del up
-        return self.down_proj(gate)
+        return self.summed(self.down_proj(gate))
 
     def operand(self) -> DenseWeights | None:
-        """None unless one kernel can read all three matrices."""
+        """None unless the matrix-vector kernels can read all three matrices, the first two side by side."""
         projections = map(projection_of, (self.gate_proj, self.up_proj, self.down_proj))
         weights = [found.weight for found in projections if found is not None and found.lora is None]
-        is_readable = len(weights) == 3 and len(set(map(format_of, weights))) == 1
+        is_readable = (
+            len(weights) == 3 and format_of(weights[0]) == format_of(weights[1]) and not is_ordered(weights[2])
+        )
         return DenseWeights(weights[0], weights[1], weights[2], self.activation) if is_readable else None
 
     def fused(self, hidden: Tensor, norm: RMSNorm, context: Context, adds_input: bool = True) -> Tensor | None:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from keenvl.engine.peers import Peers
 from keenvl.kernels.backends import Backends
 from keenvl.kernels.operands import LowRank
 from keenvl.kernels.ops import Ops
@@ -141,6 +142,10 @@ class Adaptable(nn.Module):
     """A parent of layers that may be quantised. PEFT tells a model nothing, but it has to put its wrappers here."""
 
     adapter_refusal: str | None = None
+    peers: Peers | None = None  # if each rank holds a part of this block
+
+    def summed(self, part: Tensor) -> Tensor:
+        return part if self.peers is None else self.peers.add_up(part)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(value, "get_base_layer") and isinstance(value, nn.Module):

@@ -7,32 +7,14 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 from transformers.distributed import DistributedConfig
-from transformers.distributed.expert_parallel import apply_expert_parallelism
 
+from keenvl.engine.peers import NO_TRAINING, Peers
 from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
-from keenvl.modeling.checkpoint.quantizer import packings_of
 from keenvl.modeling.generating import Generating
-from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.layers.weights import Adaptable
-from keenvl.modeling.parallel.limits import (
-    NO_ADAPTERS,
-    NO_BATCHING,
-    NO_NEW_WEIGHTS,
-    NO_QUANTISATION,
-    NO_SAVING,
-    NO_TRAINING,
-    check_sizes,
-    refuse_gradients,
-)
-from keenvl.modeling.parallel.peers import Peers
-from keenvl.modeling.parallel.plan import (
-    EXPERT_STYLES,
-    HEAD_RULE,
-    TENSOR_STYLES,
-    SplitExperts,
-    for_any_layer,
-    rules_for,
-)
+from keenvl.modeling.parallel.limits import NO_ADAPTERS, NO_NEW_WEIGHTS, NO_SAVING, refuse_labels
+from keenvl.modeling.parallel.plan import split
+from keenvl.modeling.parallel.together import drawing_alike
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -48,7 +30,7 @@ def _only_when_whole(method: Method, refusal: str) -> Method:
 
 
 class Splittable(Generating, StoredAsPublished):
-    # Loading. The second and third methods are hooks of transformers' `from_pretrained`.
+    # Loading. The second method is a hook of transformers' `from_pretrained`.
 
     @classmethod
     @functools.wraps(StoredAsPublished.from_pretrained, assigned=("__doc__",))
@@ -59,32 +41,19 @@ class Splittable(Generating, StoredAsPublished):
             model.requires_grad_(False)
         return loaded
 
-    def init_parallel_plans(self) -> None:
-        """transformers collects plans from nested `PreTrainedModel`s, and our decoder is a plain module."""
-        super().init_parallel_plans()
-        self._tp_plan = for_any_layer(rules_for(self, TENSOR_STYLES)) | HEAD_RULE
-        self._ep_plan = for_any_layer(rules_for(self, EXPERT_STYLES))
-
     @classmethod
     def maybe_distribute_model(cls, model: Any, distributed_config: DistributedConfig, mesh_manager: Any) -> Any:
+        """In place of transformers' DTensors, which no kernel can read and no quantised matrix can be."""
         if mesh_manager is None:
             return model
-        if packings_of(model):
-            raise ValueError(NO_QUANTISATION)
-        check_sizes(model.model.decoder.spec, distributed_config)
-        model = super().maybe_distribute_model(model, distributed_config, mesh_manager)
-        mesh = mesh_manager.get_mesh("tp")
-        device = torch.empty(0, device=mesh.device_type).device  # transformers has just made this rank's current
-        peers = model.model.peers = Peers(mesh, device)
-        if distributed_config.ep_size > 1:  # transformers applies only a plan that also installs its own `forward`
-            apply_expert_parallelism(model, mesh_manager.get_mesh("ep"), peers.mesh, rules_for(model, EXPERT_STYLES))
+        mesh = model._device_mesh = mesh_manager.get_mesh(("pp", "fsdp", "tp"))
+        model._tp_size, model._is_distributed_loading_by_transformers = distributed_config.tp_size, True
+        peers = Peers.meet(torch.empty(0, device=mesh.device_type).device)  # transformers has just made it current
+        model._shards = split(model, peers, distributed_config.tp_plan != {}, distributed_config.ep_size > 1)
         for module in model.modules():
-            if isinstance(module, Experts):
-                vars(module)["forward"] = SplitExperts(module, peers)
-            elif isinstance(module, Adaptable):
+            if isinstance(module, Adaptable):
                 module.adapter_refusal = NO_ADAPTERS
-        for entry in (model, model.model):
-            entry.register_forward_pre_hook(refuse_gradients, with_kwargs=True)
+        model.register_forward_pre_hook(refuse_labels, with_kwargs=True)
         return model
 
     # Generating
@@ -92,7 +61,7 @@ class Splittable(Generating, StoredAsPublished):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """See `transformers.GenerationMixin.generate`."""
         peers = self.model.peers
-        with contextlib.nullcontext() if peers is None else peers.drawing_alike():
+        with contextlib.nullcontext() if peers is None else drawing_alike(peers):
             return super().generate(*args, **kwargs)
 
     def _has_unfinished_sequences(self, this_peer_finished: bool, synced_gpus: bool, device: torch.device) -> bool:
@@ -108,7 +77,6 @@ class Splittable(Generating, StoredAsPublished):
     load_state_dict = _only_when_whole(StoredAsPublished.load_state_dict, NO_NEW_WEIGHTS)
     resize_token_embeddings = _only_when_whole(Generating.resize_token_embeddings, NO_NEW_WEIGHTS)
     save_pretrained = _only_when_whole(StoredAsPublished.save_pretrained, NO_SAVING)
-    _runner = _only_when_whole(Generating._runner, NO_BATCHING)
 
     def train(self, mode: bool = True) -> Self:
         if mode and self.model.peers is not None:

@@ -1,0 +1,131 @@
+"""The ranks of a split model, and the collectives between them."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, distributed
+
+from keenvl.engine.graphs import is_rehearsal
+
+NO_TRAINING = "A model that distributed_config split cannot be trained. Load it whole, and use Trainer's FSDP or DDP."
+_PATIENCE = timedelta(hours=2)  # one rank may take this much longer than another to load its shard
+_FOR_GOOD = timedelta(days=3650)
+
+
+def other_input(rank: int) -> str:
+    return (
+        f"Rank {rank} was given other tokens or pictures than rank 0. The ranks of a split model work on one batch "
+        "together: pass each the same input, or load a whole model on each."
+    )
+
+
+class RankFailure(RuntimeError):
+    """The ranks are out of step, which nothing mends."""
+
+
+class HostGroups(NamedTuple):
+    orders: Any
+    pulse: Any
+
+
+def _hang_up(group: Any) -> None:
+    """End every wait on `group`, here and on the other ranks."""
+    if "nccl" in distributed.get_backend(group):
+        group.abort()
+    else:  # gloo's `abort` does nothing, but it closes all its connections when a wait times out
+        for other in set(range(group.size())) - {group.rank()}:
+            with contextlib.suppress(RuntimeError):
+                wait: Any = distributed.irecv(torch.zeros(1, device="cpu"), group=group, group_src=other)
+                wait.wait(timedelta(milliseconds=1))
+
+
+class Peers:
+    """Every rank must make the same calls, in the same order. They go on groups that the caller's code does not use."""
+
+    def __init__(self, rank: int, size: int, device: torch.device, group: Any = None) -> None:
+        self.rank, self.size, self._group = rank, size, group
+        self.device = device  # this rank's, which need not be the calling thread's current one
+        self.failure: str | None = None
+        self.has_engine = False
+        self._stepping_thread: int | None = None
+        self._failing = threading.Lock()
+
+    @classmethod
+    def meet(cls, device: torch.device) -> "Peers":
+        group = distributed.new_group(timeout=_PATIENCE)
+        return cls(distributed.get_rank(), distributed.get_world_size(), device, group)
+
+    def __deepcopy__(self, memo: object) -> "Peers":
+        return self
+
+    @functools.cached_property
+    def on_host(self) -> HostGroups:
+        return HostGroups(*(distributed.new_group(backend="gloo", timeout=_FOR_GOOD) for _ in HostGroups._fields))
+
+    def check(self, *tensors: Tensor) -> None:
+        if self.failure is not None:
+            raise RankFailure(self.failure)
+        if self.has_engine and self._stepping_thread != threading.get_ident():
+            raise ValueError(
+                "An engine is running on this split model, and its ranks do one thing at a time. Close the engine, or "
+                "finish the batch, before calling generate, forward or another engine."
+            )
+        if any(tensor.requires_grad for tensor in tensors):  # these have no backward pass
+            raise ValueError(f"{NO_TRAINING} To evaluate, call it under torch.no_grad().")
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """For the engine's thread, while the others wait for it. If it leaves early, they would wait for ever."""
+        self._stepping_thread = threading.get_ident()
+        try:
+            self.check()
+            yield
+        except BaseException as error:
+            self.fail(error)
+            if isinstance(error, Exception):
+                raise RankFailure(self.failure) from error
+            raise
+        finally:
+            self._stepping_thread = None
+
+    def fail(self, cause: BaseException) -> None:
+        """Make every rank's next or current collective raise an error."""
+        with self._failing:
+            if self.failure is None:
+                self.failure = (
+                    "A rank of this split model has failed or ended, so the model must be loaded again. "
+                    f"Rank {self.rank} saw {type(cause).__name__}: {cause}"
+                )
+                for group in (*vars(self).get("on_host", ()), self._group) if distributed.is_initialized() else ():
+                    _hang_up(group)
+
+    def add_up(self, partial: Tensor) -> Tensor:
+        """In place."""
+        if not is_rehearsal():
+            self.check(partial)
+            distributed.all_reduce(partial := partial.contiguous(), group=self._group)
+        return partial
+
+    def copy_from(self, rank: int, tensor: Tensor) -> Tensor:
+        self.check()
+        distributed.broadcast(tensor, group=self._group, group_src=rank)
+        return tensor
+
+    def concatenate(self, own: Tensor, widths: Sequence[int]) -> Tensor:
+        """Along the last axis, where each rank's part has its own width."""
+        self.check(own)
+        own = F.pad(own, (0, max(widths) - own.shape[-1])).contiguous()
+        distributed.all_gather(parts := [torch.empty_like(own) for _ in widths], own, group=self._group)
+        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
+
+    def gather(self, *numbers: int) -> list[list[int]]:
+        """Each rank's `numbers`."""
+        table = torch.zeros((self.size, len(numbers)), dtype=torch.int64, device=self.device)
+        table[self.rank] = torch.tensor(numbers)
+        return self.add_up(table).tolist()
