@@ -15,7 +15,7 @@ from keenvl.kernels.packing import Packing
 from keenvl.modeling.checkpoint.layout import rename
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, packable
 from keenvl.modeling.checkpoint.reading import best_fit
-from keenvl.modeling.checkpoint.repacking import packing_for, with_experts_as_stored
+from keenvl.modeling.checkpoint.repacking import shared_packing, with_experts_as_stored
 from keenvl.quantization.format import QuantisedWeight, UnreadFormat, WeightFormat
 from keenvl.quantization.formats import format_for, open_weights
 
@@ -78,7 +78,7 @@ def survey(
         if is_idle and not weights[name][...].any():
             del weights[name]
     names = [name for name in packable(model) if name in fit.readable]
-    packings = {name: packing_for(name, parameters[name].shape, fit.layout, renamed) for name in names}
+    packings = {name: shared_packing(name, parameters[name].shape, fit.layout, renamed) for name in names}
     return PackingConfig.of(format.method, {name: it for name, it in packings.items() if it is not None}), weights
 
 

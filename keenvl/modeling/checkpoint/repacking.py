@@ -60,7 +60,7 @@ def _share_an_order(pieces: list[_Piece], height: int) -> bool:
     return all(map(torch.equal, firsts, given))
 
 
-def packing_for(name: str, shape: torch.Size, layout: Layout, tensors: Mapping[str, Any]) -> Packing | None:
+def shared_packing(name: str, shape: torch.Size, layout: Layout, tensors: Mapping[str, Any]) -> Packing | None:
     """That of a parameter's matrices in the checkpoint. None, for floats, unless they share one that kernels read."""
     found = list(_pieces(name, shape, layout, tensors))
     if not (pieces := [piece for piece in found if piece is not None]):
