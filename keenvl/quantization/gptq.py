@@ -47,6 +47,7 @@ class Gptq(WeightFormat):
         rules = settings.get("dynamic") or {}
         variants = settings, *({**settings, **rule} for rule in rules.values())
         self.schemes: list[tuple[int, int]] = [(it["bits"], it.get("group_size", -1)) for it in variants]
+        self.may_be_symmetric = any(it.get("sym", True) for it in variants)
         if any(bits not in (4, 8) for bits, _ in self.schemes) or settings.get("pack_dtype", "int32") != "int32":
             raise UnreadFormat("keenvl reads GPTQ with 4 or 8 bits, packed in int32.")
         bits, group = self.schemes[0]
@@ -77,7 +78,9 @@ class Gptq(WeightFormat):
             ones = (0x11111111 if bits == 4 else 0x01010101) * self.zeros_are_one_less
             return unsigned(read(zeros, (), device) + ones, bits).T
 
-        has_zeros = bool((points("cpu") != 1 << bits - 1).any())
+        # A symmetric grid's zero point is its middle. Some checkpoints store it in the other version than they name.
+        found = points("cpu")
+        has_zeros = bool((found != (found[0, 0] if self.may_be_symmetric else 1 << bits - 1)).any())
 
         def parts(index: Index, device: Device) -> Parts:
             levels = unsigned(read(codes, (), device).T, bits)

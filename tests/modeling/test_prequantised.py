@@ -238,6 +238,16 @@ def test_a_stack_with_one_expert_left_out_is_held_as_floats_with_a_warning(make)
         assert_is_its_twin(pair)
 
 
+@pytest.mark.parametrize(("byte", "version"), [(0x88, "gptq"), (0x77, "gptq_v2")])
+def test_symmetric_gptq_whose_config_names_the_other_version(make, tmp_path, byte, version):
+    def store(tensors):
+        for name in [name for name in tensors if name.endswith("qzeros")]:
+            tensors[name].view(torch.uint8).fill_(byte)
+
+    pair = make("qwen3_vl", "gptq")
+    assert_is_its_twin(pair, folder=pair.changed(tmp_path, store, checkpoint_format=version))
+
+
 def test_gptq_of_either_version_with_zero_points_of_0_and_idle_biases(make, tmp_path):
     pair, layer = make("qwen3_vl", "gptq-ordered"), "model.language_model.layers.0.mlp.down_proj"
 
