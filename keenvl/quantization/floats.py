@@ -1,6 +1,6 @@
 """Weights of 8 bits and NVFP4, which several libraries store alike under different names."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -10,9 +10,11 @@ from keenvl.quantization.rows import Parts, nibbles
 NVFP4 = {"kind": "e2m1", "group": 16, "scales": "e4m3"}
 
 
-def open_bytes(fields: Fields, scales_suffix: str, blocks: Iterable[Block]) -> QuantisedWeight:
+def open_bytes(fields: Fields, scales_suffix: str, blocks: Sequence[Block]) -> QuantisedWeight:
     """FP8 or int8 codes under the weight's own name, times a scale for each block."""
     codes = fields.take_matrices("", "e4m3", "int8")
+    if fields.prefix.endswith("gate_up_proj.weight") and (None, None) in blocks:  # the two may keep a scale each
+        blocks = [*blocks, (shape_of(codes)[-2] // 2, None)]
     scales, block = fields.take_scales(scales_suffix, FLOATS, shape_of(codes), blocks)
 
     def parts(index: Index, device: Device) -> Parts:

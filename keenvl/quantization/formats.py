@@ -19,6 +19,7 @@ _FORMATS = {it.method: it for it in (BlockFp8, CompressedTensors, Awq, Gptq, Mod
 _UNUSED = re.compile(r"[._]((input|output|activation)(_global)?|[qkv]|kv|prob)_(scale|zero_point)$")
 _USUAL_NAMES = {
     r"(\.experts\.(gate_up|down)_proj)\.weight$": r"\1",
+    r"(\.layers\.\d+)\.moe\.experts\.": r"\1.experts.",  # Gemma 4's, in some uploads
     r"\.experts\.((?:gate|up|down)_proj)\.(\d+)\.": r".experts.\2.\1.",
 }
 

@@ -207,11 +207,21 @@ def experts_numbered_last(tensors):
         ("int4-zeros", stacked),
         ("int4", functools.partial(stacked, joint="_")),
         ("nvfp4", stacked),
+        ("fp8-tensor", stacked),
         ("modelopt", experts_numbered_last),
     ],
 )
 def test_experts_however_they_are_stored(make, format, arrange):
     model = assert_is_its_twin(make("qwen3_vl_moe", format, arrange=arrange))
+    assert packed_names(model) == decoder_matrices(model)
+
+
+def under_moe(tensors):
+    return {name.replace(".experts.", ".moe.experts."): tensor for name, tensor in tensors.items()}
+
+
+def test_gemmas_experts_under_the_name_that_quantisers_gave_them(make):
+    model = assert_is_its_twin(make("gemma4_moe", "fp8-channel", arrange=under_moe))
     assert packed_names(model) == decoder_matrices(model)
 
 
