@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from keenvl.quantization.floats import NVFP4, open_bytes, open_nvfp4
 from keenvl.quantization.format import (
@@ -15,6 +17,7 @@ from keenvl.quantization.format import (
     QuantisedWeight,
     UnreadFormat,
     WeightFormat,
+    block_within,
     read,
     shape_of,
     type_of,
@@ -36,6 +39,13 @@ def _block(weights: Mapping[str, Any]) -> Block:
     return None if strategy == "tensor" else 1, weights["group_size"] if "group" in strategy else None
 
 
+class _Scheme(NamedTuple):
+    kind: str  # of code
+    block: Block
+    symmetric: bool
+    ordered: bool  # whether each column's group is stored
+
+
 class CompressedTensors(WeightFormat):
     method = "compressed-tensors"
 
@@ -46,17 +56,20 @@ class CompressedTensors(WeightFormat):
         ):
             raise UnreadFormat("keenvl does not read compressed-tensors' transforms or sparse formats.")
         groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
-        if not groups or settings.get("quantization_status", "compressed") != "compressed":
+        # Older releases wrote "frozen" whether or not they had compressed the weights.
+        self.status = settings.get("quantization_status", "compressed")
+        if not groups or self.status not in ("compressed", "frozen"):
             raise UnreadFormat("This compressed-tensors checkpoint has no compressed weights.")
-        self.schemes: list[tuple[str, Block, bool]] = []  # a kind of code, its block, and whether it is symmetric
+        self.schemes: list[_Scheme] = []
         for group in groups:
             weights, name = group["weights"], group.get("format") or settings.get("format")
             kind, symmetric = _KINDS.get((weights.get("type"), weights.get("num_bits"))), weights.get("symmetric", True)
             is_packed = name in ("pack-quantized", "nvfp4-pack-quantized")
             if name not in _FORMATS or kind is None or not (is_packed or (weights["num_bits"] == 8 and symmetric)):
                 raise UnreadFormat(f"keenvl does not read compressed-tensors' {name} with these settings: {weights}.")
-            self.schemes.append((kind, _block(weights), symmetric))
-        kind, (_, size), symmetric = self.schemes[-1]
+            ordered = weights.get("actorder") in (True, "group", "dynamic")
+            self.schemes.append(_Scheme(kind, _block(weights), symmetric, ordered))
+        kind, (_, size), symmetric, _ = self.schemes[-1]
         self.usual = (
             NVFP4 if kind == "e2m1" else {"kind": kind, "group": size, "scales": "bfloat16", "zeros": not symmetric}
         )
@@ -64,25 +77,32 @@ class CompressedTensors(WeightFormat):
         self.skipped = [f"^{name[3:]}" if name.startswith("re:") else f"^{re.escape(name)}$" for name in ignored]
 
     def _blocks(self, fields: Fields, kind: str) -> list[Block]:
-        if blocks := [block for other, block, _ in self.schemes if other == kind]:
+        if blocks := [it.block for it in self.schemes if it.kind == kind]:
             return blocks
         raise ValueError(f"{fields.prefix} is {kind}, and config.json has no such scheme.")
 
     def open(self, name: str, tensors: Mapping[str, Any]) -> Opened | None:
         fields, kind = Fields(tensors, name.removesuffix("_packed")), type_of(tensors[name])
-        if name.endswith("_packed") and kind == "uint8":
-            return fields.prefix, fields, open_nvfp4(fields, "_packed", "_global_scale", divides=True)
-        if name.endswith("_packed"):
+        if name.endswith("_packed") and kind != "uint8":
             return fields.prefix, fields, self._open_integers(fields)
-        if kind in ("e4m3", "int8") and not name.endswith(("_scale", "_zero_point")):
-            return name, fields, open_bytes(fields, "_scale", self._blocks(fields, kind))
-        return None
+        if name.endswith("_packed"):
+            weight = open_nvfp4(fields, "_packed", "_global_scale", divides=True)
+        elif kind in ("e4m3", "int8") and not name.endswith(("_scale", "_zero_point")):
+            weight = open_bytes(fields, "_scale", self._blocks(fields, kind))
+        elif self.status == "frozen" and name.endswith(".weight") and fields.has("_scale"):
+            raise UnreadFormat(f"This compressed-tensors checkpoint has not compressed {name}.")
+        else:
+            return None
+        # Older releases stored the zero points of symmetric weights too.
+        if fields.has("_zero_point") and fields.take("_zero_point", ["int8", "e4m3", *FLOATS])[...].float().any():
+            raise ValueError(f"{fields.prefix}_zero_point is not zero, and its weights are symmetric.")
+        return fields.prefix, fields, weight
 
     def _open_integers(self, fields: Fields) -> QuantisedWeight:
         """Codes are packed along a row and zero points down a column, both offset to be unsigned."""
         codes = fields.take_matrices("_packed", "int32")
         *stack, height, words = shape_of(codes)
-        sizes = [bits for bits in (4, 8) if any(kind == f"int{bits}" for kind, *_ in self.schemes)]
+        sizes = [bits for bits in (4, 8) if any(it.kind == f"int{bits}" for it in self.schemes)]
         if fields.has("_shape") or len(sizes) != 1:
             width = int(fields.take("_shape", ["int64", "int32"])[...].flatten()[-1])
         else:
@@ -91,15 +111,26 @@ class CompressedTensors(WeightFormat):
         shape, kind = (*stack, height, width), f"int{bits}"
         fields.take("_packed", ["int32"], [(*stack, height, -(-width * bits // 32))])
         scales, block = fields.take_scales("_scale", FLOATS, shape, self._blocks(fields, kind))
+        schemes = [it for it in self.schemes if it.kind == kind and block_within(it.block, shape) == block]
         zeros = None
-        if fields.has("_zero_point") or not any(symmetric for other, _, symmetric in self.schemes if other == kind):
-            zeros = fields.take("_zero_point", ["int32"], [(*stack, -(-height * bits // 32), -(-width // block[1]))])
-        order = column_order(fields, "_g_idx", width, block[1])
+        if fields.has("_zero_point") or not any(it.symmetric for it in schemes):
+            # They are plain int8 where rows share them, and in older releases.
+            zeros = fields.take("_zero_point", ["int32", "int8"])
+            if is_plain := type_of(zeros) == "int8":
+                fields.take_scales("_zero_point", ["int8"], shape, [schemes[0].block])
+            else:
+                fields.take("_zero_point", ["int32"], [(*stack, -(-height * bits // 32), -(-width // block[1]))])
+        order = column_order(fields, "_g_idx", width, block[1], required=all(it.ordered for it in schemes))
+
+        def points(index: Index, device: Device) -> Tensor:
+            stored = read(zeros, index, device)
+            return stored.short() + (1 << bits - 1) if is_plain else unsigned(stored.T, bits).T[:height]
 
         def parts(index: Index, device: Device) -> Parts:
             columns = slice(width) if order is None else order.to(device)
-            points = None if zeros is None else unsigned(read(zeros, index, device).T, bits).T[:height]
             levels = unsigned(read(codes, index, device), bits)[:, columns]
-            return integer_parts(levels, read(scales, index, device), points, bits)
+            return integer_parts(
+                levels, read(scales, index, device), None if zeros is None else points(index, device), bits
+            )
 
         return QuantisedWeight(shape, kind, block, type_of(scales), parts, zeros is not None, order)

@@ -37,6 +37,11 @@ def type_of(tensor: Any) -> str:
     return _TYPES.get(name, name.removeprefix("torch."))
 
 
+def block_within(block: Block, shape: Shape) -> Shape:
+    """Its size in matrices of `shape`."""
+    return tuple(min(size or whole, whole) for size, whole in zip(block, shape[-2:], strict=True))
+
+
 @dataclass
 class Fields:
     """The tensors that make up one weight, by what follows `prefix` in their names. A fault names its tensor."""
@@ -71,8 +76,7 @@ class Fields:
         """Those of weights of `shape`, and which of `blocks` they are for."""
         *stack, height, width = shape
         options: dict[Shape, set[Shape]] = {}
-        for rows, columns in blocks:
-            block = min(rows or height, height), min(columns or width, width)
+        for block in (block_within(it, shape) for it in blocks):
             grid = -(-height // block[0]), -(-width // block[1])
             # Axes of one are often left out.
             for kept in (grid, grid[:1], ())[: 1 + (grid[1] == 1) + (grid == (1, 1))]:

@@ -22,9 +22,9 @@ from keenvl.quantization.format import (
 from keenvl.quantization.rows import Parts, integer_parts, unsigned
 
 
-def column_order(fields: Fields, suffix: str, width: int, group: int) -> Tensor | None:
+def column_order(fields: Fields, suffix: str, width: int, group: int, required: bool) -> Tensor | None:
     """From each column's group, if that is stored: the columns sorted by group. None if they are so already."""
-    if not fields.has(suffix):
+    if not (required or fields.has(suffix)):
         return None
     groups, plain = fields.take(suffix, ["int32", "int64"], [(width,)])[...], torch.arange(width, device="cpu") // group
     if torch.equal(groups, plain):
@@ -69,9 +69,7 @@ class Gptq(WeightFormat):
         blocks = [(group if group > 0 else None, 1) for other, group in self.schemes if other == bits]
         scales, (group, _) = fields.take_scales("scales", FLOATS, (width, height), blocks)
         fields.take("qzeros", ["int32"], [(-(-width // group), height * bits // 32)])
-        if self.is_ordered:
-            fields.take("g_idx", ["int32", "int64"])
-        order = column_order(fields, "g_idx", width, group)
+        order = column_order(fields, "g_idx", width, group, required=self.is_ordered)
 
         def points(device: Device) -> Tensor:
             # The first format took 1 from each in one subtraction a word, so a zero point of 0 borrowed from the next.

@@ -31,6 +31,7 @@ FORMATS = {
     "int4": compressed("pack-quantized", 4, "group", group_size=32),
     "int4-zeros": compressed("pack-quantized", 4, "group", group_size=16, symmetric=False),
     "int8-zeros": compressed("pack-quantized", 8, "channel", symmetric=False),
+    "int4-tensor": compressed("pack-quantized", 4, "tensor", symmetric=False),
     "int8-bytes": compressed("int-quantized", 8, "channel"),
     "fp8-channel": compressed("float-quantized", 8, "channel"),
     "fp8-tensor": compressed("float-quantized", 8, "tensor"),
@@ -287,6 +288,35 @@ def test_each_missing_or_misshapen_tensor_is_named(make, format, tmp_path):
         folder = pair.changed(tmp_path / str(number), lambda tensors: fault(tensors, name))  # noqa: B023 (called at once)
         with pytest.raises(ValueError, match=re.escape(name)):
             load(folder)
+
+
+def test_zero_points_and_act_order_that_a_matrixs_own_group_has_must_be_there(make, tmp_path):
+    pair = make(
+        "qwen3_vl", "int4", lambda name: is_decoder_matrix(name) and FORMATS["int4" + "-zeros" * ("mlp" in name)]
+    )
+    name = "model.language_model.layers.0.mlp.down_proj.weight_zero_point"
+    with pytest.raises(ValueError, match=f"{name} is missing"):
+        load(pair.changed(tmp_path / "a", lambda tensors: tensors.pop(name)))
+
+    groups = config_in(pair.folder)["quantization_config"]["config_groups"]
+    groups["group_0"]["weights"]["actorder"] = "group"
+    with pytest.raises(ValueError, match="weight_g_idx is missing"):
+        load(pair.changed(tmp_path / "b", len, config_groups=groups))
+
+
+def test_compressed_tensors_as_older_releases_wrote_it(make, tmp_path):
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    def with_plain_zero_points(tensors):
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            shape, points = tensors[name].shape, name.replace("_scale", "_zero_point")
+            zeros = torch.zeros(shape, dtype=torch.int8)
+            tensors[points] = unpack_from_int32(tensors[points], 4, shape, 0) if points in tensors else zeros
+
+    for format in ("int4-zeros", "int8-bytes"):
+        pair = make("qwen3_vl", format)
+        folder = pair.changed(tmp_path / format, with_plain_zero_points, quantization_status="frozen")
+        assert packed_names(assert_is_its_twin(pair, folder=folder))
 
 
 def test_qwens_stacked_fp8_experts_without_their_scales_are_refused(make, tmp_path):
