@@ -24,10 +24,20 @@ _USUAL_NAMES = {
 }
 
 
+def _method_of(settings: Mapping[str, Any]) -> str:
+    if method := settings.get("quant_method"):
+        return getattr(method, "value", method)
+    # Older releases of these two do not name themselves.
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return BitsAndBytes.method
+    if "quant_algo" in settings or "quantization" in settings:
+        return ModelOpt.method
+    raise UnreadFormat("keenvl does not read a quantization_config without a quant_method, such as MLX's.")
+
+
 def format_for(settings: Mapping[str, Any]) -> WeightFormat:
     """From config.json's `quantization_config`."""
-    method = settings.get("quant_method") or "bitsandbytes"
-    if (kind := _FORMATS.get(method := getattr(method, "value", method))) is None:
+    if (kind := _FORMATS.get(method := _method_of(settings))) is None:
         raise UnreadFormat(f"keenvl does not read weights that were quantised with {method}.")
     try:
         return kind(settings)

@@ -15,12 +15,14 @@ class ModelOpt(WeightFormat):
     method = "modelopt"
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
+        settings = {**settings, **settings.get("quantization", {})}  # as hf_quant_config.json nests them
         layers = (settings.get("quantized_layers") or {}).values()
         algorithms = {str(it.get("quant_algo")).upper() for it in (settings, *layers)} - {"MIXED_PRECISION"}
         if others := algorithms - _ALGORITHMS:
             raise UnreadFormat(f"keenvl does not read ModelOpt's {' or '.join(sorted(others))}.")
         self.usual = NVFP4 if any("NVFP4" in name for name in algorithms) else {"kind": "e4m3", "group": None}
-        self.skipped = [f"^{fnmatch.translate(pattern)}" for pattern in settings.get("ignore") or ()]
+        ignored = settings.get("ignore") or settings.get("exclude_modules") or ()
+        self.skipped = [f"^{fnmatch.translate(pattern)}" for pattern in ignored]
 
     def open(self, name: str, tensors: Mapping[str, Any]) -> Opened | None:
         fields, kind = Fields(tensors, name), type_of(tensors[name])

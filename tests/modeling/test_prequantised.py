@@ -345,6 +345,17 @@ def test_variants_that_we_do_not_read_go_to_transformers(make, ernie, monkeypatc
     assert given["config"].quantization_config.items() >= settings.items()
 
 
+def test_a_config_that_names_no_method(make, tmp_path):
+    pair = make("ernie", "modelopt")
+    for name, settings in {
+        "flat": {"quant_algo": "NVFP4"},
+        "nested": {"quantization": {"quant_algo": "NVFP4"}},
+    }.items():
+        assert_is_its_twin(pair, folder=write(pair.folder, tmp_path / name, tensors_in(pair.folder), settings))
+    with pytest.raises(Unsupported, match="such as MLX's"):
+        plan_table(str(write(pair.folder, tmp_path / "mlx", {}, {"bits": 4, "group_size": 64})), 24, 1)
+
+
 def test_fp8_experts_go_to_transformers_only_where_it_reads_their_scales(make, tiny_of):
     def fall_back(family):
         config = AutoConfig.from_pretrained(make(family, "fp8").folder)
