@@ -36,6 +36,7 @@ class BitsAndBytes(WeightFormat):
         self.kind = settings.get("bnb_4bit_quant_type", "fp4")
         self.usual = {"kind": self.kind}
         self.skipped = [rf"(^|\.){re.escape(name)}(\.|$)" for name in settings.get("llm_int8_skip_modules") or ()]
+        self.skipped.append(r"\.experts\.(gate_up|down)_proj$")  # it quantises linear layers, and no stacks
 
     def open(self, name: str, tensors: Mapping[str, Any]) -> Opened | None:
         fields, state_suffix = Fields(tensors, name), f".quant_state.bitsandbytes__{self.kind}"

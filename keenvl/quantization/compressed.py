@@ -39,11 +39,20 @@ def _block(weights: Mapping[str, Any]) -> Block:
     return None if strategy == "tensor" else 1, weights["group_size"] if "group" in strategy else None
 
 
+def _pattern(modules: str) -> str:
+    return f"^{modules[3:]}" if modules.startswith("re:") else f"^{re.escape(modules)}$"
+
+
 class _Scheme(NamedTuple):
     kind: str  # of code
     block: Block
     symmetric: bool
     ordered: bool  # whether each column's group is stored
+
+    @property
+    def packing(self) -> dict[str, Any]:
+        fields = {"kind": self.kind, "group": self.block[1], "scales": "bfloat16", "zeros": not self.symmetric}
+        return NVFP4 if self.kind == "e2m1" else fields
 
 
 class CompressedTensors(WeightFormat):
@@ -61,6 +70,7 @@ class CompressedTensors(WeightFormat):
         if not groups or self.status not in ("compressed", "frozen"):
             raise UnreadFormat("This compressed-tensors checkpoint has no compressed weights.")
         self.schemes: list[_Scheme] = []
+        self.usual, targeted = None, {}
         for group in groups:
             weights, name = group["weights"], group.get("format") or settings.get("format")
             kind, symmetric = _KINDS.get((weights.get("type"), weights.get("num_bits"))), weights.get("symmetric", True)
@@ -69,12 +79,12 @@ class CompressedTensors(WeightFormat):
                 raise UnreadFormat(f"keenvl does not read compressed-tensors' {name} with these settings: {weights}.")
             ordered = weights.get("actorder") in (True, "group", "dynamic")
             self.schemes.append(_Scheme(kind, _block(weights), symmetric, ordered))
-        kind, (_, size), symmetric, _ = self.schemes[-1]
-        self.usual = (
-            NVFP4 if kind == "e2m1" else {"kind": kind, "group": size, "scales": "bfloat16", "zeros": not symmetric}
-        )
-        ignored = settings.get("ignore") or ()
-        self.skipped = [f"^{name[3:]}" if name.startswith("re:") else f"^{re.escape(name)}$" for name in ignored]
+            for target in group.get("targets") or ["Linear"]:
+                if target.isidentifier() and target[0].isupper():  # a class
+                    self.usual = self.schemes[-1].packing
+                else:
+                    targeted[_pattern(target)] = self.schemes[-1].packing
+        self.targeted, self.skipped = targeted, list(map(_pattern, settings.get("ignore") or ()))
 
     def _blocks(self, fields: Fields, kind: str) -> list[Block]:
         if blocks := [it.block for it in self.schemes if it.kind == kind]:

@@ -145,8 +145,10 @@ class WeightFormat(ABC):
     """How one library stores quantised weights. Which of them are quantised, the tensors tell: skip lists mislead."""
 
     method: ClassVar[str]  # its `quant_method`
-    # For an estimate from the config alone: `Packing`'s fields for most matrices, and patterns of the modules left out.
-    usual: dict[str, Any]
+    # For an estimate from the config alone: `Packing`'s fields for most matrices, or None if they are floats; those for
+    # the modules that the config singles out, by pattern; and patterns of the modules left out.
+    usual: dict[str, Any] | None
+    targeted: Mapping[str, dict[str, Any]] = {}
     skipped: list[str]
 
     @abstractmethod

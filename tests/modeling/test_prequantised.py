@@ -20,7 +20,9 @@ from keenvl.cli.planning import plan_table
 from keenvl.configuration.description import Unsupported
 from keenvl.modeling.checkpoint.fallback import stock_class_for
 from keenvl.modeling.checkpoint.placement import Footprint
+from keenvl.modeling.checkpoint.prequantised import estimate
 from keenvl.modeling.checkpoint.quantizer import packings_of
+from keenvl.quantization.formats import format_for
 from tests.modeling.test_checkpoints import assert_same_tensors, config_in, tensors_in
 from tests.modeling.test_quantization import assert_same_answer
 from tests.support.tiny import prompts, randomise
@@ -428,6 +430,35 @@ def test_plan_gives_the_bytes_that_are_held_with_or_without_the_weights(make, fo
     method, size = FORMATS[format].settings["quant_method"], sum(weight.nbytes for weight in model.parameters())
     shutil.copy(pair.folder / "config.json", tmp_path)
     assert [planned(pair.folder), planned(tmp_path)] == [(method, size), (f"{method} (estimated)", size)]
+
+
+def group_for(format, *targets):
+    settings = FORMATS[format].settings
+    return settings["config_groups"]["group_0"] | {"format": settings["format"], "targets": targets}
+
+
+LAYER = "model.language_model.layers.0"
+GROUPS = {
+    "a": group_for("fp8-channel", f"{LAYER}.self_attn.q_proj"),
+    "b": group_for("nvfp4", r"re:.*experts\.\d+\..*proj$"),
+}
+ALGORITHMS = {f"{LAYER}.self_attn.q_proj": {"quant_algo": "FP8"}, f"{LAYER}.mlp.experts": {"quant_algo": "NVFP4"}}
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "expected"),
+    [
+        ("nvfp4", {"config_groups": GROUPS}, ["e4m3", None, "e2m1"]),
+        ("modelopt", {"quant_algo": "MIXED_PRECISION", "quantized_layers": ALGORITHMS}, ["e4m3", None, "e2m1"]),
+        ("nvfp4", {"ignore": [r"re:.*experts\.\d+\.down_proj$"]}, ["e2m1", "e2m1", None]),
+        ("bnb-nf4", {}, ["nf4", "nf4", None]),
+    ],
+)
+def test_an_estimate_follows_what_the_config_singles_out(tiny_of, format, changes, expected):
+    settings = estimate(tiny_of("qwen3_vl_moe").model, format_for(FORMATS[format].settings | changes))
+    names = "self_attn.q_proj.weight", "self_attn.o_proj.weight", "mlp.experts.down_proj"
+    packings = [settings.packing(f"{LAYER}.{name}", 64, torch.bfloat16) for name in names]
+    assert [packing and packing.kind for packing in packings] == expected
 
 
 @pytest.mark.slow

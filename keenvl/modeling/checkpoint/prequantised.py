@@ -12,7 +12,7 @@ from transformers.utils.hub import get_checkpoint_shard_files
 
 from keenvl.configuration.description import Unsupported
 from keenvl.kernels.packing import Packing
-from keenvl.modeling.checkpoint.layout import rename
+from keenvl.modeling.checkpoint.layout import rename, store_by_expert
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, packable
 from keenvl.modeling.checkpoint.reading import best_fit
 from keenvl.modeling.checkpoint.repacking import shared_packing, with_experts_as_stored
@@ -85,9 +85,14 @@ def survey(
 def estimate(model: Any, format: WeightFormat) -> PackingConfig:
     """What `survey` would find, as far as the config tells."""
     parameters, packings = model.state_dict(), {}
+    # The first that matches holds. There may be more than `re` keeps compiled.
+    rules = [
+        (re.compile(it), fields) for it, fields in (*((it, None) for it in format.skipped), *format.targeted.items())
+    ]
     for name in packable(model):
-        stored = {name, *(layout(name, parameters[name])[0].name for layout in model.layouts)}
+        stored = {name, *(layout(name, parameters[name])[0].name for layout in (*model.layouts, store_by_expert))}
         modules = {it.removesuffix(".weight") for it in stored}
-        if not any(re.search(pattern, module) for pattern in format.skipped for module in modules):
-            packings[name] = Packing(width=parameters[name].shape[-1], dtype=torch.bfloat16, **format.usual)
+        fields = next((fields for pattern, fields in rules if any(map(pattern.search, modules))), format.usual)
+        if fields is not None:
+            packings[name] = Packing(width=parameters[name].shape[-1], dtype=torch.bfloat16, **fields)
     return PackingConfig.of(format.method, packings)
