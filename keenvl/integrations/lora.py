@@ -11,6 +11,7 @@ DECODER_LINEARS = (
     r"(.*\.)?(language|text)_model\.layers\.\d+\.(self_attn\.[qkvo]_proj|linear_attn\.(in_proj_(qkv|z|b|a)|out_proj)"
     r"|mlp\.(shared_experts?\.)?(gate|up|down)_proj)"
 )
+NO_QUANTISED_DORA = "DoRA does not work over quantised weights. Leave out use_dora, or do not quantise."
 _GROUPS = {True: "", "text": "text_moe.", "vision": "vision_moe."}
 
 
@@ -71,6 +72,6 @@ def lora_config(
             "Leave them out, or pass experts=False."
         )
     if options.get("use_dora") and getattr(model, "hf_quantizer", None) is not None:
-        raise ValueError("DoRA does not work over quantised weights. Leave out use_dora, or do not quantise.")
+        raise ValueError(NO_QUANTISED_DORA)
     defaults = {"lora_alpha": r, "target_modules": DECODER_LINEARS, "target_parameters": parameters or None}
     return LoraConfig(r=r, **defaults | options)

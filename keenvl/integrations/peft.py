@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import AutoModelForImageTextToText
 
+from keenvl.integrations.lora import NO_QUANTISED_DORA
 from keenvl.integrations.wrapping import Wrappers
 from keenvl.modeling.checkpoint.former_names import current_adapter_settings, with_current_names
 from keenvl.modeling.ranks import is_sharded
@@ -127,9 +128,22 @@ def _allowing_the_auto_class(check: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def _refusing_packed_weights(read: Callable[..., Any]) -> Callable[..., Any]:
+    """DoRA would take the bytes for the weights, whose norms it needs."""
+
+    @functools.wraps(read)
+    def wrapped(module: Any) -> Any:
+        if hasattr(module, "packings") and not module.weight.is_floating_point():
+            raise ValueError(NO_QUANTISED_DORA)
+        return read(module)
+
+    return wrapped
+
+
 PEFT_WRAPPERS: Wrappers = {
     "peft": {"set_peft_model_state_dict": _reading_weights},
     "peft.auto": {"check_import_allowlist": _allowing_the_auto_class},
+    "peft.tuners.lora.dora": {"dequantize_module_weight": _refusing_packed_weights},
     "peft.tuners.lora.model": {"LoraModel.add_weighted_adapter": _combining_whole_adapters},
     "peft.tuners.tuners_utils": {"BaseTuner.inject_adapter": _choosing_layers},
     "peft.peft_model": {

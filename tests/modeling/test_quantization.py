@@ -115,6 +115,8 @@ def test_a_model_prepared_for_kbit_training_runs_after_merging(ernie):
     model, ids = prepare_model_for_kbit_training(quantised(ernie, dtype=torch.bfloat16)), torch.tensor([[5, 6, 7]])
     with pytest.raises(ValueError, match="DoRA does not work"):
         keenvl.lora_config(model, experts=False, use_dora=True)
+    with pytest.raises(ValueError, match="DoRA does not work"):
+        get_peft_model(quantised(ernie), LoraConfig(target_modules=["q_proj"], use_dora=True))
     tuned = get_peft_model(model, keenvl.lora_config(model)).eval()
     before = tuned(ids).logits
     assert (tuned.merge_and_unload()(ids).logits - before).norm() < 2**-5 * before.norm()  # bfloat16's rounding
