@@ -14,6 +14,7 @@ from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig, DistributedConfig
 
+from keenvl.configuration.description import context_of
 from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.families import family_names, model_classes
 from keenvl.modeling.checkpoint.options import settle_dtype
@@ -64,7 +65,8 @@ def load_config(name: str) -> Any:
 
 
 def context_length(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    stated = getattr(text := config.get_text_config(), "max_position_embeddings", None)
+    return stated and context_of(vars(text) | {"max_position_embeddings": stated})
 
 
 def _placement(gpu_memory: float | None) -> dict[str, Any]:
@@ -140,7 +142,7 @@ def _base_of(adapter: str, model: str | None) -> str:
 
 
 @dataclass(frozen=True)
-class Choice:
+class NamedModel:
     """What `--model` and `--adapter` name: any image-text model. No weights have been read."""
 
     name: str
@@ -151,7 +153,7 @@ class Choice:
     @classmethod
     def of(
         cls, model: str | None, adapter: str | None, default: Callable[[], str], kv_cache_dtype: str | None = None
-    ) -> "Choice":
+    ) -> "NamedModel":
         if model is not None and _is_adapter(model):
             if adapter is not None:
                 raise ValueError(f"{model} is an adapter too. With --adapter, --model is the base model.")

@@ -10,7 +10,7 @@ from transformers import DynamicCache, TextStreamer
 from keenvl.engine.grammar import Form, vocabulary_of
 from keenvl.engine.params import room_in_context
 from keenvl.integrations.families import family_names, model_classes
-from keenvl.loading import Choice, context_length
+from keenvl.loading import NamedModel, context_length
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.ocr.recipes import without_thought
 from keenvl.processing.any_model import chat_inputs
@@ -41,21 +41,21 @@ class _Printer(TextStreamer):
 
 
 class Conversation:
-    def __init__(self, choice: Choice, max_new_tokens: int, quantize: str | None, gpu_memory: float | None) -> None:
-        self.choice, self.max_new_tokens = choice, max_new_tokens
+    def __init__(self, named: NamedModel, max_new_tokens: int, quantize: str | None, gpu_memory: float | None) -> None:
+        self.named, self.max_new_tokens = named, max_new_tokens
         self.quantize, self.gpu_memory = quantize, gpu_memory
-        self.processor = choice.load_processor()
+        self.processor = named.load_processor()
         self.messages: list[dict[str, Any]] = []
         self.cache = DynamicCache()
 
     @functools.cached_property
     def model(self) -> Any:
         """Loaded late, so that a bad file is reported before the wait."""
-        return self.choice.load_model(self.quantize, self.gpu_memory)
+        return self.named.load_model(self.quantize, self.gpu_memory)
 
     def extract(self, attachments: list[dict[str, Any]], text: str, schema: dict[str, Any]) -> str:
         """One answer as JSON, without any thought. An answer that was cut is an error."""
-        if type(config := self.choice.config) not in model_classes():
+        if type(config := self.named.config) not in model_classes():
             raise ValueError(f"--schema needs one of keenvl's own models: {family_names()}.")
         vocabulary_of(self.processor.tokenizer, config.get_text_config().vocab_size).matcher(Form(schema))  # fail early
         messages = [{"role": "user", "content": [*attachments, {"type": "text", "text": text}]}]
@@ -73,7 +73,7 @@ class Conversation:
     def say(self, attachments: list[dict[str, Any]], text: str) -> None:
         """Stream the answer. If this fails, the conversation is as it was."""
         messages = [*self.messages, {"role": "user", "content": [*attachments, {"type": "text", "text": text}]}]
-        inputs, config = chat_inputs(self.processor, messages), self.choice.config
+        inputs, config = chat_inputs(self.processor, messages), self.named.config
         start = 1 if config.is_encoder_decoder else inputs["input_ids"].shape[1]
         context = context_length(config)
         limit = min(self.max_new_tokens, room_in_context(start, context)) if context else self.max_new_tokens

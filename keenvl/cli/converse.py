@@ -42,15 +42,15 @@ def ask(
     """Answer one question about pictures, documents or videos."""
     from keenvl.cli.attachments import attachment, looks_like_file
     from keenvl.cli.conversation import Conversation
-    from keenvl.loading import Choice
+    from keenvl.loading import NamedModel
 
     *files, question = arguments
     if looks_like_file(question):
         raise ValueError(f'The last argument is the question, and {question} looks like a file. Add a question, or "".')
     attachments = [attachment(file) for file in files]
     form = None if schema is None else _read_schema(schema)
-    choice = Choice.of(model, adapter, default_model, kv_cache_dtype)
-    conversation = Conversation(choice, max_new_tokens, quantize, gpu_memory)
+    named = NamedModel.of(model, adapter, default_model, kv_cache_dtype)
+    conversation = Conversation(named, max_new_tokens, quantize, gpu_memory)
     if form is None:
         conversation.say(attachments, question)
     else:
@@ -69,11 +69,11 @@ def chat(
     """Hold a conversation. "/attach FILE" adds to the next message, "/clear" starts again, and "/quit" leaves."""
     from keenvl.cli.attachments import attachment, typed_sources
     from keenvl.cli.conversation import Conversation
-    from keenvl.loading import Choice
+    from keenvl.loading import NamedModel
 
     attachments = [attachment(file) for file in files or ()]
-    choice = Choice.of(model, adapter, default_model, kv_cache_dtype)
-    conversation = Conversation(choice, max_new_tokens, quantize, gpu_memory)
+    named = NamedModel.of(model, adapter, default_model, kv_cache_dtype)
+    conversation = Conversation(named, max_new_tokens, quantize, gpu_memory)
     conversation.model  # noqa: B018 (a model that cannot load should end the command, not one turn)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so bad bytes fail their own turn, not the reading of lines

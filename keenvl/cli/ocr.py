@@ -33,14 +33,14 @@ def ocr(
     adapter: Adapter = None,
 ) -> None:
     """Turn documents into Markdown. Run the same command again to resume."""
-    from keenvl.loading import Choice
+    from keenvl.loading import NamedModel
     from keenvl.ocr.options import DEFAULT_MODEL, Options
     from keenvl.ocr.run import find_inputs, run
     from keenvl.processing.media.limits import UndrawnWarning
 
     options = Options(prompt, max_new_tokens, pages, dpi, raw, figures, drafts)
     inputs = find_inputs(paths, out, report)
-    choice = Choice.of(model, adapter, lambda: DEFAULT_MODEL, kv_cache_dtype)
+    named = NamedModel.of(model, adapter, lambda: DEFAULT_MODEL, kv_cache_dtype)
     with warnings.catch_warnings(action="ignore", category=UndrawnWarning):  # the page's flag says it
-        if not run(inputs, out, format, report, options, choice, quantize, gpu_memory):
+        if not run(inputs, out, format, report, options, named, quantize, gpu_memory):
             raise typer.Exit(1)

@@ -22,14 +22,16 @@ from keenvl.configuration.description import (
 ACTIVATION = "gelu_pytorch_tanh"
 
 
-def _describe(config: Any, adjust: Callable[[int, AttentionSpec, LayerSpec], LayerSpec], **fields: Any) -> DecoderSpec:
+def _describe(
+    config: Any, media: list[str], adjust: Callable[[int, AttentionSpec, LayerSpec], LayerSpec], **fields: Any
+) -> DecoderSpec:
     """What both generations share. `adjust` makes each layer its generation's."""
     text = config.text_config
     require(text, hidden_activation=ACTIVATION, attention_dropout=0)
     if config.vision_config is None:
         raise Unsupported("keenvl has no class for a Gemma without its vision tower.")
     require(config.vision_config, attention_dropout=0)
-    for name in ("image_token_id", "video_token_id", "audio_token_id")[: 3 if config.model_type == "gemma4" else 1]:
+    for name in (f"{kind}_token_id" for kind in media):
         if (token := getattr(config, name)) is None or token >= text.vocab_size:
             raise Unsupported(f"keenvl needs {name} to be in the vocabulary, and it is {token}.")
 
@@ -69,7 +71,7 @@ class Gemma3Config(SavedAsRead, transformers.Gemma3Config):
             return replace(spec, mixer=replace(mixer, scale=text.query_pre_attn_scalar**-0.5, both_ways=True))
 
         # transformers' class for pictures reads neither of the config's soft caps.
-        return _describe(self, adjust, norm_offset=1.0)
+        return _describe(self, ["image"], adjust, norm_offset=1.0)
 
 
 class Gemma4Config(SavedAsRead, transformers.Gemma4Config):
@@ -99,4 +101,10 @@ class Gemma4Config(SavedAsRead, transformers.Gemma4Config):
 
         width = text.hidden_size_per_layer_input
         per_layer_input = PerLayerInputSpec(text.vocab_size_per_layer_input, width) if width else None
-        return _describe(self, adjust, logit_cap=text.final_logit_softcapping, per_layer_input=per_layer_input)
+        return _describe(
+            self,
+            ["image", "video", "audio"],
+            adjust,
+            logit_cap=text.final_logit_softcapping,
+            per_layer_input=per_layer_input,
+        )

@@ -1,6 +1,7 @@
 """Qwen3-VL, dense and mixture-of-experts."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import transformers
 
@@ -36,6 +37,8 @@ class Qwen3VLConfig(SavedAsRead, transformers.Qwen3VLConfig):
 
 
 class Qwen3VLMoeConfig(SavedAsRead, transformers.Qwen3VLMoeConfig):
+    stacks_experts: ClassVar = True  # in its published FP8 files too
+
     def describe_decoder(self) -> DecoderSpec:
         text = self.text_config
         require(text, norm_topk_prob=True)

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.request import Request
-from keenvl.engine.sampler import Choice, Sampled
+from keenvl.engine.sampler import Chosen, Sampled
 from keenvl.engine.scheduler import Chunk
 from keenvl.kernels.operands import index_of
 from keenvl.kernels.ops import Ops
 
 
-def keeps(drafted: int | None, choice: Choice | Exception) -> bool:
-    return not isinstance(choice, Exception) and choice[0] == drafted
+def keeps(drafted: int | None, choice: Chosen | Exception) -> bool:
+    return not isinstance(choice, Exception) and choice.token == drafted
 
 
 class Choices:
@@ -47,7 +47,7 @@ class Choices:
     def _take(self, rows: list[int]) -> Tensor:
         return self._logits if len(rows) == len(self._logits) else self._logits[index_of(rows, self._logits.device)]
 
-    def __iter__(self) -> Iterator[tuple[Request, Choice | Exception]]:
+    def __iter__(self) -> Iterator[tuple[Request, Chosen | Exception]]:
         """Each request's tokens in their order. It must have received one before the next is asked for."""
         sampled, rows, due = self.sampled, self._rows, self._due
         while True:

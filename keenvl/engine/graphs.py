@@ -119,7 +119,7 @@ class Graphs:
         self.layout: Hashable = None
         self.graphs: OrderedDict[Any, CudaGraph] = OrderedDict()
         self.misses: Counter[Hashable] = Counter()  # how often each was wanted while it was missing
-        self.prepared: set[Hashable] = set()  # the sets of graphs that were captured ahead of their use
+        self.prepared: set[Hashable] = set()  # what was captured or compiled ahead of its use
         self.kept: set[Hashable] = set()  # their keys. An engine's thread could not capture one again
         self._facts: dict[Hashable, Any] = {}
         self._buffers: dict[Hashable, Tensor] = {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +12,14 @@ from keenvl.engine.steering import steer
 from keenvl.kernels.operands import DrawParams, index_of, upload
 from keenvl.kernels.ops import Ops
 
-Choice = tuple[int, float | None, dict[int, float] | None]  # a token, its log-probability, and the likeliest ones
-
 NOT_FINITE_MESSAGE = "The model's scores are not finite: it overflowed, or its input holds a NaN."
 _NO_TOKEN_MESSAGE = "The other settings forbid every token that the schema allows, or the scores are not finite."
+
+
+class Chosen(NamedTuple):
+    token: int
+    logprob: float | None
+    top_logprobs: dict[int, float] | None
 
 
 def can_choose(best_score: float, samples: bool) -> bool:
@@ -100,7 +104,7 @@ class Sampled:
                 part = processor(None, part)
             scores[index] = part
 
-    def read(self) -> list[Choice | Exception]:
+    def read(self) -> list[Chosen | Exception]:
         """For each row its choice, or why it has none."""
         tokens, best, *logprobs = self.download.read()
         choices: list[Any] = []
@@ -111,10 +115,10 @@ class Sampled:
             elif not can_choose(best[row], request.params.draw is not None):
                 choices.append(ValueError(_NO_TOKEN_MESSAGE if request.params.form else NOT_FINITE_MESSAGE))
             elif count is None:
-                choices.append((tokens[row], None, None))
+                choices.append(Chosen(tokens[row], None, None))
             else:
                 own, values, ids = (part[row] for part in logprobs)
-                choices.append((tokens[row], own, dict(zip(ids[:count], values[:count], strict=True))))
+                choices.append(Chosen(tokens[row], own, dict(zip(ids[:count], values[:count], strict=True))))
         return choices
 
 

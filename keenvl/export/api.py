@@ -36,7 +36,7 @@ def export_gguf(
     if type not in get_args(ExportType):
         raise ValueError(f"Unknown type {type!r}. Choose from {', '.join(get_args(ExportType))}.")
     if importlib.util.find_spec("gguf") is None:
-        raise ImportError('GGUF export needs the gguf extra. In keenvl\'s folder, run: pip install ".[gguf]"')
+        raise ImportError('GGUF export needs `pip install "keenvl[gguf]"`.')
     # Imported late because these need gguf, and take seconds to load.
     from .architectures import find_architecture
     from .checkpoint import load_checkpoint

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
+from keenvl.configuration.conventions import COMPUTED
 from keenvl.configuration.description import Unsupported
 
 from .adapter import Adapter
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 HEAD = "lm_head.weight"
 # Buffers that older versions of transformers saved, and that are computed from the config now.
-_COMPUTED = re.compile(r"(\.inv_freq|\.position_ids)$")
 
 
 @dataclass
@@ -89,7 +88,7 @@ def load_checkpoint(
 
     def wanted(name: str) -> bool:
         left_out = text_only and architecture.is_tower(name)
-        return not (left_out or _COMPUTED.search(name) or architecture.unused(config, name))
+        return not (left_out or name.endswith(COMPUTED) or architecture.unused(config, name))
 
     checkpoint = Checkpoint(
         source,

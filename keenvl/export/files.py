@@ -11,6 +11,8 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
+from keenvl.configuration.conventions import text_of
+
 from .lazy import LazyTensor
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -37,10 +39,8 @@ class Repository:
         return (self.folder / name).is_file()
 
     def text(self, name: str) -> str:
-        """A text file's content, whichever byte-order mark and line ends an editor gave it."""
-        content = (self.folder / name).read_bytes()
         try:
-            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
+            return text_of((self.folder / name).read_bytes())
         except UnicodeDecodeError as error:
             raise ValueError(f"{self.folder / name} is not UTF-8: {error}") from error
 

@@ -1,1 +1,1 @@
-"""Plugging into transformers: the Auto classes, the pipeline, and bundled code."""
+"""Plugging into transformers' Auto classes, pipeline and trainers, into PEFT and TRL, and into bundled code."""

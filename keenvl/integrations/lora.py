@@ -3,6 +3,7 @@
 import re
 from typing import Any, Literal
 
+from keenvl.integrations.ours import is_our_model
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.vision.tower import TowerLinear
 
@@ -58,7 +59,7 @@ def lora_config(
     """
     from peft import LoraConfig
 
-    if not hasattr(getattr(model, "model", None), "decoder_name"):
+    if not is_our_model(model):
         raise TypeError(f"lora_config takes a keenvl model, not {type(model).__module__}.{type(model).__name__}.")
     parameters = _expert_targets(model, experts)
     # By parameter, which leaves `target_modules` to the caller.

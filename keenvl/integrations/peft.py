@@ -10,6 +10,7 @@ from typing import Any
 from transformers import AutoModelForImageTextToText
 
 from keenvl.integrations.lora import NO_QUANTISED_DORA
+from keenvl.integrations.ours import is_our_model
 from keenvl.integrations.wrapping import Wrappers
 from keenvl.modeling.checkpoint.former_names import current_adapter_settings, with_current_names
 from keenvl.modeling.ranks import is_sharded
@@ -20,15 +21,10 @@ _MODEL_CARD = "README.md"
 _combined: ContextVar[tuple[str, ...]] = ContextVar("combined", default=())
 
 
-def _is_ours(model: object) -> bool:
-    """Also if it is a bundle's copy of our class."""
-    return hasattr(type(getattr(model, "model", None)), "former_names")
-
-
 def _choosing_layers(inject: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(inject)
     def wrapped(tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any) -> Any:
-        if not _is_ours(model):
+        if not is_our_model(model):
             return inject(tuner, model, adapter_name, *args, **options)
         config = tuner.peft_config[adapter_name]
         vars(config).update(current_adapter_settings(model.model, vars(config)))
@@ -65,7 +61,7 @@ def _refusing_batches(add: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(add)
     def wrapped(model: Any, adapter_name: str, peft_config: Any, *args: Any, **options: Any) -> Any:
-        if peft_config.is_prompt_learning and _is_ours(model.base_model):
+        if peft_config.is_prompt_learning and is_our_model(model.base_model):
             model.generate_batch = model.stream_batch = _refuse_batch
         return add(model, adapter_name, peft_config, *args, **options)
 
@@ -78,7 +74,7 @@ def _reading_weights(load: Callable[..., Any]) -> Callable[..., Any]:
         model: Any, peft_model_state_dict: Mapping[str, Any], adapter_name: str = "default", *args: Any, **options: Any
     ) -> Any:
         weights, base = peft_model_state_dict, model.get_base_model() if hasattr(model, "get_base_model") else model
-        if _is_ours(base) and not model.peft_config[adapter_name].is_prompt_learning:
+        if is_our_model(base) and not model.peft_config[adapter_name].is_prompt_learning:
             weights = with_current_names(base.model, weights)
             adapt_towers_for(base, adapter_name, weights)
         return load(model, weights, adapter_name, *args, **options)
@@ -94,7 +90,7 @@ def _saving_in_one_step(save: Callable[..., Any]) -> Callable[..., Any]:
         given = inspect.signature(save).bind(model, save_directory, *args, **options).arguments
         # Ranks that gather shards as they save must not wait for each other's turn at the folder.
         gathers = options.get("state_dict") is None and is_sharded([model])
-        if not _is_ours(model.get_base_model()) or not given.get("is_main_process", True) or gathers:
+        if not is_our_model(model.get_base_model()) or not given.get("is_main_process", True) or gathers:
             save(model, save_directory, *args, **options)
             return
         with replacing(save_directory) as change:

@@ -1,5 +1,6 @@
 """`pipeline("image-text-to-text")` for our models. Every other model still gets transformers' own class."""
 
+import copy
 import dataclasses
 import itertools
 import tempfile
@@ -15,18 +16,10 @@ from transformers.pipelines.pt_utils import PipelineIterator
 
 from keenvl.integrations.auto_processor import stand_in_processor
 from keenvl.integrations.batching import merge_inputs
+from keenvl.integrations.ours import is_our_module, is_ours
 from keenvl.saving import replacing
 
 TASK = "image-text-to-text"
-
-
-def _is_our_module(name: str) -> bool:
-    """By name, since an installed keenvl and a bundled one have different classes."""
-    return name.startswith("keenvl.") or ".keenvl__" in name
-
-
-def is_ours(value: object) -> bool:
-    return any(_is_our_module(kind.__module__) for kind in (value if isinstance(value, type) else type(value)).__mro__)
 
 
 class LoadError(Exception):
@@ -40,7 +33,7 @@ class _Loader(AutoModelForImageTextToText):
             return AutoModelForImageTextToText.from_pretrained(*args, **kwargs)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             _, *frames = traceback.walk_tb(error.__traceback__)
-            if any(_is_our_module(frame.f_globals.get("__name__", "")) for frame, _ in frames):
+            if any(is_our_module(frame.f_globals.get("__name__", "")) for frame, _ in frames):
                 raise LoadError(str(error)) from error
             raise
 
@@ -91,20 +84,19 @@ class KeenvlPipeline(ImageTextToTextPipeline):
             change.push_to_hub(kwargs)
 
     def preprocess(self, inputs: Any = None, timeout: float | None = None, **kwargs: Any) -> Any:
-        limits = self.processor.limits
-        if timeout is not None:
-            self.processor.limits = dataclasses.replace(limits, download_timeout=timeout)
-        try:
-            if not isinstance(inputs, dict):
-                return super().preprocess(inputs, **kwargs)
-            kwargs.pop("continue_final_message", None)
-            options = kwargs.pop("processor_kwargs", None) or kwargs
-            # The base class would read the pictures itself, and lose their transparency and rotation.
-            processed = self.processor(**inputs, return_tensors="pt", **options).to(dtype=self.dtype)
-            processed["text"] = inputs["text"]
-            return processed
-        finally:
-            self.processor.limits = limits
+        if timeout is not None:  # on copies, since other threads may be using this pipeline
+            own = copy.copy(self)
+            own.processor = copy.copy(self.processor)
+            own.processor.limits = dataclasses.replace(self.processor.limits, download_timeout=timeout)
+            return own.preprocess(inputs, **kwargs)
+        if not isinstance(inputs, dict):
+            return super().preprocess(inputs, **kwargs)
+        kwargs.pop("continue_final_message", None)
+        options = kwargs.pop("processor_kwargs", None) or kwargs
+        # The base class would read the pictures itself, and lose their transparency and rotation.
+        processed = self.processor(**inputs, return_tensors="pt", **options).to(dtype=self.dtype)
+        processed["text"] = inputs["text"]
+        return processed
 
     def get_iterator(
         self,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from keenvl.configuration.conventions import IGNORED
 from keenvl.integrations.batching import PER_TOKEN, merge_inputs
-from keenvl.integrations.pipeline import is_ours
+from keenvl.integrations.ours import is_ours
 from keenvl.integrations.wrapping import Wrappers
-from keenvl.processing.collator import IGNORED
 
 
 def _last_answers(inputs: Mapping[str, Any]) -> list[slice] | None:

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from keenvl.configuration.conventions import HUB_OPTIONS
 from keenvl.integrations.auto_processor import stand_in_processor
-from keenvl.integrations.pipeline import is_ours
+from keenvl.integrations.ours import is_ours
 from keenvl.integrations.wrapping import Wrappers
 from keenvl.processing.bundled import as_installed
-from keenvl.processing.checkpoint import HUB_OPTIONS
 from keenvl.processing.collator import swap_labels
 from keenvl.processing.examples import without_null_arguments, without_nulls
 

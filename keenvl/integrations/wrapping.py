@@ -24,7 +24,7 @@ def _wrap(module: ModuleType) -> None:
             setattr(owner, name, wrap(getattr(owner, name)))
         else:  # Not an error, which would stop the training of other models too.
             warnings.warn(
-                f"keenvl cannot adapt {module.__name__}.{path}, which this version lacks, so that trainer may load or "
+                f"keenvl cannot adapt {module.__name__}.{path}, which this version lacks, so that library may load or "
                 f"train keenvl's models wrongly. Install the {module.__name__.partition('.')[0]} that keenvl asks for.",
                 RuntimeWarning,
                 stacklevel=1,

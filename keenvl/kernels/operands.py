@@ -93,6 +93,10 @@ class DenseWeights(NamedTuple):
     down: Weight  # [H, W]
     activation: str = "silu"
 
+    @property
+    def matrices(self) -> tuple[Weight, Weight, Weight]:
+        return self.gate, self.up, self.down
+
 
 class ExpertWeights(NamedTuple):
     gate_up: Weight  # [E, 2W, H]
@@ -100,6 +104,10 @@ class ExpertWeights(NamedTuple):
     gate_up_lora: LowRank | None = None
     down_lora: LowRank | None = None
     activation: str = "silu"
+
+    @property
+    def matrices(self) -> tuple[Weight, Weight]:
+        return self.gate_up, self.down
 
 
 class DrawParams(NamedTuple):

@@ -232,7 +232,7 @@ class Decoder(Part):
         has_visual = tokens["is_visual"].any() or shares_gradients(self)
         plan = plan_attention(attention_mask, position_ids, rows, past, new)
         looks_ahead = tokens["ahead"].any() and (attention_mask is None or attention_mask.ndim != 4)
-        flags = (asked_for(name, kwargs, self.config) for name in OUTPUT_FLAGS)
+        flags = {name: asked_for(name, kwargs, self.config) for name in OUTPUT_FLAGS}
         layers, states = None if cache is None else cache.layers, None
         if self.spec.is_recurrent:
             real = tokens["id"] != PADDING
@@ -245,7 +245,7 @@ class Decoder(Part):
             Described(fields[:, :3], is_visual, ahead, per_layer_inputs, states),
             plan,
             layers,
-            *flags,
+            **flags,
         )
         if cache is not None:
             commit(cache, tokens)
@@ -258,14 +258,15 @@ class Decoder(Part):
         described: Described,
         attention: AttentionPlan | dict[int, PageTable],
         cache: list[KVLayer] | None,
-        hidden_states: Any = False,
-        attentions: bool = False,
-        with_logits: bool = False,
+        output_hidden_states: Any = False,
+        output_attentions: bool = False,
+        output_router_logits: bool = False,
     ) -> DecoderOutput:
         """The layers on `hidden` [B, T, H]."""
         positions, is_visual, ahead, per_layer_inputs, states = described
         gradients, router_logits = torch.is_grad_enabled(), []
-        record = Recording(self.backends.ops_for(hidden, gradients), len(self.layers), hidden_states, attentions)
+        ops, with_logits = self.backends.ops_for(hidden, gradients), output_router_logits
+        record = Recording(ops, len(self.layers), output_hidden_states, output_attentions)
         context = Context(
             backends=self.backends,
             ops=record.ops,

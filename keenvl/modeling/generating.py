@@ -167,7 +167,7 @@ class Generating(Batched):
     def _prepare_cache_for_generation(self, settings: GenerationConfig, inputs: dict[str, Any], *args: Any) -> None:
         """transformers would spend half a millisecond on layers that ours replace."""
         if (session := _session_of(inputs)) is not None and session.queued is not None:
-            inputs["cache"] = session.queued[0]
+            inputs["cache"] = session.queued.cache
         elif inputs.get("cache") is None:
             inputs["cache"] = DynamicCache()
         else:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from keenvl.configuration.conventions import IGNORED
 from keenvl.configuration.description import DecoderSpec
 
-IGNORED = -100
 _CHUNK = 2**25  # logits in float32 at a time
 
 

@@ -21,6 +21,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, slice_logits_to
 from transformers.utils import can_return_tuple
 
 from keenvl.configuration.as_read import recast
+from keenvl.configuration.conventions import IGNORED
 from keenvl.configuration.description import Unsupported
 from keenvl.engine.graphs import Graphs
 from keenvl.kernels.backends import ATTENTION_NAMES
@@ -37,7 +38,7 @@ from keenvl.modeling.layers.experts import Experts, SparseMLP
 from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, TORCH_FUNCTIONS, backend_named, hub_may_load
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.router import CorrectionBias, NormedRouter, Router
-from keenvl.modeling.losses import IGNORED, capped, next_token_loss, router_losses
+from keenvl.modeling.losses import capped, next_token_loss, router_losses
 from keenvl.modeling.parallel.model import Splittable
 
 
@@ -259,16 +260,17 @@ class VisionLanguageModel(Splittable):
     def _router_losses(self, out: DecoderOutput, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The balance loss, and the weighted sum of all three."""
         text, device = self.config.text_config, out.router_logits[0].device
-        weights = [getattr(text, f"router_{name}_loss_coef", 0.0) for name in ("aux", "z", "orthogonality")]
+        weights = {name: getattr(text, f"router_{name}_loss_coef", 0.0) for name in ("aux", "z", "orthogonality")}
         real = torch.ones(out.last_hidden_state.shape[:2], dtype=torch.bool, device=device)
         if attention_mask is not None and attention_mask.ndim == 2:
             real = attention_mask[:, -real.shape[1] :].to(real)
         visual = torch.zeros_like(real) if out.visual_tokens is None else out.visual_tokens.view_as(real).to(device)
         sparse = [layer.mlp for layer in self.model.decoder.layers if isinstance(layer.mlp, SparseMLP)]
-        routers = [[group.gate.weight for group in mlp.groups] for mlp in sparse] if weights[2] else []
+        routers = [[group.gate.weight for group in mlp.groups] for mlp in sparse] if weights["orthogonality"] else []
         members = [(real & ~visual).flatten(), (real & visual).flatten()][: len(sparse[0].groups)]
         losses = router_losses(out.router_logits, members, text.num_experts_per_tok, routers)
-        return losses.balance, torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum()
+        weighted = [weight * loss for weight, loss in zip(weights.values(), losses, strict=True)]
+        return losses.balance, torch.stack(weighted).sum()
 
 
 def forward_taking(*names: str) -> Callable[..., ModelOutput]:

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 
-def _has_peers() -> bool:
+def _is_distributed() -> bool:
     distributed = torch.distributed
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def shares_gradients(module: nn.Module) -> bool:
     """Whether other ranks may wait for the gradients of this pass."""
-    return module.training and torch.is_grad_enabled() and _has_peers()
+    return module.training and torch.is_grad_enabled() and _is_distributed()
 
 
 def is_sharded(modules: Iterable[nn.Module]) -> bool:
     """Whether calling `modules` takes every rank."""
-    if not _has_peers():
+    if not _is_distributed():
         return False
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 

@@ -1,6 +1,6 @@
 """The passes of one `generate` call as batches for the runner, over the call's own cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,12 @@ from keenvl.engine.cache import adopt, commit, ledger_of, reserve
 from keenvl.engine.runner import Runner
 from keenvl.engine.tokens import text_tokens
 from keenvl.modeling.inputs.prompt import Layout
+
+
+class Pass(NamedTuple):
+    cache: Cache
+    logits: Tensor
+    tokens: np.ndarray
 
 
 class Session:
@@ -26,7 +32,7 @@ class Session:
         self._capacity = 0
         self._stores: list[Tensor] = []
         self._pages: list[Pages] = []
-        self.queued: tuple[Cache, Tensor, np.ndarray] | None = None  # a prefill's cache, logits and tokens
+        self.queued: Pass | None = None  # a prefill
 
     @classmethod
     def start(cls, runner: Runner, layout: Layout, starts: np.ndarray, prefills: bool = True) -> "Session | None":
@@ -47,11 +53,11 @@ class Session:
 
     def queue(self, layout: Layout, ids: Tensor, cache: Cache) -> None:
         """Launch the prefill now, for the first `run` to return."""
-        self.queued = cache, *self._launch(layout, ids, cache, 1)
+        self.queued = Pass(cache, *self._launch(layout, ids, cache, 1))
 
     def run(self, layout: Layout, ids: Tensor, cache: Cache, logits_to_keep: int) -> Tensor:
         """`layout` is passed, not kept: it refers to `self`, and that cycle would hold the cache after the call."""
-        logits, tokens = self.queued[1:] if self.queued else self._launch(layout, ids, cache, logits_to_keep)
+        _, logits, tokens = self.queued or Pass(cache, *self._launch(layout, ids, cache, logits_to_keep))
         if not cache.get_seq_length():
             ledger_of(cache).weights = layout.weights
         commit(cache, tokens)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from keenvl.loading import Choice
+from keenvl.loading import NamedModel
 from keenvl.ocr.inputs import Inputs
 from keenvl.ocr.options import DEFAULT_MODEL, Options
 from keenvl.ocr.output import Page, to_markdown
@@ -63,10 +63,10 @@ def ocr(
     """
     options = Options(prompt, max_new_tokens, pages, dpi, raw, figures, drafts)
     if model is None or isinstance(model, str | os.PathLike):
-        choice = Choice.of(None if model is None else os.fspath(model), None, lambda: DEFAULT_MODEL)
-        processor = processor or choice.load_processor()
-        recipe = options.recipe(choice.config, processor)
-        model = choice.load_model(None, None)
+        named = NamedModel.of(None if model is None else os.fspath(model), None, lambda: DEFAULT_MODEL)
+        processor = processor or named.load_processor()
+        recipe = options.recipe(named.config, processor)
+        model = named.load_model(None, None)
     elif processor is None:
         raise TypeError("A loaded model needs its processor: keenvl.ocr(sources, model, processor).")
     else:

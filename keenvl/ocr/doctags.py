@@ -17,7 +17,7 @@ try:
 
     from keenvl.ocr.mending import LESS_THAN, TAG, mended
 except ImportError as error:
-    raise ImportError("Markdown from DocTags needs `pip install keenvl[ocr]`. Raw output does not.") from error
+    raise ImportError('Markdown from DocTags needs `pip install "keenvl[ocr]"`. Raw output does not.') from error
 
 _CANVAS = 1000  # docling-core keeps a list item's box only if the page has a picture
 _LANGUAGE = re.compile(rf"(<code>(?:<loc_\d+>)*\s*){LESS_THAN}(_[^<>]+_>)")

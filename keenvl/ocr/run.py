@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import distributed
 
-from keenvl.loading import Choice
+from keenvl.loading import NamedModel
 from keenvl.ocr.inputs import Inputs
 from keenvl.ocr.journal import Journal, locked, open_journals
 from keenvl.ocr.options import Options
@@ -33,14 +33,14 @@ def _identity(role: str, name: str, patterns: tuple[str, ...]) -> dict[str, str]
     return {role: str(folder.resolve()), f"{role}_files": hashlib.sha256(json.dumps(facts).encode()).hexdigest()}
 
 
-def _settings(choice: Choice, quantize: str | None, options: Options, recipe: Recipe) -> dict[str, Any]:
+def _settings(named: NamedModel, quantize: str | None, options: Options, recipe: Recipe) -> dict[str, Any]:
     """All that the text depends on. What is not in use is left out, as it is in older progress."""
-    settings: dict[str, Any] = _identity("model", choice.name, _MODEL_FILES)
+    settings: dict[str, Any] = _identity("model", named.name, _MODEL_FILES)
     settings |= {"prompt": recipe.prompt, "max_new_tokens": options.max_new_tokens}
-    if choice.adapter is not None:
-        settings |= _identity("adapter", choice.adapter, _ADAPTER_FILES)
+    if named.adapter is not None:
+        settings |= _identity("adapter", named.adapter, _ADAPTER_FILES)
     optional = {name: getattr(options, name) for name in ("pages", "dpi", "raw", "figures")}
-    optional |= {"quantize": quantize, "kv_cache_dtype": choice.kv_cache_dtype, "doctags": recipe.writes_tags}
+    optional |= {"quantize": quantize, "kv_cache_dtype": named.kv_cache_dtype, "doctags": recipe.writes_tags}
     return settings | {name: value for name, value in optional.items() if value}
 
 
@@ -90,14 +90,14 @@ def run(
     format: Format,
     report: Path | None,
     options: Options,
-    choice: Choice,
+    named: NamedModel,
     quantize: str | None,
     gpu_memory: float | None,
 ) -> bool:
     """Whether everything was read."""
-    processor = choice.load_processor()
-    recipe = options.recipe(choice.config, processor)
-    settings = _settings(choice, quantize, options, recipe)
+    processor = named.load_processor()
+    recipe = options.recipe(named.config, processor)
+    settings = _settings(named, quantize, options, recipe)
     rank, ranks = 0, 1
     with ExitStack() as held:
         if distributed.is_torchelastic_launched():
@@ -121,7 +121,7 @@ def run(
         if len(unfinished) < len(journals):
             progress.say(f"Documents finished earlier: {len(journals) - len(unfinished)}")
         if unfinished:
-            model = choice.load_model(quantize, gpu_memory)
+            model = named.load_model(quantize, gpu_memory)
             read_into(unfinished, Reader(model, processor, options, recipe, gpu_memory), progress)
 
         shares = [journals] * ranks

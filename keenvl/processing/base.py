@@ -12,9 +12,10 @@ import transformers
 from transformers import BatchFeature, ProcessorMixin, TokenizersBackend
 
 from keenvl.bundling import add_code
+from keenvl.configuration.conventions import HUB_OPTIONS
 from keenvl.processing.answers import Span
 from keenvl.processing.chat import MediaItem
-from keenvl.processing.checkpoint import HUB_OPTIONS, Checkpoint
+from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.layout import as_list, fill_in, flatten, pair_up
 from keenvl.processing.media.limits import DEFAULT_LIMITS, require_positive
 from keenvl.processing.options import (

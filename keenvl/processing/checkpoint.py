@@ -10,9 +10,9 @@ from typing import Any
 from transformers import TokenizersBackend
 from transformers.utils import CHAT_TEMPLATE_DIR, cached_file, list_repo_templates, resolve_revision
 
+from keenvl.configuration.conventions import HUB_OPTIONS, text_of
 from keenvl.configuration.description import context_of
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # Alternatives, best first.
 VOCABULARY_FILES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
@@ -41,12 +41,10 @@ class Checkpoint:
         return Path(path) if path else None
 
     def read_text(self, filename: str) -> str | None:
-        """A file's text, whatever byte-order mark and line endings an editor gave it."""
         if (path := self.find(filename)) is None:
             return None
-        data = path.read_bytes()
         try:
-            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+            return text_of(path.read_bytes())
         except UnicodeDecodeError as error:
             raise OSError(f"{path} is not UTF-8 text: {error}") from None
 

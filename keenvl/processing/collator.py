@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from keenvl.configuration.conventions import IGNORED
 from keenvl.processing.base import Processor
 from keenvl.processing.bundled import as_installed
 from keenvl.processing.examples import name_row, read_example
@@ -16,8 +17,6 @@ from keenvl.processing.media.limits import MediaError, require_positive
 from keenvl.processing.options import TEXT_OPTIONS, Options, given
 from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.template import RENDERER_ARGUMENTS
-
-IGNORED = -100  # The label that transformers' losses skip.
 
 
 def swap_labels(labels: torch.Tensor, swaps: Mapping[int, int]) -> torch.Tensor:

@@ -14,10 +14,11 @@ from keenvl.processing.ernie_compat import PublisherInterface, video_options
 from keenvl.processing.frame_selection import FrameSelection
 from keenvl.processing.grid import CALL_ONLY, GridProcessor, cell_of
 from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.fonts import installed_font
 from keenvl.processing.options import VALUE_OPTIONS, build, given, take
 from keenvl.processing.resizing import area_range, fit_area
 from keenvl.processing.rows import TOKEN_TYPES
-from keenvl.processing.timestamps import FONT_NAME, draw_timestamp, installed_font
+from keenvl.processing.timestamps import FONT_NAME, draw_timestamp
 
 IMAGE, IMAGE_START, IMAGE_END = "<|IMAGE_PLACEHOLDER|>", "<|IMAGE_START|>", "<|IMAGE_END|>"
 VIDEO, VIDEO_START, VIDEO_END = "<|VIDEO_PLACEHOLDER|>", "<|VIDEO_START|>", "<|VIDEO_END|>"

@@ -4,17 +4,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from keenvl.processing.media.fonts import installed_font
+
 FONT_NAME = "Roboto-Regular.ttf"
 FONT_SHARE = 0.1  # Of the frame's shorter side.
 OUTLINE_SHARE = 0.1  # Of the font's size.
-
-
-def installed_font() -> Path | None:
-    try:
-        import font_roboto
-    except ImportError:
-        return None
-    return Path(font_roboto.Roboto)
 
 
 def draw_timestamp(frame: Image.Image, seconds: float, font_path: str) -> None:

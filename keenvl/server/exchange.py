@@ -38,7 +38,7 @@ class Exchange(Response):
         self._arrival, self._is_streaming, self._last_event = time.perf_counter(), False, dict[str, Any]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._http = scope, receive, send
+        self._http, self._receive, self._send = (scope, receive, send), receive, send
         try:
             with self._queue.place() as place:
                 request = Request(scope, receive)
@@ -55,7 +55,7 @@ class Exchange(Response):
         self._metrics.requests.labels(status).inc()
 
     async def _until_client_leaves(self, work: Any) -> None:
-        answering, leaving = asyncio.create_task(work), asyncio.ensure_future(self._http[1]())
+        answering, leaving = asyncio.create_task(work), asyncio.ensure_future(self._receive())
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -99,7 +99,7 @@ class Exchange(Response):
             metrics.count(generation.usage)
 
     async def _stream(self, events: AsyncIterator[dict[str, Any]]) -> None:
-        await self._http[2]({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         self._is_streaming = True
         async for event in events:
             await self._send_event(event)
@@ -108,10 +108,10 @@ class Exchange(Response):
     async def _send_event(self, event: dict[str, Any]) -> None:
         name, self._last_event = f"event: {event['type']}\n".encode() if "type" in event else b"", event
         text = b"%sdata: %s\n\n" % (name, to_json(event))
-        await self._http[2]({"type": "http.response.body", "body": text, "more_body": True})
+        await self._send({"type": "http.response.body", "body": text, "more_body": True})
 
     async def _end_stream(self) -> None:
-        await self._http[2]({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _report(self, error: ApiError) -> None:
         if not self._is_streaming:

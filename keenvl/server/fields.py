@@ -179,7 +179,7 @@ class Sampling(Fields):
 
     def settings(self, defaults: GenerationConfig, max_tokens: int | None, logprobs: int | None) -> dict[str, Any]:
         """For `Engine.submit`: the request's fields, over its `generation_config`, over the model's `defaults`."""
-        # Of several sequences, only the first was ever an answer. `n` asks for more.
+        # `n` sets the number of answers.
         settings = self.generation_config.model_dump(exclude_none=True, exclude={"num_return_sequences"})
         own = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
         own |= {"seed": self.seed, "max_new_tokens": max_tokens, "stop_strings": self.stop, "logprobs": logprobs}

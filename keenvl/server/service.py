@@ -47,8 +47,7 @@ class Service:
         # A step reads the weights once whatever its size, so the largest that a graph holds does the most.
         step = GRAPH_TOKENS if model.device.type == "cuda" else STEP_TOKENS
         self.engine = Engine(model, processor, max_batch_tokens=step)
-        text = model.config.get_text_config()
-        self.context: int = text.max_position_embeddings
+        self.context = self.engine._runner.model.context
         self._reader, self._markup = PromptReader(processor, self.context), Markup(processor.tokenizer)
         self._vocabulary = vocabulary_of(processor.tokenizer, self.engine._runner.model.vocabulary)
         self._searches = Searches(model, processor.tokenizer, self.engine)

@@ -33,7 +33,7 @@ def said(monkeypatch, tmp_path):
             turns.append([*(item[item["type"]] for item in attachments), text])
 
     monkeypatch.setattr(conversation, "Conversation", Listener)
-    monkeypatch.setattr(loading.Choice, "of", lambda *_: None)
+    monkeypatch.setattr(loading.NamedModel, "of", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     return turns
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 import keenvl
 from keenvl.cli.bundle import bundle
 from keenvl.integrations.families import FAMILIES
-from keenvl.integrations.pipeline import is_ours
+from keenvl.integrations.ours import is_ours
 from tests.support.tiny import picture, turn, video
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 import keenvl
 from keenvl.integrations.families import FAMILIES
-from keenvl.integrations.pipeline import is_ours
+from keenvl.integrations.ours import is_ours
 from keenvl.modeling.checkpoint.quantizer import packings_of
 from tests.parity.test_tiny import assert_same, no_gradients  # noqa: F401 (a fixture)
 from tests.support import tiny as support

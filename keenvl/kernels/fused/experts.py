@@ -145,7 +145,7 @@ def experts(x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool
     device = x.device.type
     tokens = x.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weights.down.dtype)
     if gradients or weights.gate_up_lora or weights.down_lora:
-        pairs = zip(weights[:2], (weights.gate_up_lora, weights.down_lora), strict=True)
+        pairs = zip(weights.matrices, (weights.gate_up_lora, weights.down_lora), strict=True)
         tensors = [tensor for weight, lora in pairs for tensor in (stored(weight), *(lora or (None, None))[:2])]
         return _Experts.apply(tokens.contiguous(), ids, shares, weights, *tensors).to(x.dtype)
 

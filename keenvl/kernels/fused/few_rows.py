@@ -184,7 +184,7 @@ def feed_forward(
     dense_gate: Tensor | None = None,
 ) -> Tensor:
     """`matvec.feed_forward`, on this kernel for a dense MLP that it `suits`."""
-    if dense is None or routed is not None or dense_gate is not None or not suits(x, norm, dense[:3]):
+    if dense is None or routed is not None or dense_gate is not None or not suits(x, norm, dense.matrices):
         return matvec.feed_forward(x, norm, dense, routed, adds_input, dense_gate)
-    inner = _project(x, dense[:2], norm, gate=dense.activation)
+    inner = _project(x, [dense.gate, dense.up], norm, gate=dense.activation)
     return _project(inner, [dense.down], None, x if adds_input else None)

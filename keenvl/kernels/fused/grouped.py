@@ -128,7 +128,7 @@ def grouped_product(
 @triton.jit
 def _outer_kernel(
     left, right, out, order, counts,
-    E: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr, LEFT_REPEATS: tl.constexpr, RIGHT_REPEATS: tl.constexpr,
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, LEFT_REPEATS: tl.constexpr, RIGHT_REPEATS: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
@@ -161,7 +161,7 @@ def grouped_outer(left: Tensor, right: Tensor, picks: Picks, like: Tensor) -> Te
     blocks = [min(256 // left.element_size(), dot_width(width)) for width in widths]
     launch(
         _outer_kernel, (blocks_of(widths[1], blocks[1]), blocks_of(widths[0], blocks[0]), experts),
-        left, right, out, *picks, experts, *widths, count // left.shape[0], count // right.shape[0],
+        left, right, out, *picks, *widths, count // left.shape[0], count // right.shape[0],
         *out.stride(), power_of_two(experts), *blocks, 32, num_warps=8 if min(blocks) > 64 else 4,
     )  # fmt: skip
     return out

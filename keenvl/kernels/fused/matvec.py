@@ -245,7 +245,7 @@ def feed_forward(
     dense part is multiplied by the sigmoid of `dense_gate`, float32 [tokens].
     """
     residual = x if adds_input else None
-    if dense and routed and [*map(format_of, dense[1:3])] != [*map(format_of, routed[0][:2])]:
+    if dense and routed and [*map(format_of, (dense.up, dense.down))] != [*map(format_of, routed[0].matrices)]:
         residual, dense, dense_gate = _feed_forward(x, norm, dense, None, residual, dense_gate), None, None
     return _feed_forward(x, norm, dense, routed, residual, dense_gate)
 
@@ -267,7 +267,7 @@ def _feed_forward(
         (experts, routing), top_k = routed, routed[1].ids.shape[1]
     dense_width, expert_width = 0 if dense is None else dense.up.shape[0], experts.down.shape[-1]
     dense = dense or DenseWeights(experts.gate_up, experts.gate_up, experts.down)
-    gate, up, down, gates_ups, downs = map(stored, (*dense[:3], *experts[:2]))
+    gate, up, down, gates_ups, downs = map(stored, (*dense.matrices, *experts.matrices))
     shape = width, dense_width, top_k, expert_width
 
     inner = x.new_empty((tokens, dense_width + top_k * expert_width))

@@ -106,7 +106,7 @@ class DifferentiableOps(ReferenceOps):
     def project_with_lora(self, x: Tensor, weights: Sequence[Weight], loras: Sequence[LowRank]) -> list[Tensor]:
         device = x.device.type
         tokens = x.flatten(0, -2).to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype)
-        factors = [factor for lora in loras for factor in lora[:2]]
+        factors = [factor for lora in loras for factor in (lora.down, lora.up)]
         outs = _AdaptedProjections.apply(tokens, list(weights), [lora.scale for lora in loras], *factors)
         return [out.view(*x.shape[:-1], -1) for out in outs]
 

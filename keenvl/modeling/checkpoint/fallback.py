@@ -23,12 +23,12 @@ def require_own_quantisation(config: PreTrainedConfig) -> None:
         raise Unsupported(f"keenvl builds a model that is quantised with {method} only from its checkpoint.")
 
 
-def stock_class_for(own_class: type, config: PreTrainedConfig, reason: Unsupported) -> tuple[Any, PreTrainedConfig]:
+def stock_class_for(own_class: Any, config: PreTrainedConfig, reason: Unsupported) -> tuple[Any, PreTrainedConfig]:
     """transformers' class and config for the same model, with a notice. Raises where that class would be wrong."""
     method = quantisation_of(config)
     if method == METHOD:
         raise ValueError(f"{reason} transformers' class cannot take over, as keenvl quantised this checkpoint.")
-    if method == "fp8" and config.model_type == "qwen3_vl_moe":  # whose experts are published in stacks
+    if method == "fp8" and getattr(own_class.config_class, "stacks_experts", False):
         raise ValueError(f"{reason} transformers' class can drop the experts' scales. Load the 16-bit checkpoint.")
     if method == "modelopt":
         raise ValueError(f"{reason} transformers' class does not read ModelOpt's checkpoints at all.")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedConfig
 
+from keenvl.configuration.conventions import HUB_OPTIONS
 from keenvl.configuration.description import Unsupported
 from keenvl.kernels.backends import triton_runs_on
 from keenvl.modeling.checkpoint.placement import Placement, free_bytes, gib, plan
@@ -15,7 +16,6 @@ from keenvl.modeling.layers.experts_backends import backend_named
 from keenvl.modeling.parallel.limits import check_options
 
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 def _runs_on_a_cpu_without_bf16(device_map: Any) -> bool:
@@ -38,7 +38,7 @@ def settle_dtype(options: dict[str, Any]) -> None:
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in _HUB_OPTIONS if options.get(name) is not None}
+    return {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
 
 
 def config_of(model_class: Any, source: Any, options: dict[str, Any]) -> Any:

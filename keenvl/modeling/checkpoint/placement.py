@@ -116,7 +116,7 @@ def offload_experts(model: Any, slots: int, device: torch.device) -> None:
         for experts in group:
             experts.requires_grad_(False)
             if device.type == "cuda":
-                for weight in experts.operand[:2]:
+                for weight in experts.operand.matrices:
                     pin_in_place(stored(weight))
             experts.cache = ExpertCache(experts.operand, count, device)
     model.model.backends.offloads_experts = True

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
+from keenvl.configuration.conventions import COMPUTED
 from keenvl.kernels.packing import Packing
 from keenvl.modeling.checkpoint.layout import Layout
 from keenvl.modeling.parallel.shards import read_shard
@@ -17,7 +18,6 @@ from keenvl.quantization.blockwise import pack
 from keenvl.quantization.format import shape_of
 
 # Constants that old versions of transformers saved.
-_OBSOLETE = (".inv_freq", ".position_ids")
 _NAMES_SHOWN = 5
 
 
@@ -111,7 +111,7 @@ def _fit(layout: Layout, parameters: Mapping[str, Tensor], ties: Mapping[str, st
             fit.readable.append(name)
     parts, layers = set(map(_part_of, expected)), set(map(_layer_of, expected))
     for name in sorted(tensors.keys() - expected):
-        if not name.endswith(_OBSOLETE):
+        if not name.endswith(COMPUTED):
             is_later = _layer_of(name) not in layers
             (fit.foreign if _part_of(name) not in parts else fit.later if is_later else fit.surplus).append(name)
     return fit

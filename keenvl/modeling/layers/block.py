@@ -137,7 +137,7 @@ class DecoderLayer(GradientCheckpointingLayer, Adaptable):
             scores, routing = self.router(x, context)
         on_matvec = context.takes_matvec() and context.backends.allows_triton_experts and not loras
         on_matvec = on_matvec and is_bare(experts, Experts) and is_bare(norm, RMSNorm)
-        if on_matvec and not any(map(is_ordered, experts.operand[:2])):
+        if on_matvec and not any(map(is_ordered, experts.operand.matrices)):
             context.backends.record("experts", "triton")
             with experts.on_device(experts.own(routing, is_dense=True), context) as routed:
                 return context.triton.feed_forward(x, norm.operand, None, routed, adds_input=False), scores

@@ -173,7 +173,7 @@ class SparseMLP(ExpertGroup):
         self, hidden: Tensor, norm: RMSNorm, context: Context, router: Router, experts: Experts, adds_input: bool
     ) -> Tensor | None:
         shared = self.shared.operand() if self.shared and is_bare(self.shared, MLP) else None
-        if (self.shared is not None and shared is None) or any(map(is_ordered, experts.operand[:2])):
+        if (self.shared is not None and shared is None) or any(map(is_ordered, experts.operand.matrices)):
             return None
 
         gates = [self.shared_expert_gate] if self.gates_shared else []

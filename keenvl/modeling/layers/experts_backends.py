@@ -3,7 +3,6 @@
 The kernels hub is reached that second way, so transformers' checks of the GPU and of package versions apply.
 """
 
-import contextlib
 import warnings
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.integrations.sonicmoe import is_sonicmoe_loadable
 
+from keenvl.engine.graphs import current_device
 from keenvl.kernels.backends import Backends, triton_runs_on
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
 from keenvl.kernels.packing import Weight, unpack
@@ -92,7 +92,7 @@ def _run_registered(backends: Backends, name: str, x: Tensor, routing: Routing, 
     # The hub's kernel skips another group's tokens. Any other function gets them with a real id, and their weight of 0.
     ids = routing.ids if name == HUB_KERNEL else routing.ids.clamp(max=module.num_experts - 1)
     # A kernel is launched on the current GPU, which in a model of several need not be this layer's.
-    with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
+    with current_device(x.device):
         out = ALL_EXPERTS_FUNCTIONS[name](module, x, ids.long(), routing.weights.to(x.dtype))
     backends.record("experts", "hub" if name == HUB_KERNEL else name)
     return out

@@ -41,6 +41,6 @@ class MLP(Adaptable):
     def fused(self, hidden: Tensor, norm: RMSNorm, context: Context, adds_input: bool = True) -> Tensor | None:
         """`hidden + self(norm(hidden))` on the matrix-vector kernels."""
         weights, x, ops = self.operand(), hidden.flatten(0, 1), context.triton
-        if weights is None or not (context.takes_matvec() or ops.suits_few_rows(x, norm.operand, weights[:3])):
+        if weights is None or not (context.takes_matvec() or ops.suits_few_rows(x, norm.operand, weights.matrices)):
             return None
         return ops.feed_forward(x, norm.operand, weights, adds_input=adds_input).view_as(hidden)

@@ -27,7 +27,7 @@ class ExpertCache:
 
     def __init__(self, host: ExpertWeights, slots: int, device: torch.device) -> None:
         self.slots = slots
-        self.matrices = [self._room(stored(weight), slots, device) for weight in host[:2]]
+        self.matrices = [self._room(stored(weight), slots, device) for weight in host.matrices]
         self.holders = torch.full((slots,), -1, device=device)
         self.last_used = torch.zeros(slots, dtype=torch.int64, device=device)
         self.tally = torch.zeros(2, dtype=torch.int64, device=device)  # picks served from slots, and their misses
@@ -47,7 +47,7 @@ class ExpertCache:
         ops, device = triton_ops(), self.holders.device
         if through_slots and routing.ids.numel() <= self.slots:
             slots, missed = ops.assign_slots(routing.ids, self.holders, self.last_used, self.tally)
-            for matrix, weight in zip(self.matrices, host[:2], strict=True):
+            for matrix, weight in zip(self.matrices, host.matrices, strict=True):
                 ops.copy_experts(matrix, stored(weight), slots, missed)
             return _held_in(self.matrices, host), routing._replace(ids=slots)
 
@@ -56,8 +56,8 @@ class ExpertCache:
         is_picked = ops.sort_picks(routing.ids, len(experts)).counts > 0
         slot = ((experts[:, None] == self.holders) * torch.arange(1, self.slots + 1, device=device)).sum(1) - 1
         from_host, from_slot = torch.where(is_picked & (slot < 0), experts, -1), torch.where(is_picked, slot, -1)
-        stacks = [self._room(stored(weight), len(experts), device) for weight in host[:2]]
-        for stack, matrix, weight in zip(stacks, self.matrices, host[:2], strict=True):
+        stacks = [self._room(stored(weight), len(experts), device) for weight in host.matrices]
+        for stack, matrix, weight in zip(stacks, self.matrices, host.matrices, strict=True):
             ops.copy_experts(stack, stored(weight), experts, from_host)
             if self.slots:
                 ops.copy_experts(stack, matrix, experts, from_slot)

@@ -73,8 +73,8 @@ class BlockStack(nn.ModuleList):
                 state[:padded] = output[0]
             return states
 
-        if not graphs.misses:  # the first pass is eager, and so compiles the kernels
-            graphs.misses[padded] += 1
+        if "kernels" not in graphs.prepared:  # the first pass is eager, and so compiles them
+            graphs.prepared.add("kernels")
             return None
         if (graph := graphs.obtain((padded, seats, taps, x.dtype), work, device)) is None:
             return None

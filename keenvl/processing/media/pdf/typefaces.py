@@ -8,6 +8,8 @@ from pathlib import Path
 
 from PIL import ImageFont
 
+from keenvl.processing.media.fonts import installed_font
+
 STYLED = re.compile(r"bold|italic|oblique|light|thin|black|medium|condensed|mono", re.IGNORECASE)
 SUFFIXES = (".ttf", ".ttc", ".otf", ".otc")
 NO_CHARACTER = "\U0010ffff"
@@ -55,11 +57,8 @@ def _font_files() -> list[Path]:
     found = (Path(parent, name) for folder in font_folders() for parent, _, names in os.walk(folder) for name in names)
     paths = [path for path in found if path.suffix.lower() in SUFFIXES and os.access(path, os.R_OK)]
     paths.sort(key=lambda path: (bool(STYLED.search(path.name)), -path.stat().st_size, path))
-    try:
-        import font_roboto
-    except ImportError:
-        return paths
-    return [Path(font_roboto.Roboto), *paths]  # First, so that Latin, Greek and Cyrillic look the same everywhere.
+    # Ours goes first, so that Latin, Greek and Cyrillic look the same everywhere.
+    return [*filter(None, [installed_font()]), *paths]
 
 
 def _lacking(path: Path, characters: Collection[str], known: dict[str, bool]) -> set[str]:
