@@ -53,7 +53,7 @@ def plan_table(model: str, gpu_memory: float | None, gpus: int) -> Table:
         budgets = [int(gpu_memory * GIB)] * gpus
     choices = {"bf16": None} | {name: packing_config(settings) for name, settings in QUANTIZATIONS.items()}
     model_class = model_classes()[type(config)]
-    if (format := foreign_format(config)) is not None:
+    if (format := foreign_format(config, model)) is not None:
         config = with_quantisation(config, None)
         choices = _as_held(model, model_class.without_weights(config, torch.bfloat16), format)
     elif stored := getattr(config, "quantization_config", None):

@@ -5,7 +5,8 @@ import transformers
 from PIL import Image
 from transformers import pipeline
 
-from keenvl.integrations.pipeline import LoadError, is_ours
+from keenvl.integrations.ours import is_ours
+from keenvl.integrations.pipeline import LoadError
 from tests.support.tiny import picture, prompts, turn, video
 
 TASK = "image-text-to-text"
@@ -41,6 +42,19 @@ def test_pictures_beside_plain_text_are_read_by_our_loader(tiny_of):
     rows = [{"images": image, "text": "<image>read"} for image in (clear, white)]
     first, second = pipe((row for row in rows), batch_size=2, max_new_tokens=5)
     assert first == second == pipe(white, "<image>read", max_new_tokens=5)
+
+
+def test_a_timeout_stays_with_its_own_call(tiny_of, monkeypatch):
+    pipe, seen = pipeline(TASK, tiny_of("qwen3_vl").folder, device="cpu"), []
+    usual, apply = pipe.processor.limits.download_timeout, type(pipe.processor).apply_chat_template
+
+    def noting(processor, *args, **options):
+        seen.append((processor.limits.download_timeout, pipe.processor.limits.download_timeout))
+        return apply(processor, *args, **options)
+
+    monkeypatch.setattr(type(pipe.processor), "apply_chat_template", noting)
+    pipe(text=[turn("Hi")], timeout=1.5, max_new_tokens=1)
+    assert seen == [(1.5, usual)]
 
 
 def test_a_given_processor_keeps_its_settings(tiny_of):

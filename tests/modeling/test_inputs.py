@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 
 import keenvl
+from keenvl.loading import context_length
 from keenvl.modeling.vision.stack import BlockStack
+from keenvl.server.service import Service
 from tests.support.tiny import VIDEO_FAMILIES, per_token, picture, prompts, turn
 
 
@@ -53,6 +56,8 @@ def test_scaled_rope_lengthens_the_context(tiny_of, tmp_path, kind):
     model, stock = (type(it).from_pretrained(folder) for it in (tiny.model, tiny.stock))
     assert torch.equal(model.generate(ids, max_new_tokens=3), stock.generate(ids, max_new_tokens=3))
     assert model.model.decoder.spec.context == keenvl.AutoProcessor.from_pretrained(folder).context_length == 64
+    with closing(Service(model, tiny.processor, "it")) as service:
+        assert service.context == context_length(model.config) == 64
 
 
 def test_a_collators_own_columns_are_passed_by(tiny, inputs):

@@ -480,3 +480,30 @@ def test_offloaded_experts(make, format):
     assert model.model.backends.offloads_experts
     assert_same_answer(model, pair.twin, pair.inputs)
     assert_same_answer(model, pair.twin, {"input_ids": torch.tensor([[5, 6, 7]])})
+
+
+def test_a_loaded_models_config_may_be_given_with_either_files(make, tmp_path):
+    pair = make("qwen3_vl", "awq")
+    (model := load(pair.folder)).save_pretrained(tmp_path)
+    for folder in (pair.folder, tmp_path):
+        assert_same_answer(load(folder, config=model.config), pair.twin, pair.inputs)
+
+
+def test_an_adapters_folder_loads_its_quantised_base_on_our_class(make, tmp_path):
+    pair = make("qwen3_vl", "awq")
+    kind = type(base := load(pair.folder))
+    tuned = get_peft_model(base, keenvl.lora_config(base, r=2, init_lora_weights=False)).eval()
+    tuned.save_pretrained(tmp_path)
+    assert_same_answer(kind.from_pretrained(tmp_path, device_map="cpu", dtype=torch.float32), tuned, pair.inputs)
+
+
+def test_modelopts_own_file_tells_the_format(make, tmp_path):
+    pair = make("qwen3_vl", "modelopt")
+    folder, values = shutil.copytree(pair.folder, tmp_path / "copy"), config_in(pair.folder)
+    del values["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(values))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}), "utf-16")
+    assert_same_answer(load(folder), pair.twin, pair.inputs)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json: keenvl does not read ModelOpt's W4A8_AWQ"):
+        load(folder)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
+from transformers.integrations.peft import maybe_load_adapters
 
 from keenvl.configuration.conventions import HUB_OPTIONS
 from keenvl.configuration.description import Unsupported
@@ -41,6 +42,11 @@ def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
 
 
+def checkpoint_of(source: Any, options: dict[str, Any]) -> Any:
+    """`source`, or if that is an adapter, its base model."""
+    return maybe_load_adapters(source, _hub_options(options), **options.get("adapter_kwargs") or {})[1]
+
+
 def config_of(model_class: Any, source: Any, options: dict[str, Any]) -> Any:
     if isinstance(config := options.get("config"), PreTrainedConfig):
         return config
@@ -57,9 +63,9 @@ def _settle_format(model_class: Any, source: Any, options: dict[str, Any]) -> di
     """If another library quantised the checkpoint, pass it off as one of ours, and return its weights."""
     try:
         config = config_of(model_class, source, options)
-    except OSError:  # which transformers explains, unless `source` is an adapter
+    except OSError:  # which transformers explains
         return None
-    if (format := foreign_format(config)) is None:
+    if (format := foreign_format(config, source, **_hub_options(options))) is None:
         return None
     tensors = options.get("state_dict") or open_tensors(
         safetensors_files(source, options.get("variant"), **_hub_options(options)), weights_only=True

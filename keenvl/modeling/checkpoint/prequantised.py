@@ -1,13 +1,15 @@
 """Working out, before the model is built, how a checkpoint that another library quantised will be held."""
 
 import copy
+import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from keenvl.configuration.description import Unsupported
@@ -20,10 +22,30 @@ from keenvl.quantization.format import QuantisedWeight, UnreadFormat, WeightForm
 from keenvl.quantization.formats import format_for, open_weights
 
 
-def foreign_format(config: PreTrainedConfig) -> WeightFormat | None:
-    """None for floats, and for what we quantised."""
+def _settings_in(config: PreTrainedConfig) -> dict[str, Any] | None:
     stored = getattr(config, "quantization_config", None) or getattr(config.text_config, "quantization_config", None)
-    settings = stored if stored is None or isinstance(stored, dict) else stored.to_dict()
+    return stored if stored is None or isinstance(stored, dict) else stored.to_dict()
+
+
+def _find(source: Any, name: str, hub: Mapping[str, Any]) -> str | None:
+    return cached_file(
+        source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False, **hub
+    )
+
+
+def foreign_format(config: PreTrainedConfig, source: Any, **hub: Any) -> WeightFormat | None:
+    """That of the files in `source`. None for floats, and for what we quantised."""
+    settings = _settings_in(config)
+    if source is not None and not settings and (path := _find(source, "hf_quant_config.json", hub)):  # older ModelOpt
+        try:
+            return format_for(json.loads(Path(path).read_bytes()))
+        except (UnreadFormat, json.JSONDecodeError) as reason:  # transformers' class would take the codes for weights
+            raise ValueError(f"{path}: {reason}") from None
+    if source is not None and settings and "packings" in settings and _find(source, CONFIG_NAME, hub):
+        # A loaded model's config says how it holds the weights, and may be given with the files that they came from.
+        stored = type(config).from_pretrained(source, **hub)
+        if "packings" not in (_settings_in(stored) or {}):
+            return foreign_format(stored, source, **hub)
     try:
         return format_for(settings) if settings and settings.get("quant_method") != METHOD else None
     except UnreadFormat as reason:
@@ -44,14 +66,7 @@ def safetensors_files(source: Any, variant: str | None = None, **hub: Any) -> li
 
     def find(name: str) -> str | None:
         stem, _, extension = name.rpartition(".")
-        name = f"{stem}.{variant}.{extension}" if variant else name
-        return cached_file(
-            source,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-            **hub,
-        )
+        return _find(source, f"{stem}.{variant}.{extension}" if variant else name, hub)
 
     if (whole := find(SAFE_WEIGHTS_NAME)) is not None:
         return [whole]

@@ -24,7 +24,7 @@ from keenvl.modeling.adapters import refuse_unplaced
 from keenvl.modeling.checkpoint.fallback import stock_class_for
 from keenvl.modeling.checkpoint.former_names import with_current_names
 from keenvl.modeling.checkpoint.layout import Layout, Stored, without_prefix
-from keenvl.modeling.checkpoint.options import Settled, config_of, settle_options
+from keenvl.modeling.checkpoint.options import Settled, checkpoint_of, config_of, settle_options
 from keenvl.modeling.checkpoint.placement import Footprint, check_fit, offload_experts, offloaded_names
 from keenvl.modeling.checkpoint.quantizer import PackingConfig, make_room_for_packed, packings_of
 from keenvl.modeling.checkpoint.reading import LazyParameter, best_fit, open_tensors
@@ -86,8 +86,9 @@ class StoredAsPublished(PreTrainedModel):
         """
         caches_bytes = means_bytes(kwargs.pop("kv_cache_dtype", None))
         source, options = pretrained_model_name_or_path, dict(kwargs)
+        checkpoint = checkpoint_of(source, options)
         try:
-            token = _settled.set(settle_options(cls, source, options))
+            token = _settled.set(settle_options(cls, checkpoint, options))
             try:
                 loaded = super().from_pretrained(source, *model_args, **options)
                 (loaded[0] if isinstance(loaded, tuple) else loaded).model.backends.caches_bytes = caches_bytes
@@ -95,7 +96,7 @@ class StoredAsPublished(PreTrainedModel):
             finally:
                 _settled.reset(token)
         except Unsupported as reason:
-            stock, config = stock_class_for(cls, config_of(cls, source, kwargs), reason)
+            stock, config = stock_class_for(cls, config_of(cls, checkpoint, kwargs), reason)
         return stock.from_pretrained(source, *model_args, **kwargs | {"config": config})
 
     @classmethod
