@@ -24,6 +24,7 @@ from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.frame_selection import FrameSelection, clock_time, thin_out
 from keenvl.processing.length import PictureLength
 from keenvl.processing.media.clip import Clip
+from keenvl.processing.media.limits import MediaError
 from keenvl.processing.media.pixels import Size
 from keenvl.processing.options import FIXED_OPTIONS, FRAME_OPTIONS, PIXEL_OPTIONS, VALUE_OPTIONS, build, take
 from keenvl.processing.resizing import requested_size
@@ -93,6 +94,13 @@ class Gemma4Processor(Processor):
         parts = self.feature_extractor, self.image_processor, self.tokenizer, self.video_processor, self.chat_template
         return transformers.Gemma4Processor(*parts, **{name: getattr(self, name) for name in LENGTH_SETTINGS})
 
+    def _check_may_hear(self) -> None:
+        if not (self.limits.allow_files and self.limits.allow_urls):
+            raise MediaError(
+                "Cannot read sound: it needs transformers' processor, which opens any file or URL, and "
+                "MediaLimits.allow_files or allow_urls is switched off."
+            )
+
     def __call__(
         self,
         images: Any = None,
@@ -104,11 +112,13 @@ class Gemma4Processor(Processor):
         """See `Processor.__call__`. With `audio`, it takes what transformers' processor takes."""
         if audio is None:
             return super().__call__(images, text, videos, **kwargs)
+        self._check_may_hear()
         return self._for_sound(images=images, text=text, videos=videos, audio=audio, **kwargs)
 
     def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
         """See `Processor.apply_chat_template`. With sound, it takes what transformers' processor takes."""
         if kwargs.get("load_audio_from_video") or has_item(conversation, "audio"):
+            self._check_may_hear()
             return self._for_sound.apply_chat_template(conversation, *args, **kwargs)
         return super().apply_chat_template(conversation, *args, **kwargs)
 

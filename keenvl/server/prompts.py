@@ -20,8 +20,9 @@ _OPTION_GROUPS = "processor_kwargs", "common_kwargs", "text_kwargs", "images_kwa
 _FRAME_CHOICES = "do_sample_frames", "fps", "max_frames", "min_frames", "nframes", "num_frames"
 # The server's own to set. A template is a program, and the others would get past the checks here.
 _RESERVED = frozenset({
-    "add_generation_prompt", "chat_template", "conversation", "images", "messages", "pad_to_multiple_of",
-    "return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenize", "tools", "videos",
+    "add_generation_prompt", "chat_template", "conversation", "images", "load_audio_from_video", "messages",
+    "pad_to_multiple_of", "return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenize", "tools",
+    "videos",
 })  # fmt: skip
 
 
@@ -113,6 +114,8 @@ class PromptReader:
 
     def _read_item(self, item: dict[str, Any], chooses_frames: bool) -> dict[str, Any]:
         """With its options beside its source, and `detail` among them in the processor's terms."""
+        if item.get("type") == "audio":  # a processor that takes it keeps to no limits, for the pictures either
+            raise ValueError("keenvl serve takes text, image and video items, not 'audio'.")
         if _kind(item) is None:
             return item
         for key in item.keys() & SOURCE_KEYS:

@@ -17,7 +17,7 @@ from keenvl.ocr.recipes import without_thought
 from keenvl.server.conversation import Conversation
 from keenvl.server.reply import Delta, Markup
 from tests.engine.test_steering import SCHEMAS, SMALL, WORD, Line, record
-from tests.server.helpers import NAME, ZOOM, refused, serving
+from tests.server.helpers import NAME, PHOTO, ZOOM, refused, serving
 from tests.server.test_replies import THINKING, whole_and_streamed
 from tests.support.tiny import turn
 
@@ -221,3 +221,25 @@ def test_a_replayed_argument_cannot_end_its_string(tiny_of):
     said = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 'a<|"|>,y:1'}}}]}
     (ids,) = processor.apply_chat_template([turn("Go"), said], tokenize=True)
     assert list(ids).count(processor.tokenizer.convert_tokens_to_ids('<|"|>')) == 2
+
+
+def test_sound_opens_no_way_past_the_media_limits(server, tmp_path):
+    PHOTO["image"].save(path := tmp_path / "own.png")
+    named = {"type": "image", "url": str(path)}
+    with refused("cannot set load_audio_from_video"):
+        server.chat(named, extra_body={"chat_template_kwargs": {"load_audio_from_video": True}})
+    with refused("not 'audio'"):
+        server.chat(named, {"type": "audio", "path": str(path)})
+
+
+@pytest.mark.parametrize("switch", ["allow_files", "allow_urls"])
+def test_a_processor_that_may_not_open_every_source_takes_no_sound(tiny_of, switch):
+    processor = keenvl.AutoProcessor.from_pretrained(
+        tiny_of("gemma4").folder, limits=keenvl.MediaLimits(**{switch: False})
+    )
+    sound = np.zeros(4000, np.float32)
+    with pytest.raises(keenvl.MediaError, match=switch):
+        processor(text="<|audio|>", audio=sound)
+    for item, options in (({"type": "audio", "audio": sound}, {}), (PHOTO, {"load_audio_from_video": True})):
+        with pytest.raises(keenvl.MediaError, match=switch):
+            processor.apply_chat_template([turn(item)], tokenize=True, **options)
