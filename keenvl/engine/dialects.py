@@ -20,6 +20,7 @@ class Dialect:
 
 
 STRING_MARK = '<|"|>'
+RESULT_START, RESULT_END = "<|tool_response>", "<tool_response|>"  # a compact template has results in the model's turn
 # {"name": "zoom", "arguments": {"on": "cat"}}
 JSON = Dialect("<tool_call>")
 # <function=zoom>\n<parameter=on>\ncat\n</parameter>\n</function>

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from keenvl.engine.dialects import DIALECTS
+from keenvl.engine.dialects import DIALECTS, RESULT_END, RESULT_START
 from keenvl.processing.chat import Message
 from keenvl.processing.text import BREAK
 
@@ -19,6 +19,9 @@ _THOUGHT_TAGS = tuple(it.thought_tag for it in DIALECTS)
 _EMPTY_THOUGHT = re.compile(
     "|".join(rf"{re.escape(it.thought_start)}\s*{re.escape(it.thought_end)}\s*\Z" for it in DIALECTS)
 )
+# A model writes the first tag, to hand over to the tools, and nothing from there to the end of their last result.
+_RESULT_END = rf"{re.escape(RESULT_END)}(?:<\|\w+\|>)*+"  # with the markers of its pictures
+_RESULTS = re.compile(rf"(?<={re.escape(RESULT_START)}).*?{_RESULT_END}(?!{re.escape(RESULT_START)})", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,25 @@ class Transcript:
 
     def answers(self, first: int = 0) -> list[Span]:
         """Each answer from message `first` on: from where generation would start, through its end-of-turn token."""
-        return [self._span(index) for index in self._turns(first)]
+        spans: list[Span] = []
+        for start, end in map(self._span, self._turns(first)):
+            edges = [start, *(at for it in _RESULTS.finditer(self.text, start, end) for at in it.span())]
+            *parts, last = zip(edges[::2], [*edges[1::2], end], strict=True)
+            spans += parts if parts and last[0] == end else [*parts, last]
+        return spans
 
     def as_generated(self, first: int, spans: list[Span]) -> tuple[str, list[Span]]:
         """The text and its `spans`, adjusted so that each answer follows the tokens that it follows in `generate`."""
         openings = {len(prompt) for index in self._turns(first) if self.text.startswith(prompt := self._prompt(index))}
         text, moved, done = "", [], 0
+        opener = self._opener_of_last_turn()
+        turn_start = self._span(opener)[0]
+        last_turn = next((start for start, end in spans if end > turn_start), None)
         for start, end in spans:
             # Otherwise one token could hold both the end of the prompt and the start of the answer.
             lead = BREAK if start in openings else ""
-            if (start, end) == spans[-1]:
-                lead = self._skipped_thought(start) or lead
+            if start == last_turn:
+                lead = self._skipped_thought(opener, start) or lead
             text += self.text[done:start] + lead
             moved.append((len(text), len(text) + end - start))
             text, done = text + self.text[start:end], end
@@ -55,9 +66,16 @@ class Transcript:
         variables |= {"add_generation_prompt": True, "continue_final_message": False}
         return self.render(self.messages[:index], variables)
 
-    def _skipped_thought(self, start: int) -> str:
+    def _opener_of_last_turn(self) -> int:
+        """The last answer, or the call that it follows where a template keeps calls and results in one turn."""
+        *earlier, index = self._turns(0)
+        while earlier and re.search(_RESULT_END + r"\Z", self._prompt(index, enable_thinking=False)):
+            index = earlier.pop()
+        return index
+
+    def _skipped_thought(self, index: int, start: int) -> str:
         """The empty thought that a thinking model is prompted with, and that its template leaves out of an answer."""
-        prompt = self._prompt(self._turns(0)[-1], enable_thinking=False)
+        prompt = self._prompt(index, enable_thinking=False)
         lead = prompt[start:] if prompt.startswith(self.text[:start]) else ""
         is_skipped = _EMPTY_THOUGHT.search(lead) and not self.text[start:].lstrip().startswith(_THOUGHT_TAGS)
         return lead + BREAK if is_skipped else ""

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import groupby
 from pathlib import Path
 
 import jsonschema
@@ -243,3 +244,31 @@ def test_a_processor_that_may_not_open_every_source_takes_no_sound(tiny_of, swit
     for item, options in (({"type": "audio", "audio": sound}, {}), (PHOTO, {"load_audio_from_video": True})):
         with pytest.raises(keenvl.MediaError, match=switch):
             processor.apply_chat_template([turn(item)], tokenize=True, **options)
+
+
+def learned(processor, **row):
+    batch = keenvl.Collator(processor)([row])
+    runs = groupby(batch["labels"][0].tolist(), lambda label: label != -100)
+    return [processor.decode(list(run)) for is_learned, run in runs if is_learned]
+
+
+def calling(arguments, count=1):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "zoom", "arguments": arguments}}] * count}
+
+
+@pytest.mark.parametrize("template", ["gemma4_v4", "gemma4_v10"])
+def test_the_results_inside_a_turn_are_not_learned(tiny_of, template):
+    processor, call = published(tiny_of("gemma4"), template), CALLS["gemma4"]
+    result, screenshot, final = (
+        turn("a cat", role="tool"),
+        turn("it", PHOTO, role="tool"),
+        turn("Yes", role="assistant"),
+    )
+    loop = [turn("Go"), calling({"x": 3}, 2), screenshot, result, calling({"x": 3}), screenshot]
+    answers = [f"{call}{call}<|tool_response>", f"{call}<|tool_response>", "Yes<turn|>"]
+    assert learned(processor, messages=[*loop, final]) == answers
+    assert learned(processor, prompt=loop, completion=[final]) == answers[2:]
+    own = calling({"x": 3}) | final | {"tool_responses": [{"name": "zoom", "response": "a cat"}]}
+    assert learned(processor, messages=[turn("Go"), own]) == answers[1:]
+    ids = keenvl.Collator(processor)([{"messages": [*loop, final]}])["input_ids"][0]
+    assert processor.decode(ids).startswith(processor.apply_chat_template(loop[:1], add_generation_prompt=True) + call)
