@@ -1,7 +1,9 @@
 """Splits a conversation into what the chat template renders and the media that it refers to."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal
@@ -114,6 +116,23 @@ def from_dataset(source: Any) -> Any:
     if isinstance(source, Mapping) and source.keys() == {"bytes", "path"}:
         return source["bytes"] or source["path"]
     return source
+
+
+def with_parsed_arguments(message: Message) -> Message:
+    """OpenAI's messages, and datasets that must keep a null, hold a call's arguments as a string of JSON."""
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(_parsed_call, calls))} if isinstance(calls, list | tuple) else message
+
+
+def _parsed_call(call: Any) -> Any:
+    match call:
+        case {"function": function}:
+            return {**call, "function": _parsed_call(function)}
+        case {"arguments": str(text)}:
+            with suppress(json.JSONDecodeError):
+                if isinstance(arguments := json.loads(text), dict):
+                    return {**call, "arguments": arguments}
+    return call
 
 
 def escape_messages(

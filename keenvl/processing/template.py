@@ -10,8 +10,9 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import TokenizersBackend
 from transformers.utils.chat_template_utils import _get_template_variables, render_jinja_template
 
+from keenvl.engine.dialects import COMPACT, XML
 from keenvl.processing.answers import Span, Transcript
-from keenvl.processing.chat import MediaItem, Message, as_batch, escape_messages, split_media
+from keenvl.processing.chat import MediaItem, Message, as_batch, escape_messages, split_media, with_parsed_arguments
 from keenvl.processing.text import Escaper
 
 RENDERER_ARGUMENTS = frozenset({"add_generation_prompt", "continue_final_message"})
@@ -95,6 +96,8 @@ class Template:
         self, messages: list[Message], variables: dict[str, Any], find_answers: bool
     ) -> tuple[Transcript, list[Span]]:
         """The rendered conversation and, if asked, the spans that the template marks as the assistant's."""
+        if XML.sign in self.source or COMPACT.sign in self.source:  # which write each argument apart
+            messages = list(map(with_parsed_arguments, messages))
         if self.protected is not None:
             control_tokens = self._control_tokens().union(self.protected)
             variables = Escaper(control_tokens).escape(variables)

@@ -272,3 +272,8 @@ def test_the_results_inside_a_turn_are_not_learned(tiny_of, template):
     assert learned(processor, messages=[turn("Go"), own]) == answers[1:]
     ids = keenvl.Collator(processor)([{"messages": [*loop, final]}])["input_ids"][0]
     assert processor.decode(ids).startswith(processor.apply_chat_template(loop[:1], add_generation_prompt=True) + call)
+
+
+def test_arguments_may_be_a_string_of_json(processor, family):
+    [answer] = learned(processor, messages=[turn("Go"), calling('{"x": 3}')])
+    assert CALLS[family] in answer
