@@ -145,6 +145,8 @@ def escape_messages(
         result = escaper.escape(message)
         if "tool_calls" in message:  # Their arguments are data, often copied from a user or a tool.
             result["tool_calls"] = Escaper(control_tokens - _TAGS).escape(message["tool_calls"])
+        if "tool_responses" in message:  # Some templates take the results in the answer that asked for them.
+            result["tool_responses"] = Escaper(control_tokens).escape(message["tool_responses"])
         if isinstance(message.get("content"), list):
             result["content"] = []
             for is_text, run in groupby(message["content"], lambda item: item["type"] == "text"):
