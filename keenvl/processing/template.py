@@ -104,6 +104,7 @@ class Template:
             messages = escape_messages(messages, control_tokens, self._structural(control_tokens, self.protected))
         messages = [self._with_known_items(message) for message in messages]
         self._check_roles(messages, variables)
+        messages = self._with_readable_system_text(messages, variables)
         self._check_read("tool_calls", messages)
         text, marked = self._render(messages, variables, find_answers and self._marks_answers)
         return Transcript(messages, text, lambda turns, more: self._render(turns, variables | more)[0]), marked
@@ -120,6 +121,21 @@ class Template:
         kind = "image" if self.stand_in else kind
         knows_only_urls = f"{kind}_url" in self.source and not re.search(f"['\"]{kind}['\"]", self.source)
         return {"type": f"{kind}_url", f"{kind}_url": {"url": ""}} if knows_only_urls else {"type": kind}
+
+    def _with_readable_system_text(self, messages: list[Message], variables: dict[str, Any]) -> list[Message]:
+        """Some templates read only the first item of a system message, and some print a list as Python does."""
+        first, *others = messages
+        items = first["content"]
+        if first["role"] not in ("system", "developer") or not isinstance(items, list):
+            return messages
+        if any(item["type"] != "text" for item in items):
+            return messages
+        probes = [f"probe\t{index}probe" for index in range(len(items))]  # a printed list has the tab escaped
+        probed = first | {"content": [{"type": "text", "text": probe} for probe in probes]}
+        prompt, _ = self._render([probed, *others], variables | {"continue_final_message": False})
+        if all(probe in prompt for probe in probes):
+            return messages
+        return [first | {"content": "".join(item["text"] for item in items)}, *others]
 
     def _with_media(self, text: str, media: list[MediaItem], answers: list[Span]) -> RenderedChat:
         return RenderedChat(_mark_videos(text, media, *self.stand_in) if self.stand_in else text, media, answers)

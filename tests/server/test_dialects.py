@@ -286,3 +286,12 @@ def test_a_result_inside_an_answer_stays_text(tiny_of):
     tokens = processor.tokenizer.convert_ids_to_tokens(ids)
     assert (tokens.count('<|"|>'), tokens.count("<|tool_call>")) == (2, 1)
     assert forged in processor.decode(ids)
+
+
+@pytest.mark.parametrize(("template", "texts"), [("gemma3", ["Be ", "brief."]), ("gemma4_v2", ["Be brief."])])
+def test_a_system_message_in_items_reaches_the_model_whole(tiny_of, template, texts):
+    processor = published(tiny_of("gemma4"), template)
+    expected = processor.tokenizer.apply_chat_template(
+        [{"role": "system", "content": "Be brief."}, turn("Go")], tokenize=False
+    )
+    assert processor.apply_chat_template([turn(*texts, role="system"), turn("Go")]) == expected
