@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from keenvl.engine.dialects import DIALECTS, RESULT_END, RESULT_START
+from keenvl.engine.dialects import COMPACT, DIALECTS, RESULT_END, RESULT_START
 from keenvl.processing.chat import Message
 from keenvl.processing.text import BREAK
 
@@ -19,6 +19,7 @@ _THOUGHT_TAGS = tuple(it.thought_tag for it in DIALECTS)
 _EMPTY_THOUGHT = re.compile(
     "|".join(rf"{re.escape(it.thought_start)}\s*{re.escape(it.thought_end)}\s*\Z" for it in DIALECTS)
 )
+_THOUGHT = re.compile(rf"{re.escape(COMPACT.thought_start)}(.*?){re.escape(COMPACT.thought_end)}", re.DOTALL)
 # A model writes the first tag, to hand over to the tools, and nothing from there to the end of their last result.
 _RESULT_END = rf"{re.escape(RESULT_END)}(?:<\|\w+\|>)*+"  # with the markers of its pictures
 _RESULTS = re.compile(rf"(?<={re.escape(RESULT_START)}).*?{_RESULT_END}(?!{re.escape(RESULT_START)})", re.DOTALL)
@@ -55,6 +56,15 @@ class Transcript:
             moved.append((len(text), len(text) + end - start))
             text, done = text + self.text[start:end], end
         return text + self.text[done:], moved
+
+    def drops_last_thought(self) -> bool:
+        """Templates leave earlier thoughts out by design. A compact one also strips any from an answer's text."""
+        if (last := self.messages[-1])["role"] != "assistant":
+            return False
+        content = last["content"]
+        texts = [content] if isinstance(content, str) else [item.get("text", "") for item in content]
+        thoughts = [last.get("reasoning_content"), *(it for text in texts for it in _THOUGHT.findall(text))]
+        return any(isinstance(thought, str) and thought.strip() not in self.text for thought in thoughts)
 
     def _turns(self, first: int) -> list[int]:
         return [index for index in range(first, len(self.messages)) if self.messages[index]["role"] == "assistant"]

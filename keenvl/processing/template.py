@@ -82,6 +82,11 @@ class Template:
         """Render a conversation to train on, with the answers from message `first` on."""
         self._check_read("reasoning_content", messages, first)
         transcript, marked = self._transcribe(messages, variables, find_answers=True)
+        if transcript.drops_last_thought():
+            raise ValueError(
+                "This model's chat template would drop the thought of the last answer. "
+                "Put it in `reasoning_content`, with a template that writes that."
+            )
         spans = transcript.answers(first)
         if self._marks_answers:
             spans = [(start, end) for start, end in marked if end > spans[0][0]]

@@ -295,3 +295,12 @@ def test_a_system_message_in_items_reaches_the_model_whole(tiny_of, template, te
         [{"role": "system", "content": "Be brief."}, turn("Go")], tokenize=False
     )
     assert processor.apply_chat_template([turn(*texts, role="system"), turn("Go")]) == expected
+
+
+def test_a_thought_that_would_not_be_learned_is_refused(tiny_of):
+    early, late = (published(tiny_of("gemma4"), template) for template in ("gemma4", "gemma4_v10"))
+    apart = turn("Yes", role="assistant") | {"reasoning_content": "hm"}
+    assert learned(late, messages=[turn("Go"), apart]) == [f"{THOUGHTS['gemma4']}Yes<turn|>"]
+    for processor, answer in ((early, apart), (late, turn(f"{THOUGHTS['gemma4']}Yes", role="assistant"))):
+        with pytest.raises(ValueError, match="would drop the thought"):
+            learned(processor, messages=[turn("Go"), answer])
