@@ -6,8 +6,10 @@ or a reference. Numbers are kept as written, since one may not survive being a f
 
 import json
 import re
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from keenvl.engine.call_rules import BARE_KEY, COMPACT_NAME, XML_NAME, Schema, branches, is_text, type_of
 from keenvl.engine.dialects import STRING_MARK
@@ -52,23 +54,53 @@ def read_compact(body: str) -> tuple[str, str]:
 def read_xml(body: str, tools: Mapping[str, Schema], is_enforced: bool) -> tuple[str, str]:
     name, parameters = _found(_FUNCTION.fullmatch(body)).groups()
     root, parameters, members, position = tools.get(name, {}), parameters.strip(), {}, 0
-    properties = root["properties"] if isinstance(root.get("properties"), dict) else {}
+    objects = _reached([root], root)
+    named = [it["properties"] for it in objects if isinstance(it.get("properties"), dict)]
     while position < len(parameters):
         parameter = _found(_PARAMETER.match(parameters, position))
         (key, text), position = parameter.groups(), parameter.end()
-        choices = branches(properties.get(key, root.get("additionalProperties") or True), root)
-        members[key] = text if is_enforced and not is_text(choices) else _value(text, choices)
+        schemas = [it[key] for it in named if key in it] or [it.get("additionalProperties") for it in objects]
+        is_json = is_enforced and not is_text(branches(schemas[0], root))
+        members[key] = text if is_json else _value(text, _reached(schemas, root))
     return name, "{" + ", ".join(f"{_quoted(key)}: {value}" for key, value in members.items()) + "}"
 
 
-def _value(text: str, choices: list[Schema]) -> str:
+def _reached(schemas: list[Any], root: Schema) -> list[Schema]:
+    """These, and then every schema that they refer to or are combined from."""
+    found, waiting = dict[int, Schema](), deque(schemas)
+    while waiting:
+        if isinstance(schema := waiting.popleft(), dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            waiting.append(_pointed_to(schema.get("$ref"), root))
+            waiting.extend(it for key in ("allOf", "anyOf", "oneOf") for it in _listed(schema.get(key)))
+    return list(found.values())
+
+
+def _pointed_to(path: Any, root: Schema) -> Any:
+    if not isinstance(path, str) or not path.startswith("#"):
+        return None
+    target: Any = root
+    for step in unquote(path).split("/")[1:]:
+        try:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return target
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _value(text: str, schemas: list[Schema]) -> str:
     """Only its schema tells the string 3 from the number."""
     written = _PYTHONS.get(text.strip(), text.strip())
     try:
         kind = type_of(parse_json(written))
     except ValueError:
         return _quoted(text)
-    types = [type_of(it["const"]) if "const" in it else it.get("type") for it in choices]
-    is_allowed = kind in types or None in types or (kind == "integer" and "number" in types)
-    is_string = kind == "string" or {"const": text} in choices or ("string" in types and not is_allowed)
+    values = [value for it in schemas for value in ([it["const"]] if "const" in it else _listed(it.get("enum")))]
+    types = [*map(type_of, values), *(name for it in schemas for name in _listed(it.get("type")))]
+    is_allowed = kind in types or (kind == "integer" and "number" in types)
+    is_string = kind == "string" or text in values or ("string" in types and not is_allowed)
     return _quoted(text) if is_string else written

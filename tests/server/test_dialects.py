@@ -15,6 +15,7 @@ import keenvl
 from keenvl.engine.dialects import dialect_of
 from keenvl.engine.grammar import Form, vocabulary_of
 from keenvl.ocr.recipes import without_thought
+from keenvl.server.calls import read_xml
 from keenvl.server.conversation import Conversation
 from keenvl.server.reply import Delta, Markup
 from tests.engine.test_steering import SCHEMAS, SMALL, WORD, Line, record
@@ -304,3 +305,21 @@ def test_a_thought_that_would_not_be_learned_is_refused(tiny_of):
     for processor, answer in ((early, apart), (late, turn(f"{THOUGHTS['gemma4']}Yes", role="assistant"))):
         with pytest.raises(ValueError, match="would drop the thought"):
             learned(processor, messages=[turn("Go"), answer])
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        record(zip={"oneOf": [WORD, {"type": "null"}]}, count=SMALL),
+        record(zip={"allOf": [{"$ref": "#/$defs/zip"}, {"minLength": 1}]}, count={"oneOf": [SMALL, WORD]}),
+        record(zip={"$ref": "#/$defs/zip", "minLength": 1}, count={}),
+        record(zip={"enum": ["12"], "x-order": 1}, count={"$ref": "#/nowhere"}),
+        record(**{"a/b": WORD}, zip={"$ref": "#/properties/a~1b"}, count={"$ref": "#/properties/count"}),
+        {"$ref": "#/$defs/address"},
+        {"anyOf": [record(city=WORD), {"$ref": "#/$defs/address"}]},
+    ],
+)
+def test_a_string_of_digits_stays_a_string_however_its_schema_says_so(schema):
+    schema = schema | {"$defs": {"zip": WORD, "address": record(zip=WORD, count=SMALL)}}
+    body = "<function=f>\n<parameter=zip>\n12\n</parameter>\n<parameter=count>\n3\n</parameter>\n</function>"
+    assert json.loads(read_xml(body, {"f": schema}, False)[1]) == {"zip": "12", "count": 3}
