@@ -142,6 +142,7 @@ class AttentionPlan:
     window: int | None = None  # a query sees this many keys, its own included
     scale: float | None = None  # of the scores, if not 1 / sqrt(D)
     ahead: Tensor | None = None  # [B, T]: how many of the keys after its own each query sees too
+    is_callers: bool = False  # then `mask` is all there is to it, in every layer
     _tables: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     def table(self, device: torch.device) -> Tensor:

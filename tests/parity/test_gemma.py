@@ -116,3 +116,9 @@ def test_its_own_assistant_is_passed_by(tiny_of):
 def test_the_auto_classes_that_we_leave_alone_still_work(tiny_of, family):
     tiny, ids = tiny_of(family), torch.tensor([[2, 300, 301]])
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tiny.folder)(ids).logits, tiny.stock(ids).logits)
+
+
+def test_a_mask_of_ones_own_is_not_cut_to_the_window(tiny_of):
+    tiny, ids = tiny_of("gemma3"), torch.arange(300, 350)[None]
+    mask = torch.ones(1, 1, 50, 50, dtype=torch.bool).tril()
+    assert_same(tiny.model(ids, attention_mask=mask).logits, tiny.stock(ids, attention_mask=mask).logits)

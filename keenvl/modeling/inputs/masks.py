@@ -47,7 +47,7 @@ def plan_attention(
     attention_mask: Tensor | None, position_ids: Tensor | None, rows: int, past: int, new: int
 ) -> AttentionPlan:
     if attention_mask is not None and attention_mask.ndim == 4:
-        return AttentionPlan([], causal=True, mask=attention_mask)
+        return AttentionPlan([], causal=True, mask=attention_mask, is_callers=True)
     real = real_columns(attention_mask, rows, past + new)
     spans = document_spans(real, None if past else position_ids, at_gaps=attention_mask is None)
     if attention_mask is None or all(real[row, start:stop].all() for row, start, stop in spans):

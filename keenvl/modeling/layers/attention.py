@@ -107,7 +107,6 @@ class Attention(Adaptable):
             if self.lends_kv:
                 context.shared_kv[self.kv_layer] = key, value
         if self.window or spec.scale or ahead is not None:
-            plan = replace(
-                plan, window=self.window, scale=spec.scale, ahead=None if ahead is None else ahead.view(rows)
-            )
+            window = None if plan.is_callers else self.window
+            plan = replace(plan, window=window, scale=spec.scale, ahead=None if ahead is None else ahead.view(rows))
         return ops.attend(query, key, value, plan).flatten(2)
