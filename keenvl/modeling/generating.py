@@ -230,7 +230,8 @@ class Generating(Batched):
         """A recurrent state exists only where a pass has ended, so one ends wherever a later turn may resume."""
         settings, prompt, mask = generation_config, model_kwargs.get("prompt"), model_kwargs.get("attention_mask")
         is_recorded = settings.output_hidden_states or settings.output_attentions  # from the last pass alone
-        may_stop = self.model.decoder.spec.is_recurrent and not is_recorded
+        has_ids = model_kwargs.get("inputs_embeds") is None  # by which alone a later turn is matched
+        may_stop = self.model.decoder.spec.is_recurrent and has_ids and not is_recorded
         if prompt is None or prompt.weights is None or not may_stop:
             return super()._prefill(input_ids, settings, model_kwargs, **kwargs)
         if prompt.tokens.shape[1] == input_ids.shape[1] == prompt.end_column:

@@ -123,6 +123,12 @@ def test_so_do_the_engines_where_a_page_ends_in_the_thought(qwen, monkeypatch):
     assert cached == [0, 32, 64]
 
 
+def test_embeddings_may_come_with_ids_when_the_cache_is_returned(qwen):
+    given = {"input_ids": IDS[:, :30], "inputs_embeds": qwen.stock.get_input_embeddings()(IDS[:, 50:80])}
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    assert_same(qwen.model.generate(**given, **options).logits, qwen.stock.generate(**given, **options).logits)
+
+
 def test_requests_share_a_prefix_from_where_two_have_parted(qwen, monkeypatch):
     monkeypatch.setattr("keenvl.engine.budget.PAGE_SIZE", 16)
     engine, shared = keenvl.Engine(qwen.model), IDS[0, :70].tolist()
