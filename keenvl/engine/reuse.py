@@ -48,15 +48,15 @@ def holds_pictures_of(cache: Cache, ids: np.ndarray, real: np.ndarray, is_placeh
     return bool((is_picture & real[:, :past]).any() and np.where(real[:, :past], same, held["id"] == PADDING).all())
 
 
-def where_turns_part(tokens: np.ndarray, cached: int) -> tuple[int, ...]:
-    """The lengths beyond `cached` at which a recurrent state is worth keeping, in a prompt of `tokens` [B, L].
+def where_turns_part(tokens: np.ndarray) -> tuple[int, ...]:
+    """The lengths at which a recurrent state is worth keeping, in a prompt of `tokens` [B, L].
 
     Another question parts from it after its last picture, and the next turn a little before its end.
     """
     length = tokens.shape[1]
     after_pictures = int(np.flatnonzero((tokens["picture"] != 0).any(axis=0)).max(initial=-1)) + 1
     stops = {after_pictures, max(after_pictures, length - REWRITTEN_TOKENS)}
-    return tuple(sorted(stop for stop in stops if cached < stop < length))
+    return tuple(sorted(stop for stop in stops if 0 < stop < length))
 
 
 def _padding(tokens: np.ndarray) -> list[int]:

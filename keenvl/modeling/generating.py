@@ -237,8 +237,8 @@ class Generating(Batched):
         if prompt.tokens.shape[1] == input_ids.shape[1] == prompt.end_column:
             self.model.decoder.adopt(cache := model_kwargs["cache"])
             ledger = ledger_of(cache)
-            ledger.snapshots = where_turns_part(prompt.tokens, len(ledger))
-            for stop in ledger.snapshots:
+            ledger.snapshots = where_turns_part(prompt.tokens)  # those that an earlier turn left stay, too
+            for stop in [stop for stop in ledger.snapshots if stop > len(ledger)]:
                 part = model_kwargs | {"attention_mask": None if mask is None else mask[:, :stop]}
                 super()._prefill(input_ids[:, len(ledger) : stop], settings, part, **kwargs)
         return super()._prefill(input_ids, settings, model_kwargs, **kwargs)

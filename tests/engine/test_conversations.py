@@ -75,7 +75,8 @@ def test_a_swapped_picture_of_the_same_size_is_noticed(tiny, work):
 
 def test_another_question_about_the_same_picture(tiny, work):
     cache = DynamicCache()
-    for index, question in enumerate(["describe the video and then read the total", "What is the total due?", "a"]):
+    long = "describe the video and then read the total"
+    for index, question in enumerate([long, long, f"{long} due", "What is the total due?", "a"]):
         answer(tiny, work, [[turn(picture(90, 60), question)]], cache)
         assert (work["visuals"] > 0) == (index == 0)
 
