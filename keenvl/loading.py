@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig, DistributedConfig
 
 from keenvl.configuration.description import context_of
+from keenvl.engine.dialects import COMPACT, RESULT_START, dialect_of
 from keenvl.integrations.auto_processor import AutoProcessor
 from keenvl.integrations.families import family_names, model_classes
 from keenvl.modeling.checkpoint.options import settle_dtype
@@ -130,6 +131,20 @@ def load_model(
     settle_dtype(options)  # which transformers' own classes would not do
     model = AutoModelForImageTextToText.from_pretrained(name, config=config, **options)
     return model if adapter is None else _with_adapter(model, name, adapter)
+
+
+def stopping_with_its_turn(model: Any, processor: Any) -> Any:
+    """Some checkpoints name only the end of a document as a stop token, and would write the next turns too."""
+    if type(model.config) in model_classes():
+        tokenizer, settings = processor.tokenizer, model.generation_config
+        given = settings.eos_token_id
+        stops = [] if given is None else [given] if isinstance(given, int) else list(given)
+        ends = [tokenizer.eos_token_id]
+        if dialect_of(tokenizer) is COMPACT:  # or it would make up its tools' results
+            ends.append(tokenizer.backend_tokenizer.token_to_id(RESULT_START))
+        if missing := [token for token in ends if token is not None and token not in stops]:
+            settings.eos_token_id = [*stops, *missing]
+    return model
 
 
 def _base_of(adapter: str, model: str | None) -> str:

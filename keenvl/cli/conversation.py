@@ -10,7 +10,7 @@ from transformers import DynamicCache, TextStreamer
 from keenvl.engine.grammar import Form, vocabulary_of
 from keenvl.engine.params import room_in_context
 from keenvl.integrations.families import family_names, model_classes
-from keenvl.loading import NamedModel, context_length
+from keenvl.loading import NamedModel, context_length, stopping_with_its_turn
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.ocr.recipes import without_thought
 from keenvl.processing.any_model import chat_inputs
@@ -51,7 +51,7 @@ class Conversation:
     @functools.cached_property
     def model(self) -> Any:
         """Loaded late, so that a bad file is reported before the wait."""
-        return self.named.load_model(self.quantize, self.gpu_memory)
+        return stopping_with_its_turn(self.named.load_model(self.quantize, self.gpu_memory), self.processor)
 
     def extract(self, attachments: list[dict[str, Any]], text: str, schema: dict[str, Any]) -> str:
         """One answer as JSON, without any thought. An answer that was cut is an error."""

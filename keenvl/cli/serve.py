@@ -82,7 +82,7 @@ def serve(
     from transformers import DistributedConfig
 
     from keenvl.integrations.auto_processor import AutoProcessor
-    from keenvl.loading import load_config, load_model, with_named_adapters
+    from keenvl.loading import load_config, load_model, stopping_with_its_turn, with_named_adapters
     from keenvl.processing.media.limits import MediaLimits
     from keenvl.server import process
     from keenvl.server.app import create_app
@@ -98,6 +98,7 @@ def serve(
     loaded = load_model(source, config, quantize, gpu_memory, dtype=dtype, kv_cache_dtype=kv_cache_dtype, split=split)
     if not leads:
         return process.follow(loaded)
+    loaded = stopping_with_its_turn(loaded, processor)
     with closing(Service(loaded, processor, name, with_named_adapters(loaded, source, adapters))) as service:
         app = create_app(service, Queue(max_requests, max_body_mib * 2**20), api_key, cors_origin or ())
         process.tune(loaded.device)

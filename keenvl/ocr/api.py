@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from keenvl.loading import NamedModel
+from keenvl.loading import NamedModel, stopping_with_its_turn
 from keenvl.ocr.inputs import Inputs
 from keenvl.ocr.options import DEFAULT_MODEL, Options
 from keenvl.ocr.output import Page, to_markdown
@@ -66,7 +66,7 @@ def ocr(
         named = NamedModel.of(None if model is None else os.fspath(model), None, lambda: DEFAULT_MODEL)
         processor = processor or named.load_processor()
         recipe = options.recipe(named.config, processor)
-        model = named.load_model(None, None)
+        model = stopping_with_its_turn(named.load_model(None, None), processor)
     elif processor is None:
         raise TypeError("A loaded model needs its processor: keenvl.ocr(sources, model, processor).")
     else:

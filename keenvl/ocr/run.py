@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import distributed
 
-from keenvl.loading import NamedModel
+from keenvl.loading import NamedModel, stopping_with_its_turn
 from keenvl.ocr.inputs import Inputs
 from keenvl.ocr.journal import Journal, locked, open_journals
 from keenvl.ocr.options import Options
@@ -121,7 +121,7 @@ def run(
         if len(unfinished) < len(journals):
             progress.say(f"Documents finished earlier: {len(journals) - len(unfinished)}")
         if unfinished:
-            model = named.load_model(quantize, gpu_memory)
+            model = stopping_with_its_turn(named.load_model(quantize, gpu_memory), processor)
             read_into(unfinished, Reader(model, processor, options, recipe, gpu_memory), progress)
 
         shares = [journals] * ranks

@@ -2,14 +2,17 @@
 
 import json
 import random
+import shutil
 from itertools import groupby
 from pathlib import Path
+from unittest.mock import ANY
 
 import jsonschema
 import numpy as np
 import pydantic
 import pytest
 import trl
+from transformers import GenerationConfig
 
 import keenvl
 from keenvl.engine.dialects import dialect_of
@@ -323,3 +326,20 @@ def test_a_string_of_digits_stays_a_string_however_its_schema_says_so(schema):
     schema = schema | {"$defs": {"zip": WORD, "address": record(zip=WORD, count=SMALL)}}
     body = "<function=f>\n<parameter=zip>\n12\n</parameter>\n<parameter=count>\n3\n</parameter>\n</function>"
     assert json.loads(read_xml(body, {"f": schema}, False)[1]) == {"zip": "12", "count": 3}
+
+
+def test_commands_stop_where_a_turn_ends_though_the_checkpoint_does_not_say_so(
+    tiny_of, family, processor, tmp_path, run_command, keenvl_command
+):
+    folder, tokenizer = shutil.copytree(tiny_of(family).folder, tmp_path / "model"), processor.tokenizer
+    processor.save_pretrained(folder)
+    end = tokenizer.convert_tokens_to_ids({"qwen3_5": "<|im_end|>", "gemma4": "<|tool_response>"}[family])
+    GenerationConfig(eos_token_id=tokenizer.pad_token_id, sequence_bias=[[[end], 1e4]]).save_pretrained(folder)
+    assert keenvl_command("ask", "Go", "--model", folder, "--max-new-tokens", 4) == (0, "\n", ANY)
+    [document] = keenvl.ocr(PHOTO["image"], folder, prompt="Read", max_new_tokens=4)
+    assert "token_limit" not in document.pages[0].flags
+
+    def visit(served):
+        assert served.chat().usage.completion_tokens == 1
+
+    run_command(visit, "--model", folder)
