@@ -88,8 +88,8 @@ def chat(
                 return
             if line == "/clear":
                 conversation.messages, attachments = [], []
-            elif named := re.fullmatch(r"/attach\s+(.+)", line):
-                attachments += [attachment(source) for source in typed_sources(named[1])]
+            elif typed := re.fullmatch(r"/attach\s+(.+)", line):
+                attachments += [attachment(source) for source in typed_sources(typed[1])]
             elif re.fullmatch(r"/[\w?-]*", line):
                 typer.echo(_COMMANDS, err=True)
             elif line:

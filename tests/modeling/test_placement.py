@@ -71,6 +71,14 @@ def test_an_automatic_map_counts_quantised_sizes(ernie, tmp_path):
     assert not any(weight.is_meta for weight in model.parameters())
 
 
+def test_a_tied_head_may_be_on_disk(tiny_of, tmp_path):
+    tiny = tiny_of("gemma3")
+    assert tiny.model.lm_head.weight is tiny.model.get_input_embeddings().weight
+    model = tiny.load(device_map="auto", max_memory={"cpu": "300KB"}, offload_folder=tmp_path)
+    assert model.lm_head.weight.is_meta
+    assert_same_answer(model, tiny.model, {"input_ids": torch.tensor([[5, 6]])}, count=2)
+
+
 def test_offloaded_experts_in_tritons_interpreter(tiny_of):
     if torch.cuda.is_available():
         pytest.skip("the tests below run it on the GPU")

@@ -190,10 +190,12 @@ class StoredAsPublished(PreTrainedModel):
             lazy = RepackedParameter(*parts, to_pack[name]) if is_repacked else LazyParameter(*parts, to_pack.get(name))
             assembled[name] = LazyShard(lazy, model._shards[name]) if name in model._shards else lazy
         changes: dict[str, Any] = {"device_map": device_map | dict.fromkeys(on_host, "cpu")} if on_host else {}
-        result = load(model, assembled, None, dataclasses.replace(load_config, weight_mapping=[], **changes))
+        report, on_disk = load(model, assembled, None, dataclasses.replace(load_config, weight_mapping=[], **changes))
+        if on_disk:  # transformers adds the tied names only to an index of the checkpoint's own files
+            on_disk = {name: on_disk[source] for name, source in tied.items() if source in on_disk} | on_disk
         if placement is not None:
             offload_experts(model, placement.slots, torch.device("cuda", placement.gpu))
-        return result
+        return report, on_disk
 
     def load_adapter(
         self, peft_model_id: str | None = None, adapter_name: str | None = None, *args: Any, **kwargs: Any
