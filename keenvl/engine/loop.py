@@ -102,16 +102,27 @@ class Loop:
         request.result.end(reason, error)
 
     def step(self) -> list[Event]:
-        with current_device(self._runner.model.device), torch.inference_mode(self._is_inference), torch.no_grad():
-            if self._in_flight is not None and self.runs_ahead and self._in_flight.sampled.download.has_arrived:
-                self._receive()
-            self._advance()
+        try:
+            self._check_ranks()
+            with current_device(self._runner.model.device), torch.inference_mode(self._is_inference), torch.no_grad():
+                if self._in_flight is not None and self.runs_ahead and self._in_flight.sampled.download.has_arrived:
+                    self._receive()
+                self._advance()
+        except Exception as error:
+            if self.lockstep is not None:  # the other ranks' GPUs may be waiting for this one
+                self.lockstep.peers.fail(error)
+            if self.lockstep is None or not self._events:  # those may end an answer, and the next step raises
+                raise
         if not (self.scheduler.running or self.scheduler.waiting):
             self._in_flight, self._has_all_memory, self._suspects = None, None, deque()
             self._resize(self.budget.tokens, self.budget.rows)
             self.budget.recover(fully=True)
         events, self._events = self._events, []
         return events
+
+    def _check_ranks(self) -> None:
+        if self.lockstep is not None:
+            self.lockstep.peers.raise_if_failed()
 
     def _advance(self) -> None:
         chunks: list[Chunk] = []
@@ -227,6 +238,7 @@ class Loop:
     def _receive(self) -> None:
         choices, self._in_flight = self._in_flight, None
         for request, choice in choices or ():
+            self._check_ranks()  # once NCCL is aborted, a queued step runs to its end without its sums
             if request.known == request.length:
                 self.scheduler.accept(request)
             try:

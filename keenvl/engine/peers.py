@@ -35,14 +35,16 @@ class HostGroups(NamedTuple):
 
 
 def _hang_up(group: Any) -> None:
-    """End every wait on `group`, here and on the other ranks."""
-    if "nccl" in distributed.get_backend(group):
+    """End every wait on `group`: on NCCL here, and on gloo on the other ranks too.
+
+    Both ways are tried, since a back end may have no name, and a group outlives `destroy_process_group`.
+    """
+    with contextlib.suppress(RuntimeError):
         group.abort()
-    else:  # gloo's `abort` does nothing, but it closes all its connections when a wait times out
-        for other in set(range(group.size())) - {group.rank()}:
-            with contextlib.suppress(RuntimeError):
-                wait: Any = distributed.irecv(torch.zeros(1, device="cpu"), group=group, group_src=other)
-                wait.wait(timedelta(milliseconds=1))
+    # gloo's `abort` does nothing, but it closes all its connections when a wait times out.
+    for other in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.zeros(1, device="cpu")], other, 0).wait(timedelta(milliseconds=1))
 
 
 class Peers:
@@ -68,9 +70,12 @@ class Peers:
     def on_host(self) -> HostGroups:
         return HostGroups(*(distributed.new_group(backend="gloo", timeout=_FOR_GOOD) for _ in HostGroups._fields))
 
-    def check(self, *tensors: Tensor) -> None:
+    def raise_if_failed(self) -> None:
         if self.failure is not None:
             raise RankFailure(self.failure)
+
+    def check(self, *tensors: Tensor) -> None:
+        self.raise_if_failed()
         if self.has_engine and self._stepping_thread != threading.get_ident():
             raise ValueError(
                 "An engine is running on this split model, and its ranks do one thing at a time. Close the engine, or "
@@ -102,7 +107,7 @@ class Peers:
                     "A rank of this split model has failed or ended, so the model must be loaded again. "
                     f"Rank {self.rank} saw {type(cause).__name__}: {cause}"
                 )
-                for group in (*vars(self).get("on_host", ()), self._group) if distributed.is_initialized() else ():
+                for group in (*vars(self).get("on_host", ()), self._group):
                     _hang_up(group)
 
     def add_up(self, partial: Tensor) -> Tensor:
