@@ -124,6 +124,7 @@ class Follower:
     def __init__(self, lockstep: Lockstep, runner: Runner) -> None:
         self._lockstep = lockstep
         self._error: RankFailure | None = None
+        self._has_ended = threading.Event()  # Python takes a thread for ended once a `join` of it is interrupted
         lockstep.open()
         self._thread = threading.Thread(target=self._work, args=(runner,), name="keenvl-engine", daemon=True)
         self._thread.start()
@@ -134,7 +135,13 @@ class Follower:
 
     def close(self) -> None:
         if self._thread is not threading.current_thread():
-            self._thread.join()
+            try:
+                self._has_ended.wait()
+            except BaseException as error:  # Ctrl-C. Python would crash if it exited with the threads in a collective
+                self._lockstep.peers.fail(error)
+                raise
+            finally:
+                self._thread.join()
         if self._error is not None:
             raise self._error
 
@@ -144,4 +151,5 @@ class Follower:
         except RankFailure as error:
             self._error = error
         finally:
+            self._has_ended.set()
             self._lockstep.close()

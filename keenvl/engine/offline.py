@@ -1,10 +1,12 @@
 """The engine behind `stream_batch` and `generate_batch`."""
 
+import atexit
 import hashlib
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from transformers import GenerationConfig
@@ -13,7 +15,7 @@ from keenvl.engine.api import Engine
 from keenvl.engine.lockstep import Lockstep
 from keenvl.engine.model import Prompt
 from keenvl.engine.params import SamplingParams
-from keenvl.engine.peers import other_input
+from keenvl.engine.peers import RankFailure, other_input
 from keenvl.engine.read_ahead import ReadAhead, side_by_side
 from keenvl.engine.request import Request, Result, Token
 
@@ -22,6 +24,15 @@ READ_AHEAD = 16  # requests; a page's pixels are 20 MB
 _GATHERING_SECONDS = 0.05
 _READERS = 8
 _END = b"end"
+_streams: weakref.WeakSet[Generator[Result]] = weakref.WeakSet()  # of split models
+
+
+@atexit.register
+def _close_streams() -> None:
+    """Python itself would close them too late, when the ranks can no longer tell each other."""
+    for stream in list(_streams):
+        with suppress(ValueError, RankFailure):  # another thread is in it, or no rank is left to tell
+            stream.close()
 
 
 class OfflineEngine(Engine):
@@ -56,7 +67,9 @@ class OfflineEngine(Engine):
         requests, lockstep = read_side_by_side() if are_at_hand else map(read, items), self._loop.lockstep
         if lockstep is None:
             return self._drive(requests, are_at_hand, tell=lambda news: None)
-        return self._lead(requests, are_at_hand, lockstep) if lockstep.leads else self._follow(requests, lockstep)
+        results = self._lead(requests, are_at_hand, lockstep) if lockstep.leads else self._follow(requests, lockstep)
+        _streams.add(results)
+        return results
 
     def alone(self, prompt: Prompt, params: SamplingParams) -> Iterator[Token]:
         """One request's tokens, or its error."""
@@ -97,14 +110,14 @@ class OfflineEngine(Engine):
 
     # On a split model, every rank is given the same inputs, and yields rank 0's results.
 
-    def _lead(self, requests: Iterator[Request | Result], are_at_hand: bool, lockstep: Lockstep) -> Iterator[Result]:
+    def _lead(self, requests: Iterator[Request | Result], are_at_hand: bool, lockstep: Lockstep) -> Generator[Result]:
         lockstep.open()
         with closing(self._drive(requests, are_at_hand, lambda taken: lockstep.tell(_mark(taken)))) as results:
             for result in results:
                 lockstep.tell(result)
                 yield result
 
-    def _follow(self, requests: Iterator[Request | Result], lockstep: Lockstep) -> Iterator[Result]:
+    def _follow(self, requests: Iterator[Request | Result], lockstep: Lockstep) -> Generator[Result]:
         lockstep.open()
         news, is_complete = lockstep.follow(self._runner), False
         with closing(lockstep), closing(ReadAhead(map(_mark, requests), READ_AHEAD)) as incoming:
