@@ -64,13 +64,13 @@ def encode_together(
 @contextlib.contextmanager
 def drawing_alike(peers: Peers) -> Iterator[None]:
     """Every rank draws rank 0's random numbers. Afterwards, the others go on with their own."""
-    on_cpu = peers.device.type == "cpu"
-    generator: Any = torch if on_cpu else torch.get_device_module(peers.device)
-    place = () if on_cpu else (peers.device,)
-    own = generator.get_rng_state(*place)
-    generator.set_rng_state(peers.copy_from(0, own.to(peers.device, copy=True)).cpu(), *place)
-    try:
+    generators: list[tuple[Any, tuple[torch.device, ...]]] = [(torch, ())]  # which draws if `input_ids` are on the CPU
+    if peers.device.type != "cpu":
+        generators.append((torch.get_device_module(peers.device), (peers.device,)))
+    with contextlib.ExitStack() as afterwards:
+        for generator, place in generators:
+            own = generator.get_rng_state(*place)
+            generator.set_rng_state(peers.copy_from(0, own.to(peers.device, copy=True)).cpu(), *place)
+            if peers.rank:
+                afterwards.callback(generator.set_rng_state, own, *place)
         yield
-    finally:
-        if peers.rank:
-            generator.set_rng_state(own, *place)
