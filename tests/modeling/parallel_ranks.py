@@ -3,7 +3,9 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 import time
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -16,6 +18,8 @@ from torch import distributed
 from transformers import AutoModelForImageTextToText, ContinuousBatchingConfig, DistributedConfig
 
 import keenvl
+from keenvl.engine import offline
+from keenvl.engine.loop import Loop
 from keenvl.engine.peers import Peers
 from keenvl.loading import QUANTIZATIONS
 from keenvl.modeling.parallel.plan import split
@@ -59,7 +63,8 @@ SCENARIOS_BY_PART = {
     **{f"pair{part}": [it for it in SCENARIOS if it.ranks == 2][part::4] for part in range(4)},
     "four": [it for it in SCENARIOS if it.ranks == 4],
 }
-RANKS = {part: own[0].ranks for part, own in SCENARIOS_BY_PART.items()} | {"behaviour": 2, "triton": 2, "losses": 4}
+RANKS = {part: own[0].ranks for part, own in SCENARIOS_BY_PART.items()}
+RANKS |= {"behaviour": 2, "triton": 2, "losses": 4, "endings": 2}
 ON_TRITON = [Scenario("qwen3_vl_moe", "expert"), Scenario("ernie.nf4")]
 TRITON, TRITON_IDS = dict.fromkeys(["attn_implementation", "experts_implementation"], "triton"), [5, 6, 7, 8, 9]
 LOSSES = ["fails", "fails_while_idle", "dies"]
@@ -231,6 +236,77 @@ def lose_a_rank(model, how, before_dying):
     return found
 
 
+def keenvl_threads():
+    """Those that still run, whatever an interrupted `join` has marked them as."""
+    return [it.name for it in threading.enumerate() if it.name in ("keenvl-engine", "keenvl-pulse")]
+
+
+def stream_left_at_exit(model):
+    stream = model.stream_batch([{"input_ids": [5], "max_new_tokens": it} for it in (50, 1)])
+    next(stream)
+    offline._close_streams()
+    return keenvl_threads()
+
+
+def answer_with(model, processor):
+    engine = keenvl.Engine(model)
+    if distributed.get_rank():
+        return error_of(engine.close)
+    with engine:
+        return error_of(engine.submit([5], max_new_tokens=1, logits_processor=[processor]).result)
+
+
+def device_fails(model):
+    """A GPU reports an error wherever the host next waits for it, which is seldom inside the decoder."""
+    return answer_with(model, mock.Mock(side_effect=torch.AcceleratorError("An illegal memory access.")))
+
+
+def lost_in_flight(model):
+    """On a GPU, a step that was queued by then goes on without its sums."""
+    return answer_with(model, lambda ids, scores: model.model.peers.fail(OSError("Gone.")) or scores)
+
+
+def lost_after_a_last_token(model):
+    def fail(*unused):
+        if answers and answers[-1]._request.result.finish_reason:
+            raise torch.OutOfMemoryError("Out of memory.")
+
+    answers = []
+    model.model.decoder.layers[0].register_forward_hook(fail)
+    with mock.patch.object(Loop, "runs_ahead", True):
+        engine = keenvl.Engine(model)
+        if distributed.get_rank():
+            return error_of(engine.close)
+        answers += [engine.submit([5], min_new_tokens=count, max_new_tokens=count) for count in (200, 3)]
+        return error_of(answers[0].result), [token.finish_reason for token in answers[1]]
+
+
+def interrupted(model):
+    engine = keenvl.Engine(model)
+    if distributed.get_rank():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        with contextlib.suppress(KeyboardInterrupt):
+            engine.close()
+    threads = keenvl_threads()
+    distributed.barrier()
+    engine.close()
+    return threads
+
+
+def fails_after_destroy(model):
+    """As a collective on NCCL does, if a script ends its process group and leaves an engine open."""
+    if rank := distributed.get_rank():
+        model.model.decoder.layers[0].register_forward_hook(mock.Mock(side_effect=RuntimeError("Shut down.")))
+    engine = keenvl.Engine(model)
+    distributed.destroy_process_group()
+    time.sleep(0 if rank else 0.5)
+    return error_of(engine.close if rank else engine.submit([5], max_new_tokens=2).result)
+
+
+ENDINGS = stream_left_at_exit, device_fails, lost_in_flight, lost_after_a_last_token, interrupted, fails_after_destroy
+
+
 def behaviour(folder, batches):
     model, rank, found = load(folder, "ernie", "expert"), distributed.get_rank(), {}
     found["refusals"] = refusals(folder, model, batches)  # first: the model must still work after them
@@ -281,6 +357,8 @@ def run_rank(folder, part, rank, ranks):
         found[f"triton-{name}"] = on_triton(load(folder, name, how, **TRITON), TRITON_IDS)
     for how in LOSSES if part == "losses" else ():
         found[how] = lose_a_rank(load(folder, "ernie"), how, before_dying=save)
+    for ending in ENDINGS if part == "endings" else ():
+        found[ending.__name__] = ending(load(folder, "smolvlm"))
     save()
 
 

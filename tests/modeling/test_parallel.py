@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import ChainMap
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -20,7 +21,7 @@ from keenvl.kernels.packing import Packed, unpack
 from keenvl.modeling.checkpoint.reading import LazyParameter, open_tensors
 from keenvl.modeling.inputs.prompt import IMAGE, Visual
 from keenvl.modeling.parallel.plan import heads_of, split
-from keenvl.modeling.parallel.together import divide
+from keenvl.modeling.parallel.together import divide, drawing_alike
 from keenvl.quantization.cutting import cut_columns, packing_of_columns
 from tests.modeling import parallel_ranks
 from tests.modeling.parallel_ranks import (
@@ -156,6 +157,36 @@ def test_when_a_rank_is_lost_the_others_raise_an_error(how, seen):
     assert how != "fails" or "Rank 2 saw OutOfMemoryError: Out of memory." in others[1]["close"]
 
 
+def test_an_error_of_rank_0s_device_reaches_the_others(seen):
+    leader, other = (found["device_fails"] for found in seen[2])
+    assert leader == "An illegal memory access." and "has failed or ended" in other
+
+
+def test_tokens_that_arrive_after_a_loss_are_not_handed_out(seen):
+    assert all("has failed or ended" in found["lost_in_flight"] for found in seen[2])
+
+
+def test_tokens_that_arrived_before_a_loss_are(seen):
+    error, reasons = seen[2][0]["lost_after_a_last_token"]
+    assert "Out of memory." in error and reasons == [None, None, "length"]
+
+
+def test_no_thread_is_left_to_crash_the_exit(seen):
+    assert [found["stream_left_at_exit"] for found in seen[2]] == [[], []]
+    assert seen[2][1]["interrupted"] == []
+
+
+def test_a_failure_reaches_the_others_after_the_process_group_has_ended(seen):
+    assert all("has failed or ended" in found["fails_after_destroy"] for found in seen[2])
+
+
+def test_a_group_is_aborted_whatever_its_backend_is_called():
+    """After `init_process_group()` without arguments, that of a group on NCCL is "undefined"."""
+    group = mock.Mock(size=lambda: 2, rank=lambda: 0, recv=mock.Mock(side_effect=RuntimeError("No CPU back end.")))
+    Peers(0, 2, torch.device("cuda"), group).fail(OSError("Gone."))
+    group.abort.assert_called_once()
+
+
 @each_scenario
 def test_each_patch_is_encoded_on_one_rank(scenario, seen, whole):
     for name, expected in whole(scenario.checkpoint)["answers"].items():
@@ -264,6 +295,18 @@ def test_ranks_with_different_seeds_draw_the_tokens_of_rank_0(decoding, seen, er
 
 def test_other_ranks_get_their_own_random_numbers_back(seen):
     assert seen[2][1]["next_random"] == torch.rand((), generator=torch.Generator().manual_seed(1))
+
+
+def test_ranks_on_gpus_draw_alike_on_the_host_too(monkeypatch):
+    """transformers samples where `input_ids` are, and they may have been left on the CPU."""
+    leaders, on_device = torch.Generator().manual_seed(0), mock.Mock(get_rng_state=lambda device: torch.zeros(16))
+    peers = mock.Mock(rank=1, device=torch.device("meta"), copy_from=lambda rank, state: leaders.get_state())
+    monkeypatch.setattr(torch, "get_device_module", lambda device: on_device)
+    torch.manual_seed(1)
+    with drawing_alike(peers):
+        assert torch.rand(()) == torch.rand((), generator=leaders)
+    assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(1))
+    assert on_device.set_rng_state.call_count == 2
 
 
 def test_all_ranks_stop_when_one_does(seen, batches):
