@@ -107,6 +107,10 @@ def bytes_held(model):
     return {name: weight.untyped_storage().nbytes() for name, weight in model.named_parameters()}
 
 
+def counts(model):
+    return model.num_parameters(), model.num_parameters(exclude_embeddings=True)
+
+
 def error_of(action):
     try:
         action()
@@ -350,7 +354,7 @@ def run_rank(folder, part, rank, ranks):
     for name, how, _ in SCENARIOS_BY_PART.get(part, ()):
         model, own = load(folder, name, how), batches[name]
         found[f"{name}-{how}"] = {"bytes": bytes_held(model), "answers": answers(model, own)}
-        found[f"{name}-{how}"]["batch"] = batch_of(model, own)
+        found[f"{name}-{how}"] |= {"batch": batch_of(model, own), "counts": counts(model)}
     if part == "behaviour":
         found |= behaviour(folder, batches["ernie"])
     for name, how, _ in ON_TRITON if part == "triton" else ():

@@ -103,7 +103,8 @@ def whole(folder, batches):
     @functools.cache
     def run(name):
         model, own = load_whole(folder, name), batches[name]
-        return {"bytes": bytes_held(model), "answers": answers(model, own), "batch": batch_of(model, own)}
+        found = {"bytes": bytes_held(model), "counts": parallel_ranks.counts(model)}
+        return found | {"answers": answers(model, own), "batch": batch_of(model, own)}
 
     return run
 
@@ -126,6 +127,11 @@ def test_every_rank_gets_the_batch_of_a_whole_model(scenario, seen, whole):
     expected = whole(scenario.checkpoint)["batch"]
     assert all(error is None and len(tokens) == 4 for error, tokens in expected)
     assert [found["batch"] for found in results_of(scenario, seen)] == [expected] * scenario.ranks
+
+
+@each_scenario
+def test_every_rank_counts_the_parameters_of_a_whole_model(scenario, seen, whole):
+    assert {found["counts"] for found in results_of(scenario, seen)} == {whole(scenario.checkpoint)["counts"]}
 
 
 def test_an_engine_gives_a_whole_models_answers(seen, ernie, batches):

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from transformers.distributed import DistributedConfig
 
+from keenvl.kernels.packing import stored
 from keenvl.engine.peers import NO_TRAINING, Peers
 from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
 from keenvl.modeling.generating import Generating
@@ -55,6 +56,15 @@ class Splittable(Generating, StoredAsPublished):
                 module.adapter_refusal = NO_ADAPTERS
         model.register_forward_pre_hook(refuse_labels, with_kwargs=True)
         return model
+
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """See `transformers.PreTrainedModel.num_parameters`. A split model counts the other ranks' parts too."""
+        count = super().num_parameters(only_trainable, exclude_embeddings)
+        for name, weight in self.named_parameters():
+            is_left_out = exclude_embeddings and weight is self.get_input_embeddings().weight
+            if name in self._shards and (weight.requires_grad or not only_trainable) and not is_left_out:
+                count += stored(self._shards[name].whole).numel() - weight.numel()
+        return count
 
     # Generating
 
