@@ -123,7 +123,7 @@ class Batch:
     feature: np.ndarray | None = None
     sampled_ids: Tensor | None = None  # those of the first tokens, which have not reached the host
     decoding: int = 0  # where some have a draft after their token, how many sequences decode
-    slots: np.ndarray | None = None  # [sequences, 2]: the recurrent state that each reads, and the one that it writes
+    state_slots: np.ndarray | None = None  # [sequences, 2]: the recurrent state that each reads, and the one it writes
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -139,7 +139,7 @@ class Batch:
             depth=len(self.stores),
             page_size=self.page_size,
             has_drafts=bool(self.decoding),
-            is_recurrent=self.slots is not None,
+            is_recurrent=self.state_slots is not None,
             caches_bytes=any(store.dtype == torch.int8 for store in self.stores),
         )
 
@@ -177,9 +177,9 @@ class Batch:
             starts = np.flatnonzero((np.arange(count) - (ends - counts)[sequence]) % QUERY_TILE == 0)[rows:]
             starts = starts[np.argsort(-columns[starts])]  # those with the most keys go first
             tiles = np.stack([starts, np.minimum(ends[sequence[starts]] - starts, QUERY_TILE), columns[starts]], 1)
-        if self.slots is not None:
+        if self.state_slots is not None:
             own = parts["sequences"][: len(self.counts)]
-            own[:, 0], own[:, 1], own[:, 2:] = edges[:-1], self.counts, self.slots
+            own[:, 0], own[:, 1], own[:, 2:] = edges[:-1], self.counts, self.state_slots
         page, offset = np.divmod(columns, self.page_size)
         for group, firsts in enumerate(self._first_pages):
             slots, decoding = parts[f"slots{group}"], parts[f"rows{group}"]

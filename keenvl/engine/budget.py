@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keenvl.engine.batch import PAGE_SIZE
-from keenvl.engine.graphs import eagerly
+from keenvl.engine.graphs import dry_run
 from keenvl.engine.params import whole
 from keenvl.engine.runner import GRAPH_TOKENS, Runner
 from keenvl.kernels.operands import DRAFT_SPAN
@@ -61,7 +61,7 @@ class _Meter(TorchDispatchMode):
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    with _Meter() as meter, eagerly():
+    with _Meter() as meter, dry_run():
         work()
     return meter.peak
 

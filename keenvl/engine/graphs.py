@@ -25,7 +25,7 @@ step_lock = threading.RLock()
 # thread is in `generate`, and no call of it starts during a capture.
 _generating_threads: list[int] = []
 _is_in_background = ContextVar("is_in_background", default=False)
-_is_eager = ContextVar("is_eager", default=False)
+_is_dry_run = ContextVar("is_dry_run", default=False)
 
 
 @contextlib.contextmanager
@@ -40,18 +40,18 @@ def generating() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """For a pass that is run to compile its kernels or to measure them."""
-    token = _is_eager.set(True)
+def dry_run() -> Iterator[None]:
+    """For a pass that is run to compile its kernels or to measure them: eagerly, and without the other ranks."""
+    token = _is_dry_run.set(True)
     try:
         yield
     finally:
-        _is_eager.reset(token)
+        _is_dry_run.reset(token)
 
 
-def is_rehearsal() -> bool:
+def is_dry_run() -> bool:
     """Whether nothing depends on this pass's result."""
-    return _is_eager.get()
+    return _is_dry_run.get()
 
 
 def forbid_captures() -> None:
@@ -65,7 +65,7 @@ def may_capture() -> bool:
 
 def may_replay(x: Tensor) -> bool:
     """Whether work on tensors like `x` can come from a graph of ours, and so is not part of the caller's own."""
-    if not x.is_cuda or _is_eager.get() or torch.compiler.is_compiling():
+    if not x.is_cuda or _is_dry_run.get() or torch.compiler.is_compiling():
         return False
     return not (torch.is_autocast_enabled("cuda") or torch.cuda.is_current_stream_capturing())
 

@@ -26,7 +26,7 @@ _ON_DEVICE = "features", "sampled_ids"
 
 class _Step(NamedTuple):
     batch: Batch  # without its tensors
-    slots: list[int]  # in each layer's store
+    store_sizes: list[int]  # each layer's, in slots
     tensors: dict[str, tuple[torch.Size, torch.dtype]]  # of the batch, which follow
 
 
@@ -106,7 +106,7 @@ class Lockstep:
         while True:
             with peers.stepping(), current_device(peers.device), torch.inference_mode(False), torch.no_grad():
                 while isinstance(message := self._pass_on(), _Step):
-                    for layer, slots in enumerate(message.slots):  # one at a time, so that the copy takes little memory
+                    for layer, slots in enumerate(message.store_sizes):  # in turn, so that copies take little memory
                         stores[layer] = _resized(stores[layer], specs[layer], slots)
                     tensors: dict[str, Any] = {
                         name: peers.copy_from(0, torch.empty(shape, dtype=dtype, device=peers.device))

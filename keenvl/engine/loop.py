@@ -228,7 +228,7 @@ class Loop:
             lengths=lengths,
             stores=[stores.get(layer, _NO_STORE) for layer in range(len(self._specs))],
             pages=[state.pages_of(requests) for state in self.paged],
-            slots=self._recurrent.slots_of(requests) if self._recurrent else None,
+            state_slots=self._recurrent.slots_of(requests) if self._recurrent else None,
             page_size=self.budget.page_size,
             wanted=[*range(len(ids)), *ended],
             sampled_ids=sampled_ids,

@@ -1,4 +1,4 @@
-"""All that the engine knows of a model."""
+"""What the engine's steps know of a model. A request's settings are read by transformers' code, in `params.py`."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, distributed
 
-from keenvl.engine.graphs import is_rehearsal
+from keenvl.engine.graphs import is_dry_run
 
 NO_TRAINING = "A model that distributed_config split cannot be trained. Load it whole, and use Trainer's FSDP or DDP."
 _PATIENCE = timedelta(hours=2)  # one rank may take this much longer than another to load its shard
@@ -112,7 +112,7 @@ class Peers:
 
     def add_up(self, partial: Tensor) -> Tensor:
         """In place."""
-        if not is_rehearsal():
+        if not is_dry_run():
             self.check(partial)
             distributed.all_reduce(partial := partial.contiguous(), group=self._group)
         return partial

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.batch import PAGE_SIZE, Batch, Pages, Shape
-from keenvl.engine.graphs import Graphs, eagerly, may_capture, step_lock
+from keenvl.engine.graphs import Graphs, dry_run, may_capture, step_lock
 from keenvl.engine.model import Model, StateSpec, Version
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
@@ -115,7 +115,7 @@ class Runner:
                 shapes[decoding.shape._replace(rows=count, tokens=size).rounded_up(count)] = decoding
         shapes = dict(sorted(shapes.items(), key=lambda item: -item[0].tokens))
         if self.version.replays_prompts:
-            with eagerly():
+            with dry_run():
                 levels = graphs.recall(layout, "levels", lambda: len(model.encode([blank])))
             sizes = sorted({min(size, tokens) for size in _AHEAD_TOKENS}, reverse=True)
             exact = [mixed.shape._replace(tokens=size, levels=levels) for size in sizes]
@@ -169,7 +169,7 @@ class Runner:
         tokens["is_visual"] = is_visual
         pages = Pages(tuple(range(len(specs))), [np.zeros(count // PAGE_SIZE + 1, np.int64) for count in counts])
         slots = np.full((len(counts), 2), NO_SLOT) if self.model.is_recurrent else None
-        return Batch(tokens, counts, counts, stores, [pages], PAGE_SIZE, wanted=[0], slots=slots)
+        return Batch(tokens, counts, counts, stores, [pages], PAGE_SIZE, wanted=[0], state_slots=slots)
 
     def warm_up(self, visuals: Sequence[Any], drafts: bool = False) -> None:
         """Compile, side by side, the kernels of every prompt length and batch size. One by one they take 20 s."""
@@ -178,7 +178,7 @@ class Runner:
             return  # something other than a kernel would see the rubbish
 
         def compile_all() -> None:
-            with triton_ops().warm_up(model.device), eagerly():
+            with triton_ops().warm_up(model.device), dry_run():
                 if visuals:
                     model.encode(visuals[:1])
                 model.logits(self.run_eagerly(self.blank_batch([1]))[None])

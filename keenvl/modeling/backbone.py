@@ -33,7 +33,7 @@ from keenvl.modeling.inputs.prompt import (
     KIND_NAMES,
     TEXT,
     VIDEO,
-    Layout,
+    PromptLayout,
     override_positions,
     place,
     tabulate,
@@ -137,7 +137,7 @@ class Backbone(Encoding):
         media: dict[str, Any],
         after: Cache | None = None,
         for_forward: bool = False,
-    ) -> Layout:
+    ) -> PromptLayout:
         """Check a prompt and lay it out, without running anything. It follows the tokens that `after` holds.
 
         `for_forward`, it may exceed the context, and if it has no picture at all its placeholders are ordinary tokens.
@@ -194,7 +194,7 @@ class Backbone(Encoding):
             tokens["ahead"] = tokens_ahead(((types == IMAGE) | (types == VIDEO)) & real)
         if position_ids is not None:
             override_positions(tokens, position_ids)
-        return Layout(tokens, [item for item in placed if item.visual.has_content], past)
+        return PromptLayout(tokens, [item for item in placed if item.visual.has_content], past)
 
     def version(self, max_age: float = 0, keeps_state: bool = True) -> Version:
         """The towers matter only to keys, values and features that outlive the call, and are passed by otherwise."""
@@ -220,7 +220,7 @@ class Backbone(Encoding):
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        prompt: Layout | None = None,
+        prompt: PromptLayout | None = None,
         batch: DeviceBatch | None = None,
         **kwargs: Any,
     ) -> DecoderOutput:

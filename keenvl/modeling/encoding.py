@@ -13,7 +13,7 @@ from keenvl.kernels.backends import ATTENTION_NAMES, Backends
 from keenvl.kernels.ops import Ops
 from keenvl.kernels.reference import REFERENCE
 from keenvl.modeling.decoder import Decoder
-from keenvl.modeling.inputs.prompt import IMAGE, KIND_NAMES, Layout, Visual, in_chunks, levels_of, pixels_of
+from keenvl.modeling.inputs.prompt import IMAGE, KIND_NAMES, PromptLayout, Visual, in_chunks, levels_of, pixels_of
 from keenvl.modeling.layers.recording import asked_for
 from keenvl.modeling.parallel.together import encode_together, require_same
 from keenvl.modeling.part import Part
@@ -85,7 +85,7 @@ class Encoding(Part):
 
     # For a prompt
 
-    def encode_prompt(self, prompt: Layout, from_column: int = 0) -> None:
+    def encode_prompt(self, prompt: PromptLayout, from_column: int = 0) -> None:
         """Run the tower on the visuals that the cache, which ends at `from_column`, does not hold."""
         if self.peers is not None:
             require_same(self.peers, prompt)
@@ -153,7 +153,7 @@ class Encoding(Part):
                 del rest[names[0]]
         return rest | {"mm_encoder_outputs": encoded} if encoded else rest
 
-    def features_by_kind(self, prompt: Layout) -> dict[str, TowerOutput]:
+    def features_by_kind(self, prompt: PromptLayout) -> dict[str, TowerOutput]:
         """Those of a prompt that was encoded whole, as `mm_encoder_outputs` has them."""
         features, start = {}, 0
         for kind, name in KIND_NAMES.items():

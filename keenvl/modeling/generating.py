@@ -87,7 +87,7 @@ class Generating(Batched):
     def _maybe_prepare_encoder_kwargs_for_generation(
         self, inputs: Tensor, model_kwargs: dict[str, Any], input_name: str, settings: GenerationConfig
     ) -> dict[str, Any]:
-        """Replace the pictures and their descriptions with a `Layout`, and cut a given cache down to what it shares."""
+        """Replace the pictures and their descriptions with a `PromptLayout`, and cut a cache to what it shares."""
         media = {name: model_kwargs.pop(name, None) for name in self.model.media_arguments}
         ids, embeds = (None, inputs) if input_name == "inputs_embeds" else (inputs, None)
         if settings.is_assistant and (types := media.get(self.model.types_argument)) is not None:

@@ -11,7 +11,7 @@ from transformers import DynamicCache, GenerationConfig
 
 from keenvl.engine.params import CONFIG_FIELDS, room_in_context
 from keenvl.engine.runner import Runner
-from keenvl.modeling.inputs.prompt import Layout
+from keenvl.modeling.inputs.prompt import PromptLayout
 from keenvl.modeling.layers.context import is_observed
 from keenvl.modeling.runnable import Runnable
 from keenvl.modeling.session import Session
@@ -37,7 +37,7 @@ def is_wrapped(model: Any) -> bool:
     return is_observed(model) or "prepare_inputs_for_generation" in vars(model)
 
 
-def head_start(model: Any, ids: object, arguments: Mapping[str, Any]) -> Layout | None:
+def head_start(model: Any, ids: object, arguments: Mapping[str, Any]) -> PromptLayout | None:
     """The prompt, with its prefill under way, for rows without padding or a cache. For any other call, None."""
     media = {name: arguments.get(name) for name in model.model.media_arguments if name != "mm_encoder_outputs"}
     if not isinstance(ids, Tensor) or ids.ndim != 2 or arguments.keys() - _PLAIN_ARGUMENTS - media.keys():

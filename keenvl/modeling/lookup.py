@@ -10,23 +10,23 @@ from keenvl.engine.model import Picture, Prompt
 from keenvl.engine.offline import OfflineEngine
 from keenvl.engine.params import SamplingParams, draft_length, split_processors, whole
 from keenvl.modeling.head_start import is_wrapped
-from keenvl.modeling.inputs.prompt import Layout
+from keenvl.modeling.inputs.prompt import PromptLayout
 
 
-def engine_can_look_up(model: Any, layout: Layout | None, ids: Tensor, settings: GenerationConfig) -> bool:
+def engine_can_look_up(model: Any, prompt: PromptLayout | None, ids: Tensor, settings: GenerationConfig) -> bool:
     """The engine gives one row's tokens, and neither a cache nor scores."""
     if not settings.prompt_lookup_num_tokens or settings.use_mtp or settings.assistant_early_exit is not None:
         return False
-    has_lasting_cache = layout is not None and layout.weights is not None
-    if layout is None or layout.session is None or has_lasting_cache or is_wrapped(model):
+    has_lasting_cache = prompt is not None and prompt.weights is not None
+    if prompt is None or prompt.session is None or has_lasting_cache or is_wrapped(model):
         return False
-    is_one_row = len(layout.tokens) == 1 == settings.num_return_sequences and bool((layout.tokens["id"] >= 0).all())
+    is_one_row = len(prompt.tokens) == 1 == settings.num_return_sequences and bool((prompt.tokens["id"] >= 0).all())
     return is_one_row and ids.device == model.model.probe().device and not torch.is_autocast_enabled(ids.device.type)
 
 
 def look_up(
     model: Any,
-    layout: Layout,
+    prompt: PromptLayout,
     ids: Tensor,
     processors: list[Any],
     criteria: StoppingCriteriaList,
@@ -52,9 +52,9 @@ def look_up(
         longest_match=count("max_matching_ngram_size"),
     )
     # Nothing outlives the call, so a number stands in for each picture's digest.
-    pictures = [Picture(b"%d" % number, it.visual, it.columns) for number, it in enumerate(layout.placed)]
+    pictures = [Picture(b"%d" % number, it.visual, it.columns) for number, it in enumerate(prompt.placed)]
     answer = []
-    for token in OfflineEngine(model, max_requests_per_batch=1).alone(Prompt(layout.tokens[0], pictures), params):
+    for token in OfflineEngine(model, max_requests_per_batch=1).alone(Prompt(prompt.tokens[0], pictures), params):
         answer.append(token.id)
         if streamer is not None:
             streamer.put(torch.tensor([token.id], device="cpu"))

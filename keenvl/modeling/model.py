@@ -30,7 +30,7 @@ from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.checkpoint.fallback import require_own_quantisation
 from keenvl.modeling.decoder import DecoderOutput
 from keenvl.modeling.inputs.arguments import drop_unread
-from keenvl.modeling.inputs.prompt import Layout
+from keenvl.modeling.inputs.prompt import PromptLayout
 from keenvl.modeling.layers.attention import Attention
 from keenvl.modeling.layers.block import DecoderLayer
 from keenvl.modeling.layers.delta import DeltaNet, HeldWeight
@@ -196,7 +196,7 @@ class VisionLanguageModel(Splittable):
         moe_mm_token_type_ids: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         mm_encoder_outputs: Any = None,
-        prompt: Layout | None = None,
+        prompt: PromptLayout | None = None,
         output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> ModelOutput:

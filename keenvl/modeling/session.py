@@ -11,7 +11,7 @@ from keenvl.engine.batch import PAGE_SIZE, Batch, Pages
 from keenvl.engine.cache import adopt, commit, ledger_of, reserve
 from keenvl.engine.runner import Runner
 from keenvl.engine.tokens import text_tokens
-from keenvl.modeling.inputs.prompt import Layout
+from keenvl.modeling.inputs.prompt import PromptLayout
 
 
 class Pass(NamedTuple):
@@ -23,10 +23,10 @@ class Pass(NamedTuple):
 class Session:
     """A row of the cache is a run of slots, so its page table is arithmetic, and no pool is needed."""
 
-    def __init__(self, runner: Runner, layout: Layout, starts: np.ndarray, prefills: bool) -> None:
-        """`starts` is each row's first column that is not padding. If it `prefills`, it does so from `layout`."""
-        self._runner, self._starts, self._first_column = runner, starts, 0 if prefills else layout.end_column
-        self._offsets = layout.tokens["next_position"][:, -1] - layout.end_column  # a new token's position less column
+    def __init__(self, runner: Runner, prompt: PromptLayout, starts: np.ndarray, prefills: bool) -> None:
+        """`starts` is each row's first column that is not padding. If it `prefills`, it does so from `prompt`."""
+        self._runner, self._starts, self._first_column = runner, starts, 0 if prefills else prompt.end_column
+        self._offsets = prompt.tokens["next_position"][:, -1] - prompt.end_column  # a new token's position less column
         self._specs = runner.state_specs()
         self._dtype = next(spec.floats.dtype for spec in self._specs if spec is not None and not spec.is_recurrent)
         self._capacity = 0
@@ -35,12 +35,12 @@ class Session:
         self.queued: Pass | None = None  # a prefill
 
     @classmethod
-    def start(cls, runner: Runner, layout: Layout, starts: np.ndarray, prefills: bool = True) -> "Session | None":
+    def start(cls, runner: Runner, prompt: PromptLayout, starts: np.ndarray, prefills: bool = True) -> "Session | None":
         """None if the passes must go through `forward`: hooks expect its padded rows."""
         if runner.version.is_observed:
             return None
-        runner.warm_up([item.visual for item in layout.placed if item.visual.pixels is not None])
-        return cls(runner, layout, starts, prefills)
+        runner.warm_up([item.visual for item in prompt.placed if item.visual.pixels is not None])
+        return cls(runner, prompt, starts, prefills)
 
     def can_run(self, ids: Tensor, cache: Cache, logits_to_keep: object) -> bool:
         """Only real tokens run, so each row needs as many of them as logits are wanted."""
@@ -51,43 +51,43 @@ class Session:
         end = past + ids.shape[1]
         return isinstance(logits_to_keep, int) and 0 < logits_to_keep <= min(ids.shape[1], end - self._starts.max())
 
-    def queue(self, layout: Layout, ids: Tensor, cache: Cache) -> None:
+    def queue(self, prompt: PromptLayout, ids: Tensor, cache: Cache) -> None:
         """Launch the prefill now, for the first `run` to return."""
-        self.queued = Pass(cache, *self._launch(layout, ids, cache, 1))
+        self.queued = Pass(cache, *self._launch(prompt, ids, cache, 1))
 
-    def run(self, layout: Layout, ids: Tensor, cache: Cache, logits_to_keep: int) -> Tensor:
-        """`layout` is passed, not kept: it refers to `self`, and that cycle would hold the cache after the call."""
-        _, logits, tokens = self.queued or Pass(cache, *self._launch(layout, ids, cache, logits_to_keep))
+    def run(self, prompt: PromptLayout, ids: Tensor, cache: Cache, logits_to_keep: int) -> Tensor:
+        """`prompt` is passed, not kept: it refers to `self`, and that cycle would hold the cache after the call."""
+        _, logits, tokens = self.queued or Pass(cache, *self._launch(prompt, ids, cache, logits_to_keep))
         if not cache.get_seq_length():
-            ledger_of(cache).weights = layout.weights
+            ledger_of(cache).weights = prompt.weights
         commit(cache, tokens)
         self.queued = None
         return logits
 
-    def _launch(self, layout: Layout, ids: Tensor, cache: Cache, logits_to_keep: int) -> tuple[Tensor, Any]:
+    def _launch(self, prompt: PromptLayout, ids: Tensor, cache: Cache, logits_to_keep: int) -> tuple[Tensor, Any]:
         """The logits, and what to commit."""
         (rows, new), past = ids.shape, cache.get_seq_length()
         if len(self._starts) != rows:  # beams repeat the prompt's rows
             self._starts, self._offsets = (it.repeat(rows // len(it)) for it in (self._starts, self._offsets))
-        if past < layout.end_column or not self._stores:
+        if past < prompt.end_column or not self._stores:
             adopt(cache, len(self._specs))
         self._make_room(cache, rows, past + new)
         shared = (past + new - self._starts).tolist(), self._stores, self._pages, PAGE_SIZE
         slots = ledger_of(cache).take_slots(rows, new) if self._runner.model.is_recurrent else None
 
-        if new == 1 and past >= layout.end_column:  # the host has not seen these ids, and need not
+        if new == 1 and past >= prompt.end_column:  # the host has not seen these ids, and need not
             tokens = text_tokens(0, past + self._offsets)
             return self._runner.run(
-                Batch(tokens, [1] * rows, *shared, range(rows), sampled_ids=ids[:, 0], slots=slots)
+                Batch(tokens, [1] * rows, *shared, range(rows), sampled_ids=ids[:, 0], state_slots=slots)
             ), ids
 
-        tokens, feature = layout.window(past, rows, new, ids)
+        tokens, feature = prompt.window(past, rows, new, ids)
         real = past + np.arange(new) >= self._starts[:, None]
         counts = real.sum(axis=1)
         wanted = (counts.cumsum()[:, None] + np.arange(-logits_to_keep, 0)).ravel().tolist()
-        batch = Batch(tokens[real], counts.tolist(), *shared, wanted, slots=slots)
-        if layout.features is not None and (feature >= 0).any():
-            batch.features, batch.feature = layout.features.to(self._runner.model.device), feature[real]
+        batch = Batch(tokens[real], counts.tolist(), *shared, wanted, state_slots=slots)
+        if prompt.features is not None and (feature >= 0).any():
+            batch.features, batch.feature = prompt.features.to(self._runner.model.device), feature[real]
         if (padding := int(self._starts.max())) > past:  # a later pass with a mask would read it
             torch._foreach_zero_([store[:, past:padding] for store in self._stores if store.ndim == 5])
         return self._runner.run(batch, rows=rows), tokens

@@ -122,7 +122,7 @@ class Placed:
 
 
 @dataclass
-class Layout:
+class PromptLayout:
     """A prompt's padded rows."""
 
     tokens: np.ndarray  # TOKEN [B, T]

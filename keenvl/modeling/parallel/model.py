@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from transformers.distributed import DistributedConfig
 
-from keenvl.kernels.packing import stored
 from keenvl.engine.peers import NO_TRAINING, Peers
+from keenvl.kernels.packing import stored
 from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
 from keenvl.modeling.generating import Generating
 from keenvl.modeling.layers.weights import Adaptable

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.peers import Peers, other_input
-from keenvl.modeling.inputs.prompt import Layout, Visual, in_chunks
+from keenvl.modeling.inputs.prompt import PromptLayout, Visual, in_chunks
 
 
 def divide(visuals: Sequence[Visual], ranks: int, frames_per_token: int) -> list[list[Visual]]:
@@ -26,7 +26,7 @@ def divide(visuals: Sequence[Visual], ranks: int, frames_per_token: int) -> list
     return runs
 
 
-def require_same(peers: Peers, prompt: Layout) -> None:
+def require_same(peers: Peers, prompt: PromptLayout) -> None:
     """The layers add up the ranks' results, so different prompts would give nonsense or wait for ever."""
     content = [prompt.tokens.tobytes(), *(item.visual.digest() for item in prompt.placed)]
     digest = hashlib.sha256(b"".join(content)).digest()
