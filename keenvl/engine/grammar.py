@@ -39,6 +39,9 @@ class Form:
     def of(schema: Any) -> "Form":
         if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
+            for model in (schema, *schema.get("$defs", {}).values()):
+                if "properties" in model:  # other keys would be dropped, and a model may put its answer in one
+                    model.setdefault("additionalProperties", False)
         if not isinstance(schema, Form | Mapping):
             raise TypeError(f"schema must be a JSON Schema, as a dict, or a pydantic model class, not {schema!r:.60}.")
         return schema if isinstance(schema, Form) else Form(schema)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import keenvl
+from keenvl.engine.grammar import Form
 from keenvl.engine.sampler import Sampled
 from tests.support.engine import TEXTS, add, alone, drain, prefers, tokens
 from tests.support.tiny import turn
@@ -153,3 +154,21 @@ def test_equal_settings_share_their_processors(ernie):
     with keenvl.Engine(ernie.model) as engine:
         first, same, other = (add(engine, [5], do_sample=True, min_p=it).params for it in (0.1, 0.1, 0.2))
     assert first.shared_processors is same.shared_processors is not other.shared_processors
+
+
+def test_a_pydantic_model_takes_other_keys_only_if_it_keeps_them():
+    class Open(pydantic.BaseModel, extra="allow"):
+        name: str
+
+    class Inner(pydantic.BaseModel):
+        counts: dict[str, int]
+
+    class Outer(pydantic.BaseModel):
+        inner: Inner
+        open: Open
+
+    validator = jsonschema.Draft202012Validator(Form.of(Outer).schema)
+    good = {"inner": {"counts": {"any": 1}}, "open": {"name": "", "more": 1}}
+    assert validator.is_valid(good)
+    assert not validator.is_valid(good | {"more": 1})
+    assert not validator.is_valid(good | {"inner": {"counts": {}, "more": 1}})
