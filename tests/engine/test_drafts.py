@@ -14,7 +14,7 @@ import keenvl
 from keenvl.engine.drafter import Drafter, draft_of
 from keenvl.engine.loop import Loop
 from keenvl.engine.model import StateSpec, Workload
-from keenvl.engine.sampler import Download, Sampled
+from keenvl.engine.sampler import Chosen, Download, Sampled
 from keenvl.engine.speculation import Speculation
 from keenvl.engine.state import PagedState
 from tests.support.engine import add, alone, assert_no_page_leaks, draft_freely, drain, load_fast, prefers
@@ -135,7 +135,7 @@ def test_sampling_follows_the_model_and_a_biased_rule_would_not(ernie, monkeypat
         sampled = choices.sampled
         drafted = [choices._drafted[row] for row in choices._rows]
         pairs = zip(sampled.read(), drafted, strict=True)
-        changed = [(it, None, None) if it is not None and draw.random() < 0.25 else own for own, it in pairs]
+        changed = [Chosen(it, None, None) if it is not None and draw.random() < 0.25 else own for own, it in pairs]
         sampled.read = lambda: changed
         return read(choices)
 

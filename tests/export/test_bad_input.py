@@ -206,5 +206,5 @@ def test_without_the_extra_the_import_works_and_the_call_says_what_to_install(mo
     for name in [name for name in sys.modules if name.startswith("keenvl.export")]:
         monkeypatch.delitem(sys.modules, name)
     fresh = importlib.import_module("keenvl.export")
-    with pytest.raises(ImportError, match=r'pip install "\.\[gguf\]"'):
+    with pytest.raises(ImportError, match=r'pip install "keenvl\[gguf\]"'):
         fresh.export_gguf("model", "out")
