@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from .declaration import Architecture
 
 HEAD = "lm_head.weight"
-# Buffers that older versions of transformers saved, and that are computed from the config now.
 
 
 @dataclass

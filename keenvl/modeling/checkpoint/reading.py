@@ -17,7 +17,6 @@ from keenvl.modeling.parallel.shards import read_shard
 from keenvl.quantization.blockwise import pack
 from keenvl.quantization.format import shape_of
 
-# Constants that old versions of transformers saved.
 _NAMES_SHOWN = 5
 
 
