@@ -18,9 +18,11 @@ from .files import Repository, number, whole_number
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-_QWEN_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_QWEN_SPLITS = {
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{word}+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+": name
+    for name, word, letters in (("qwen2", r"\p{L}", r"\p{L}"), ("qwen35", r"[\p{L}\p{M}]", r"\p{L}\p{M}"))
+}
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
 _SAMPLING = {
     "temperature": ("temp", number),
@@ -220,9 +222,9 @@ def _splitter(steps: list[dict[str, Any]]) -> str:
     # NFC changes only text with decomposed accents, which Qwen's tokenizer would otherwise be refused for.
     match [step for step in steps if step["type"] != "NFC"]:
         case [{"type": "Split", "pattern": {"Regex": pattern}}, {"type": "ByteLevel", "add_prefix_space": False}] if (
-            pattern == _QWEN_SPLIT
+            pattern in _QWEN_SPLITS
         ):
-            return "qwen2"
+            return _QWEN_SPLITS[pattern]
         case [{"type": "Digits", "individual_digits": True}, {"type": "ByteLevel", "add_prefix_space": False}]:
             return "smollm"
         case [{"type": "ByteLevel", "add_prefix_space": False}]:

@@ -102,7 +102,7 @@ def media_distance(tiny, media, model_path, mmproj_path):
     tokenizer, config = tiny.tokenizer, tiny.model.config
     middle = tokenizer.convert_tokens_to_ids(media.tokens)
     ids = torch.tensor([tokenizer.encode(BEFORE) + middle + tokenizer.encode(AFTER, add_special_tokens=False)])
-    kinds = {"gemma3": "token_type_ids", "gemma4": "mm_token_type_ids", "qwen3_vl": "mm_token_type_ids"}
+    kinds = {"gemma3": "token_type_ids"} | dict.fromkeys(["gemma4", "qwen3_vl", "qwen3_5"], "mm_token_type_ids")
     key = kinds.get(config.model_type.removesuffix("_moe"))
     marks = {key: (ids == config.image_token_id).long()} if key else {}
     return distance(actual, tiny.model(input_ids=ids, **media.inputs, **marks).logits[0, -1])

@@ -49,6 +49,7 @@ def train(model, folder, config=None, **settings):
         ("gemma4_moe", {"target_modules": [], "target_parameters": [*EXPERTS, "router.proj.weight"]}),
         ("qwen3_vl_moe", {"target_modules": ATTENTION, "target_parameters": EXPERTS[::-1], "use_rslora": True}),
         ("qwen3_vl_moe", {"target_modules": [], "target_parameters": ["experts.down_proj", "mlp.gate.weight"]}),
+        ("qwen3_5_moe", {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj"], "target_parameters": EXPERTS}),
         (
             "ernie",
             {

@@ -8,7 +8,7 @@ import torch
 
 from keenvl.export import export_gguf, writer
 
-from .tiny_models import FULL, SLIDING, edit_json, edit_tensors
+from .tiny_models import FULL, SLIDING, edit_json, edit_tensors, qwen3_5
 from .tiny_tokenizers import sentencepiece_model
 
 LAYER = "model.language_model.layers.1"
@@ -55,6 +55,7 @@ def put(path, value):
         ("gemma4", "audio_config/attention_logit_cap", 30.0),
         ("qwen3_vl", "text_config/hidden_act", "gelu"),
         ("qwen3_vl_yarn", "text_config/rope_parameters/beta_fast", 16),
+        ("qwen3_5", "text_config/hidden_act", "gelu"),
         ("smolvlm", "text_config/rope_parameters/partial_rotary_factor", 0.5),
     ],
 )
@@ -208,3 +209,10 @@ def test_without_the_extra_the_import_works_and_the_call_says_what_to_install(mo
     fresh = importlib.import_module("keenvl.export")
     with pytest.raises(ImportError, match=r'pip install "keenvl\[gguf\]"'):
         fresh.export_gguf("model", "out")
+
+
+@pytest.mark.parametrize(
+    "setting", [{"layer_types": [FULL, "linear_attention", "linear_attention", FULL]}, {"linear_value_head_dim": 8}]
+)
+def test_recurrent_layers_that_llama_cpp_cannot_describe(refused, tmp_path, setting):
+    refused(qwen3_5(tmp_path / "model", **setting).folder, f"silently ignore {next(iter(setting))}=")

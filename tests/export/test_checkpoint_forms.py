@@ -43,7 +43,7 @@ def test_text_files_as_windows_saves_them(copy_of, assert_exports_as, encoding):
     assert_exports_as(folder, "gemma3")
 
 
-@pytest.mark.parametrize("variant", ["gemma3", "gemma4_unified", "qwen3_vl_moe", "ernie"])
+@pytest.mark.parametrize("variant", ["gemma3", "gemma4_unified", "qwen3_vl_moe", "qwen3_5_moe", "ernie"])
 def test_shards_under_the_names_in_memory(tiny, copy_of, assert_exports_as, variant):
     folder = copy_of(variant)
     (folder / "model.safetensors").unlink()
@@ -52,7 +52,7 @@ def test_shards_under_the_names_in_memory(tiny, copy_of, assert_exports_as, vari
     assert_exports_as(folder, variant)
 
 
-@pytest.mark.parametrize("variant", ["gemma4_nvfp4", "gemma4_unified", "lighton_ocr", "ernie"])
+@pytest.mark.parametrize("variant", ["gemma4_nvfp4", "gemma4_unified", "qwen3_5_moe", "lighton_ocr", "ernie"])
 def test_chunk_size_changes_nothing(tiny, exported, assert_exports_as, monkeypatch, variant):
     exported(variant)
     monkeypatch.setattr(lazy, "CHUNK_ELEMENTS", 700)

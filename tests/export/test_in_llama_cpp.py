@@ -10,14 +10,14 @@ from keenvl.export import export_gguf
 from keenvl.export.llama_server import serve
 
 from . import media
-from .comparison import PROMPT, TOLERANCE, rewrite, text_distance
+from .comparison import PROMPT, TOLERANCE, read_metadata, rewrite, text_distance
 
 pytestmark = pytest.mark.usefixtures("llama_cpp")
 
 DECODERS = [
     *("gemma", "gemma2", "gemma3_text", "gemma3", "gemma3n_text", "gemma3n"),
     *("gemma4", "gemma4_moe", "gemma4_shared_kv", "gemma4_unified"),
-    *("qwen3_vl", "qwen3_vl_yarn", "qwen3_vl_moe", "qwen3_vl_moe_square"),
+    *("qwen3_vl", "qwen3_vl_yarn", "qwen3_vl_moe", "qwen3_vl_moe_square", "qwen3_5", "qwen3_5_moe"),
     *("lighton_ocr", "smolvlm", "smolvlm2", "ernie"),
 ]
 MEDIA = [
@@ -28,6 +28,8 @@ MEDIA = [
     ("gemma4_moe", media.gemma4_picture),
     ("qwen3_vl", media.qwen_picture),
     ("qwen3_vl_moe", media.qwen_picture),
+    ("qwen3_5", media.qwen_picture),
+    ("qwen3_5_moe", media.qwen_picture),
     ("lighton_ocr", media.lighton_picture),
     ("smolvlm", media.smolvlm_picture),
     ("smolvlm2", media.smolvlm_picture),
@@ -64,6 +66,12 @@ def test_tokens(tiny, exported, variant):
             assert server.request("/detokenize", {"tokens": server.tokenize(text)})["content"] == text
 
 
+def test_each_qwen_names_its_own_pre_tokenizer(exported):
+    """They differ only at combining marks, which no tiny vocabulary merges."""
+    found = [read_metadata(exported(variant).model)["tokenizer.ggml.pre"] for variant in ("qwen3_vl", "qwen3_5")]
+    assert found == ["qwen2", "qwen35"]
+
+
 @torch.no_grad()
 def test_embeddings(tiny, exported):
     checkpoint = tiny("embedding_gemma")
@@ -89,6 +97,7 @@ def test_nvfp4_experts(tiny, exported, tmp_path):
         ("gemma3", "blk.1.attn_k_norm.weight", lambda norm: norm - 1),
         ("gemma4_moe", "blk.2.ffn_down_exps.scale", torch.ones_like),
         ("smolvlm", "blk.0.attn_q.weight", lambda rows: rows.unflatten(0, (4, 16, 2)).transpose(1, 2).flatten(0, 2)),
+        ("qwen3_5", "blk.0.ssm_a", lambda rates: rates.view(3, 2).T.flatten()),
         ("ernie", "blk.1.exp_probs_b.bias", torch.zeros_like),
     ],
 )

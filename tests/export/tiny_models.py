@@ -60,6 +60,7 @@ NO_PER_LAYER_INPUTS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_i
 PER_LAYER_INPUTS = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB_SIZE}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 QWEN_ROPE = {"rope_type": "default", "rope_theta": 5000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
 
 
@@ -259,8 +260,8 @@ def gemma4_unified_assistant(folder):
     return Tiny(folder, model, gemma_tokenizer()).save()
 
 
-def _qwen3_vl(folder, model_class, text, tied):
-    tokenizer = qwen_tokenizer()
+def _qwen3_vl(folder, model_class, text, tied, tokenizer_class=transformers.Qwen2Tokenizer):
+    tokenizer = qwen_tokenizer(tokenizer_class)
     vision = {"hidden_size": 32, "intermediate_size": 48, "depth": 4, "num_heads": 2, "patch_size": 4}
     model = random_model(
         model_class,
@@ -282,7 +283,7 @@ def qwen3_vl(folder):
 
 
 def qwen3_vl_yarn(folder):
-    rope = QWEN_ROPE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    rope = QWEN_ROPE | YARN
     return _qwen3_vl(folder, transformers.Qwen3VLForConditionalGeneration, {"rope_parameters": rope}, tied=False)
 
 
@@ -297,6 +298,46 @@ def qwen3_vl_moe(folder, width=96):
 def qwen3_vl_moe_square(folder):
     """gate_up_proj is square here, so only down_proj shows that the file has the input axis first."""
     return qwen3_vl_moe(folder, width=32)
+
+
+QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", FULL] * 2,
+    "rope_parameters": QWEN_ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+
+class TabulatedGelu(torch.nn.Module):
+    """llama.cpp's on a CPU: the tanh form, looked up in a table of float16."""
+
+    def forward(self, x):
+        return torch.nn.functional.gelu(x.half().float(), approximate="tanh").half().float()
+
+
+def _qwen3_5(folder, model_class, text, tied):
+    """Random recurrent layers amplify a tower's rounding tenfold, so the reference rounds as llama.cpp does."""
+    tiny = _qwen3_vl(folder, model_class, QWEN3_5 | text, tied, transformers.Qwen3_5Tokenizer)
+    tower = tiny.model.model.visual
+    for mlp in (tower.merger, *(block.mlp for block in tower.blocks)):
+        mlp.act_fn = TabulatedGelu()
+    return tiny
+
+
+def qwen3_5(folder, **text):
+    tiny = _qwen3_5(folder, transformers.Qwen3_5ForConditionalGeneration, text, tied=True)
+    edit_tensors(folder, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(64, 128)}))
+    return tiny
+
+
+def qwen3_5_moe(folder):
+    """With YaRN, and its experts one by one."""
+    text = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+    text |= {"shared_expert_intermediate_size": 128, "rope_parameters": QWEN3_5["rope_parameters"] | YARN}
+    return _qwen3_5(folder, transformers.Qwen3_5MoeForConditionalGeneration, text, tied=False)
 
 
 def lighton_ocr(folder):

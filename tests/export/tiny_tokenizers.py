@@ -86,9 +86,9 @@ def _train_byte_level(pre_tokenizer):
 
 
 @cache
-def qwen_tokenizer():
-    model = json.loads(_train_byte_level(Qwen2Tokenizer().backend_tokenizer.pre_tokenizer).to_str())["model"]
-    tokenizer = Qwen2Tokenizer(
+def qwen_tokenizer(kind=Qwen2Tokenizer):
+    model = json.loads(_train_byte_level(kind().backend_tokenizer.pre_tokenizer).to_str())["model"]
+    tokenizer = kind(
         vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]], chat_template=CHAT_TEMPLATE
     )
     tokenizer.add_tokens(QWEN_ADDED, special_tokens=True)

@@ -9,6 +9,7 @@ from .gemma import GEMMA, GEMMA2, GEMMA3, GEMMA3_TEXT
 from .gemma3n import GEMMA3N, GEMMA3N_TEXT
 from .gemma4 import GEMMA4, GEMMA4_ASSISTANT, GEMMA4_TEXT, UNIFIED, UNIFIED_ASSISTANT, UNIFIED_TEXT
 from .lighton_ocr import LIGHTON_OCR
+from .qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from .qwen3_vl import QWEN3_VL, QWEN3_VL_MOE
 from .smolvlm import SMOLVLM, SMOLVLM2
 
@@ -27,6 +28,8 @@ _BY_MODEL_TYPE = {
     "gemma4_unified_assistant": UNIFIED_ASSISTANT,
     "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL_MOE,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5_MOE,
     "lighton_ocr": LIGHTON_OCR,
     "idefics3": SMOLVLM,
     "smolvlm": SMOLVLM2,

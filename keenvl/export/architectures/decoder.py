@@ -111,7 +111,7 @@ def text_model(
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": getattr(config, "intermediate_size", None),
         "attention.head_count": config.num_attention_heads,
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
     } | metadata

@@ -74,12 +74,12 @@ def _transpose_experts(checkpoint: Checkpoint) -> None:
             weights[name] = weights[name].map_rows(lambda experts: experts.mT)
 
 
-def _vision(checkpoint: Checkpoint) -> list[Plan]:
+def tower(checkpoint: Checkpoint, taps: list[int]) -> list[Plan]:
+    """`taps` are the layers whose features go to the decoder's first layers."""
     config, settings = checkpoint.config.vision_config, image_settings(checkpoint)
     require("the vision tower's hidden_act", config.hidden_act, *GELU)
     require("the vision tower's rope_theta", config.rope_parameters["rope_theta"], 10000)
     require_settings(config, spatial_merge_size=2, temporal_patch_size=2)
-    taps = list(config.deepstack_visual_indexes)
     size = math.isqrt(config.num_position_embeddings) * config.patch_size
     # Despite their names, the edges are areas.
     edges = settings.get("size") or {}
@@ -102,7 +102,7 @@ def _vision(checkpoint: Checkpoint) -> list[Plan]:
 QWEN3_VL = Architecture(
     "Qwen3VLForConditionalGeneration",
     _dense,
-    _vision,
+    lambda checkpoint: tower(checkpoint, list(checkpoint.config.vision_config.deepstack_visual_indexes)),
     tower_names=r"^model\.visual\.",
     own_class=own.Qwen3VLForConditionalGeneration,
 )
