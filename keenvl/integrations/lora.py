@@ -4,6 +4,7 @@ import re
 from typing import Any, Literal
 
 from keenvl.integrations.ours import is_our_model
+from keenvl.integrations.quantised_adapters import refusal
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.vision.tower import TowerLinear
 
@@ -12,7 +13,6 @@ DECODER_LINEARS = (
     r"(.*\.)?(language|text)_model\.layers\.\d+\.(self_attn\.[qkvo]_proj|linear_attn\.(in_proj_(qkv|z|b|a)|out_proj)"
     r"|mlp\.(shared_experts?\.)?(gate|up|down)_proj)"
 )
-NO_QUANTISED_DORA = "DoRA does not work over quantised weights. Leave out use_dora, or do not quantise."
 _GROUPS = {True: "", "text": "text_moe.", "vision": "vision_moe."}
 
 
@@ -72,7 +72,8 @@ def lora_config(
             "PEFT has neither dropout nor DoRA for experts, the tower or the projector. "
             "Leave them out, or pass experts=False."
         )
-    if options.get("use_dora") and getattr(model, "hf_quantizer", None) is not None:
-        raise ValueError(NO_QUANTISED_DORA)
     defaults = {"lora_alpha": r, "target_modules": DECODER_LINEARS, "target_parameters": parameters or None}
-    return LoraConfig(r=r, **defaults | options)
+    config = LoraConfig(r=r, **defaults | options)
+    if config.use_dora and getattr(model, "hf_quantizer", None) is not None:
+        raise ValueError(refusal(config))
+    return config

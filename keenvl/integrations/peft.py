@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import AutoModelForImageTextToText
 
-from keenvl.integrations.lora import NO_QUANTISED_DORA
 from keenvl.integrations.ours import is_our_model
+from keenvl.integrations.quantised_adapters import check_packed_targets
 from keenvl.integrations.wrapping import Wrappers
 from keenvl.modeling.checkpoint.former_names import current_adapter_settings, with_current_names
 from keenvl.modeling.ranks import is_sharded
@@ -124,14 +124,13 @@ def _allowing_the_auto_class(check: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _refusing_packed_weights(read: Callable[..., Any]) -> Callable[..., Any]:
-    """DoRA would take the bytes for the weights, whose norms it needs."""
+def _checking_packed_layers(check: Callable[..., Any]) -> Callable[..., Any]:
+    """PEFT calls this once it knows its targets, and before it changes any."""
 
-    @functools.wraps(read)
-    def wrapped(module: Any) -> Any:
-        if hasattr(module, "packings") and not module.weight.is_floating_point():
-            raise ValueError(NO_QUANTISED_DORA)
-        return read(module)
+    @functools.wraps(check)
+    def wrapped(tuner: Any, peft_config: Any, model: Any, target_name: str) -> None:
+        check_packed_targets(tuner, model, peft_config)  # `model` may be a part of ours, or hold it
+        check(tuner, peft_config, model, target_name)
 
     return wrapped
 
@@ -139,9 +138,11 @@ def _refusing_packed_weights(read: Callable[..., Any]) -> Callable[..., Any]:
 PEFT_WRAPPERS: Wrappers = {
     "peft": {"set_peft_model_state_dict": _reading_weights},
     "peft.auto": {"check_import_allowlist": _allowing_the_auto_class},
-    "peft.tuners.lora.dora": {"dequantize_module_weight": _refusing_packed_weights},
     "peft.tuners.lora.model": {"LoraModel.add_weighted_adapter": _combining_whole_adapters},
-    "peft.tuners.tuners_utils": {"BaseTuner.inject_adapter": _choosing_layers},
+    "peft.tuners.tuners_utils": {
+        "BaseTuner.inject_adapter": _choosing_layers,
+        "BaseTuner._check_target_module_compatiblity": _checking_packed_layers,
+    },
     "peft.peft_model": {
         "set_peft_model_state_dict": _reading_weights,
         "PeftModel.add_adapter": _refusing_batches,

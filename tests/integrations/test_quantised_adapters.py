@@ -1,0 +1,89 @@
+import dataclasses
+
+import peft
+import pytest
+import torch
+from peft import IA3Config, LoHaConfig, LoraConfig, get_peft_model
+
+from keenvl.integrations.quantised_adapters import METHODS
+from tests.modeling.test_quantization import holding_rounded_weights, quantised
+
+TARGETS = {"target_modules": ["q_proj", "o_proj"]}
+SMALL = {"feedforward_modules": [], "total_step": 10, "n_frequency": 10, "vector_length": 8}
+NEEDS = {"C3A": {"block_size": 8}, "ROAD": {"group_size": 8}, "POLY": {"task_type": "CAUSAL_LM"}}
+
+
+def config_of(method, **options):
+    kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[method]
+    small = {it.name: SMALL[it.name] for it in dataclasses.fields(kind) if it.name in SMALL}
+    return kind(**TARGETS | small | NEEDS.get(method, {}) | options)
+
+
+def logits_and_gradients(base, config):
+    torch.manual_seed(0)
+    tuned = get_peft_model(base, config).eval()
+    trained = [weight for weight in tuned.parameters() if weight.requires_grad]
+    for weight in trained:  # most methods start as no change
+        weight.data += 0.05 * torch.randn_like(weight)
+    task = {"task_ids": torch.tensor([0])} if config.peft_type == "POLY" else {}
+    logits = tuned(input_ids=torch.tensor([[5, 6, 7, 8]]), **task).logits
+    return logits, torch.autograd.grad(logits.square().mean(), trained, materialize_grads=True)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [(method, {}) for method in sorted(METHODS)] + [("LORA", {"init_lora_weights": it}) for it in ("gaussian", "nora")],
+)
+def test_a_method_that_is_taken_trains_as_over_the_dequantised_weights(ernie, method, options):
+    model = quantised(ernie)
+    expected = logits_and_gradients(holding_rounded_weights(ernie, model), config_of(method, **options))
+    torch.testing.assert_close(logits_and_gradients(model, config_of(method, **options)), expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "named"),
+    [
+        ("LOHA", {}, "LOHA"),
+        ("LOKR", {"target_modules": "all-linear"}, "LOKR"),
+        ("UNILORA", {}, "UNILORA"),  # it would round its scales to bytes
+        ("IA3", {"feedforward_modules": ["o_proj"]}, "feedforward_modules"),  # and this its inputs
+        ("MISS", {"init_weights": "bat"}, "bat"),
+        ("LORA", {"init_lora_weights": "pissa"}, "pissa"),
+        ("LORA", {"velora_config": {}}, "VeLoRA"),
+        (
+            "LORA",
+            {"target_modules": [], "target_parameters": ["experts.down_proj"], "init_lora_weights": "olora"},
+            "olora",
+        ),
+    ],
+)
+def test_a_method_that_reads_the_weights_is_refused_before_the_model_changes(ernie, method, options, named):
+    model = quantised(ernie)
+    before = list(model.modules())
+    with pytest.raises(ValueError, match=f"{named}.* does not work over quantised weights"):
+        get_peft_model(model, config_of(method, **options))
+    assert list(model.modules()) == before
+
+
+def test_a_model_inside_a_users_own_is_checked_too(ernie):
+    with pytest.raises(ValueError, match="DoRA does not work"):
+        get_peft_model(torch.nn.Sequential(quantised(ernie)), LoraConfig(**TARGETS, use_dora=True))
+
+
+def test_a_layer_that_is_adapted_already_is_checked_too(ernie):
+    tuned = get_peft_model(quantised(ernie), LoraConfig(**TARGETS))
+    with pytest.raises(ValueError, match="DoRA does not work"):
+        tuned.add_adapter("second", LoraConfig(**TARGETS, use_dora=True))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LoHaConfig(target_modules=["lm_head"]),
+        IA3Config(target_modules=["q_proj", "lm_head"], feedforward_modules=["lm_head"]),
+    ],
+)
+def test_a_quantised_models_float_layers_take_any_method(ernie, config):
+    model = quantised(ernie)
+    expected = logits_and_gradients(holding_rounded_weights(ernie, model), dataclasses.replace(config))
+    torch.testing.assert_close(logits_and_gradients(model, dataclasses.replace(config)), expected)
