@@ -6,6 +6,8 @@ where it only casts to that dtype, gives wrong numbers.
 
 from typing import Any
 
+from keenvl.modeling.checkpoint.quantizer import packings_of
+
 # These only call the layer that they wrap. A method that is not listed is refused, so that a new one cannot be wrong.
 METHODS = frozenset(
     {"ADALORA", "BEFT", "BOFT", "C3A", "FOURIERFT", "GRALORA", "IA3", "LILY", "LORA", "MISS", "OFT", "POLY", "PVERA"}
@@ -40,12 +42,11 @@ def check_packed_targets(tuner: Any, model: Any, config: Any) -> None:
     if refusal(config, feedforward=is_ia3) is None:
         return
     parameters = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
-    for path, module in model.named_modules():
-        name = path.replace(".base_layer", "")  # an earlier adapter may wrap it
-        packed = [it for it in vars(module).get("packings", ()) if not getattr(module, it).is_floating_point()]
-        is_target = packed and (
-            any(f".{name}.{it}".endswith(parameters) for it in packed)
-            or tuner._check_target_module_exists(config, name)
-        )
-        if is_target and (reason := refusal(config, is_ia3 and tuner._check_target_module_feedforward(config, name))):
+    for path in packings_of(model):
+        if model.get_parameter(path).is_floating_point():
+            continue
+        parameter = path.replace(".base_layer", "")  # an earlier adapter may wrap it
+        layer = parameter.rpartition(".")[0]
+        is_target = f".{parameter}".endswith(parameters) or tuner._check_target_module_exists(config, layer)
+        if is_target and (reason := refusal(config, is_ia3 and tuner._check_target_module_feedforward(config, layer))):
             raise ValueError(reason)
