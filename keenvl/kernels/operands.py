@@ -132,6 +132,13 @@ class Span(NamedTuple):
     stop: int
 
 
+class Runs(NamedTuple):
+    """A row's spans and the gaps between them, on the device, so that one CUDA graph serves any."""
+
+    edges: Tensor  # int32: where each begins, and where the last ends. It may end in empty ones
+    in_span: Tensor  # [T]
+
+
 @dataclass
 class AttentionPlan:
     """Who attends to whom. Keys cover all L columns; queries are the last T of them."""
@@ -143,6 +150,7 @@ class AttentionPlan:
     scale: float | None = None  # of the scores, if not 1 / sqrt(D)
     ahead: Tensor | None = None  # [B, T]: how many of the keys after its own each query sees too
     is_callers: bool = False  # then `mask` is all there is to it, in every layer
+    runs: Runs | None = None  # in place of the spans of a single row, with gradients
     _tables: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     def table(self, device: torch.device) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -43,6 +43,7 @@ from keenvl.modeling.layers.recording import Recording, asked_for
 from keenvl.modeling.layers.rope import rotation_for
 from keenvl.modeling.part import Part
 from keenvl.modeling.ranks import device_of, shares_gradients
+from keenvl.modeling.recomputing import Recomputation
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Decoder(Part):
     def __init__(self, spec: DecoderSpec, config: PreTrainedConfig, backends: Backends) -> None:
         super().__init__()
         self._spec, self.config, self.backends = spec, config, backends
-        self._stated_context = config.max_position_embeddings
+        self._stated_context, self._recomputation = config.max_position_embeddings, Recomputation()
         table = spec.vocabulary, spec.hidden, spec.pad_token_id
         is_plain = spec.embedding_scale == 1
         self.embed_tokens = nn.Embedding(*table) if is_plain else ScaledEmbedding(*table, spec.embedding_scale)
@@ -101,6 +102,11 @@ class Decoder(Part):
         if (stated := vars(self.config)["max_position_embeddings"]) != self._stated_context:
             self._spec, self._stated_context = replace(self._spec, context=context_of(vars(self.config))), stated
         return self._spec
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            self._recomputation.release()
+        return super().train(mode)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embed_tokens
@@ -282,8 +288,12 @@ class Decoder(Part):
         if per_layer_inputs is not None:
             own_inputs = self.project_per_layer_inputs(hidden, per_layer_inputs, context.ops).unbind(2)
         record.keep(hidden)
+        replayed = None if with_logits or not self.training else self._recomputation.begin(self, hidden, context)
         for index, layer in enumerate(self.layers):
-            hidden = layer(hidden, *own_inputs[index : index + 1], context=context, with_logits=with_logits)
+            if replayed is None:
+                hidden = layer(hidden, *own_inputs[index : index + 1], context=context, with_logits=with_logits)
+            else:
+                hidden = replayed.run(index, hidden)
             if isinstance(hidden, tuple):
                 hidden, logits = hidden
                 router_logits.append(logits)

@@ -94,6 +94,13 @@ class Watch:
                 self._writes, self.weights = writes, uuid.uuid4().int
             self._looked_at = now
 
+    def trained(self) -> list[bool]:
+        """Which of the weights that the last look found require gradients."""
+        return [it is not None and it.requires_grad for held in self._weights for it in held.values()]
+
+    def has_backward_hooks(self) -> bool:
+        return any(state["_backward_hooks"] or state["_backward_pre_hooks"] for state in self._states)
+
     def _describe(self, model: nn.Module, settings: object) -> tuple[tuple[object, ...], list[Any]]:
         plain = nn.Parameter
         weights = [it for it in chain.from_iterable(map(dict.values, self._weights)) if type(it) is plain]
