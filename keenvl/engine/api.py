@@ -3,7 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple, Self
@@ -21,6 +21,7 @@ from keenvl.engine.lockstep import Follower
 from keenvl.engine.loop import Loop
 from keenvl.engine.model import Prompt
 from keenvl.engine.params import SETTING_NAMES, SamplingParams, Settings, whole
+from keenvl.engine.pulse import watched
 from keenvl.engine.request import Request, Result
 from keenvl.engine.runner import Runner
 from keenvl.engine.steering import Constraint, Offsets, Steering, thought_after
@@ -76,14 +77,16 @@ class Engine:
         if tokenizer is not None and not hasattr(self._tokenizer, "backend_tokenizer"):
             raise TypeError(f"tokenizer must be a processor or its tokenizer, not {type(tokenizer).__name__}.")
         self._runner: Runner = model._runner()
-        self._runner.caches_bytes = means_bytes(model.kv_cache_dtype if kv_cache_dtype is None else kv_cache_dtype)
+        caches_bytes = means_bytes(model.kv_cache_dtype if kv_cache_dtype is None else kv_cache_dtype)
+        [self._runner.caches_bytes] = map(bool, self._of_rank_0(caches_bytes))
         limits = max_requests_per_batch, max_batch_tokens, max_memory_percent, max_cache_tokens
         self._loop = Loop(self._runner, Budget(self._runner, *limits, self._lasts), self._lasts)
         self._seed = None if seed is None else whole("seed", seed, 0)
         self._numbers, self._seeding = itertools.count(), threading.Lock()
         if self._lasts:
-            self._warm_up(adapter=None, drafts=False)
             lockstep = self._loop.lockstep
+            with watched(self._runner.model.peers):  # only now can the ranks capture together, so for drafts too
+                self._warm_up(adapter=None, drafts=lockstep is not None)
             self._worker = Worker(self._loop) if not lockstep or lockstep.leads else Follower(lockstep, self._runner)
             self._close = weakref.finalize(self, self._worker.close)  # at exit too, where a thread in C would crash
 
@@ -99,7 +102,8 @@ class Engine:
         if isinstance(self._worker, Follower):
             raise ValueError("Only rank 0 of a split model takes requests. The other ranks just close their engine.")
         request = self._read(inputs, self._settings(generation_config, settings), next(self._numbers))
-        self._warm_up(request.params.adapter, request.drafter is not None)
+        if self._loop.lockstep is None:
+            self._warm_up(request.params.adapter, request.drafter is not None)
         self._worker.submit(request, answer := Answer(request, self.cancel))
         return answer
 
@@ -132,16 +136,22 @@ class Engine:
     def __exit__(self, *unused: object) -> None:
         self.close()
 
+    def _of_rank_0(self, *numbers: int) -> Sequence[int]:
+        """For what decides the graphs, which a split model's ranks must have in common."""
+        peers = self._runner.model.peers
+        return numbers if peers is None else peers.gather(*numbers)[0]
+
     def _warm_up(self, adapter: str | None, drafts: bool) -> None:
         """On the caller's thread, what a stream would pause for or the engine's may not do. Each is done once."""
         model, budget = self._runner.model, self._loop.budget
         with current_device(model.device), torch.no_grad(), torch.autocast(model.device.type, enabled=False):
-            version = model.version()
-            runner = replace(self._runner, model=model.with_adapter(adapter, version), version=version)
+            (runner := replace(self._runner)).follow_model(max_age=0)
+            runner.model = model.with_adapter(adapter, runner.version)
             groups = [state.layers for state in self._loop.paged]
-            runner.capture_ahead(groups, budget.rows, budget.tokens)
+            rows, tokens, drafted = self._of_rank_0(budget.rows, budget.tokens, budget.drafted)
+            runner.capture_ahead(groups, rows, tokens)
             if drafts and self._loop.takes_drafts:
-                runner.capture_ahead(groups, budget.rows, budget.tokens, budget.drafted)
+                runner.capture_ahead(groups, rows, tokens, drafted)
             budget.measure()
 
     def _settings(self, given: GenerationConfig | None, changes: Mapping[str, Any]) -> Settings:

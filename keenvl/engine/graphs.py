@@ -59,8 +59,12 @@ def forbid_captures() -> None:
     _is_in_background.set(True)
 
 
+def is_in_background() -> bool:
+    return _is_in_background.get()
+
+
 def may_capture() -> bool:
-    return not (_is_in_background.get() or set(_generating_threads) - {threading.get_ident()})
+    return not (is_in_background() or set(_generating_threads) - {threading.get_ident()})
 
 
 def may_replay(x: Tensor) -> bool:

@@ -1,26 +1,25 @@
 """An engine on a split model. Rank 0 schedules, encodes the pictures and samples; the others run its batches with it.
 
-A step's plan is one message between the hosts. Features and sampled tokens go from device to device.
+A step's plan is one message between the hosts. Features and sampled tokens go from device to device. Given the same
+batches, every rank's runner picks the same graphs.
 """
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
 from keenvl.engine.batch import Batch
-from keenvl.engine.graphs import current_device
+from keenvl.engine.graphs import current_device, forbid_captures
 from keenvl.engine.model import StateSpec
 from keenvl.engine.peers import Peers, RankFailure
-from keenvl.engine.runner import Runner
+from keenvl.engine.pulse import Pulse
+from keenvl.engine.runner import VERSION_AGE, Runner
 
-_PULSE_SECONDS = 0.5
-_SILENCE = timedelta(minutes=5)  # after which a host counts as lost, though its connections were never closed
 _ON_DEVICE = "features", "sampled_ids"
 
 
@@ -42,27 +41,10 @@ def _resized(store: Tensor, spec: StateSpec | None, slots: int) -> Tensor:
 class Lockstep:
     def __init__(self, peers: Peers) -> None:
         self.peers, self.leads = peers, peers.rank == 0
-        self._pulse: threading.Thread | None = None
-        self._is_closing = threading.Event()
+        self._pulse: Pulse | None = None
 
     def open(self, on_failure: Callable[[RankFailure], None] = lambda error: None) -> None:
-        self.peers.check()
-        self._groups, self.peers.has_engine = self.peers.on_host, True
-        self._pulse = threading.Thread(target=self._beat, args=(on_failure,), name="keenvl-pulse", daemon=True)
-        self._pulse.start()
-
-    def _beat(self, on_failure: Callable[[RankFailure], None]) -> None:
-        """Notices a lost rank while the engine is idle, or waits for a GPU: NCCL itself would wait for hours."""
-        try:
-            while True:
-                all_close = torch.tensor([int(self._is_closing.wait(_PULSE_SECONDS))], device="cpu")
-                beat: Any = distributed.all_reduce(all_close, distributed.ReduceOp.MIN, self._groups.pulse, True)
-                beat.wait(_SILENCE)
-                if all_close:
-                    return
-        except Exception as error:
-            self.peers.fail(error)
-            on_failure(RankFailure(self.peers.failure))
+        self._pulse, self.peers.has_engine = Pulse(self.peers, on_failure), True
 
     def close(self) -> None:
         """Rank 0 lets the others go, and they have followed it until then."""
@@ -73,13 +55,12 @@ class Lockstep:
                 with contextlib.suppress(RankFailure):  # no answer is lost by it
                     self.tell(None)
         finally:
-            self._is_closing.set()
-            self._pulse.join()
+            self._pulse.stop()
             self._pulse, self.peers.has_engine = None, False
 
     def _pass_on(self, message: object = None) -> Any:
         box = [message]
-        distributed.broadcast_object_list(box, group=self._groups.orders, group_src=0, device=torch.device("cpu"))
+        distributed.broadcast_object_list(box, group=self.peers.on_host.orders, group_src=0, device=torch.device("cpu"))
         return box[0]
 
     def tell(self, message: object) -> None:
@@ -112,7 +93,9 @@ class Lockstep:
                         name: peers.copy_from(0, torch.empty(shape, dtype=dtype, device=peers.device))
                         for name, (shape, dtype) in message.tensors.items()
                     }
-                    runner.run(replace(message.batch, stores=stores, **tensors))
+                    runner.follow_model(VERSION_AGE)
+                    runner.warm_up([], drafts=bool(message.batch.decoding))
+                    runner.run(replace(message.batch, stores=stores, **tensors), shapes_vary=True)
             if message is None:
                 return
             yield message
@@ -147,6 +130,7 @@ class Follower:
 
     def _work(self, runner: Runner) -> None:
         try:
+            forbid_captures()  # as rank 0's thread does
             next(self._lockstep.follow(runner), None)
         except RankFailure as error:
             self._error = error

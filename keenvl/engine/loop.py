@@ -25,7 +25,7 @@ from keenvl.engine.lockstep import Lockstep
 from keenvl.engine.peers import RankFailure
 from keenvl.engine.recurrent import RecurrentState
 from keenvl.engine.request import FinishReason, Request, Token
-from keenvl.engine.runner import Runner
+from keenvl.engine.runner import VERSION_AGE, Runner
 from keenvl.engine.scheduler import Chunk, Scheduler
 from keenvl.engine.speculation import Speculation
 from keenvl.engine.state import PagedState
@@ -34,7 +34,6 @@ from keenvl.kernels.operands import index_of
 
 Event = tuple[Request, Token | None]  # None: it has ended without a last token
 _SMALL_CHUNK = 16  # tokens; less would hardly save memory
-_VERSION_AGE = 0.02  # seconds; looking at every weight takes half as long as a small model's step
 _NO_STORE = torch.empty(0, device="cpu")
 _STEPS_TO_REGROW = 64  # after running out of memory, steps double in size again this often
 
@@ -147,8 +146,7 @@ class Loop:
 
     def _follow_model(self) -> None:
         """Between the tokens of running requests, a change may go unnoticed for a moment. No request starts so."""
-        runner, max_age = self._runner, 0 if self.scheduler.waiting else _VERSION_AGE
-        runner.version = runner.model.version(max_age)
+        (runner := self._runner).follow_model(0 if self.scheduler.waiting else VERSION_AGE)
         if (specs := runner.state_specs()) != self._specs:
             raise ValueError(
                 f"The model is now {specs[0]}, and its cache was made for {self._specs[0]}. "
@@ -186,7 +184,7 @@ class Loop:
 
     def _run(self, chunks: Sequence[Chunk]) -> Choices | None:
         version = self._runner.version
-        if self._has_all_memory is not None:
+        if self._has_all_memory is not None and self.lockstep is None:
             version = version._replace(replays_decoding=False, replays_prompts=False)
         model = self._runner.model.with_adapter(chunks[0].request.params.adapter, version)
         runner = replace(self._runner, model=model, version=version)
@@ -318,8 +316,9 @@ class Loop:
         for other in reversed(list(self.scheduler.running)):
             self.scheduler.preempt(other)
         self._clear_caches()
-        with step_lock:
-            self._runner.graphs.clear()
+        if self.lockstep is None:  # a split model's graphs must stay the same on every rank
+            with step_lock:
+                self._runner.graphs.clear()
         self.scheduler.waiting.remove(request)
         self.scheduler.start(request, cached=0)
         self._has_all_memory = request

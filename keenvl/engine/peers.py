@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -11,11 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, distributed
 
-from keenvl.engine.graphs import is_dry_run
+from keenvl.engine.graphs import Graphs, is_dry_run
 
 NO_TRAINING = "A model that distributed_config split cannot be trained. Load it whole, and use Trainer's FSDP or DDP."
-_PATIENCE = timedelta(hours=2)  # one rank may take this much longer than another to load its shard
+PATIENCE = timedelta(hours=2)  # one rank may take this much longer than another to load its shard
 _FOR_GOOD = timedelta(days=3650)
+_ABORT_SECONDS = 10
+# NCCL neither ends nor aborts a group until the last graph that holds a collective of it is gone.
+_graphs_on: weakref.WeakKeyDictionary[Graphs, Any] = weakref.WeakKeyDictionary()
 
 
 def other_input(rank: int) -> str:
@@ -34,13 +38,47 @@ class HostGroups(NamedTuple):
     pulse: Any
 
 
+def _drop_graphs(group: Any = None) -> None:
+    """Those on `group`, or all. This takes no `step_lock`, whose holder may be waiting for a lost rank."""
+    for graphs, own in list(_graphs_on.items()):
+        if group is None or own is group:
+            graphs.clear()
+
+
+@functools.cache
+def _drop_graphs_before_groups_end() -> None:
+    """Or `destroy_process_group`, which has no hook, and Python's exit would hang while the model is alive."""
+    kind: Any = distributed.ProcessGroup
+    shutdown = kind.shutdown
+
+    def without_graphs(group: Any) -> None:
+        _drop_graphs(group)
+        shutdown(group)
+
+    kind.shutdown = without_graphs
+    weakref.finalize(kind, _drop_graphs)  # unlike `atexit`, it runs after the engines that were left open have closed
+
+
 def _hang_up(group: Any) -> None:
     """End every wait on `group`: on NCCL here, and on gloo on the other ranks too.
 
     Both ways are tried, since a back end may have no name, and a group outlives `destroy_process_group`.
     """
-    with contextlib.suppress(RuntimeError):
-        group.abort()
+
+    def abort() -> None:
+        with contextlib.suppress(RuntimeError):
+            group.abort()
+
+    # NCCL stops its kernels at once, and then waits for the graphs, of which a traceback may still hold one.
+    aborting = threading.Thread(target=abort, name="keenvl-abort", daemon=True)
+    try:
+        aborting.start()
+    except RuntimeError:  # Python 3.12 starts no thread once it has begun to exit
+        _drop_graphs(group)
+        abort()
+    else:
+        _drop_graphs(group)
+        aborting.join(_ABORT_SECONDS)
     # gloo's `abort` does nothing, but it closes all its connections when a wait times out.
     for other in set(range(group.size())) - {group.rank()}:
         with contextlib.suppress(RuntimeError):
@@ -54,14 +92,18 @@ class Peers:
         self.rank, self.size, self._group = rank, size, group
         self.device = device  # this rank's, which need not be the calling thread's current one
         self.failure: str | None = None
-        self.has_engine = False
+        self.has_engine = self.has_pulse = False
+        self.can_be_captured = False  # in a CUDA graph; gloo's collectives run on the host
+        self.begun = 0  # collectives and graphs, which the pulse compares between the ranks
         self._stepping_thread: int | None = None
         self._failing = threading.Lock()
 
     @classmethod
     def meet(cls, device: torch.device) -> "Peers":
-        group = distributed.new_group(timeout=_PATIENCE)
-        return cls(distributed.get_rank(), distributed.get_world_size(), device, group)
+        group: Any = distributed.new_group(timeout=PATIENCE)
+        peers = cls(distributed.get_rank(), distributed.get_world_size(), device, group)
+        peers.can_be_captured = f"{device.type}:nccl" in distributed.get_backend_config(group)
+        return peers
 
     def __deepcopy__(self, memo: object) -> "Peers":
         return self
@@ -83,6 +125,15 @@ class Peers:
             )
         if any(tensor.requires_grad for tensor in tensors):  # these have no backward pass
             raise ValueError(f"{NO_TRAINING} To evaluate, call it under torch.no_grad().")
+
+    def begin(self, *tensors: Tensor) -> None:
+        """Called last before a collective or a graph, so that a rank which fails on its way has not begun it."""
+        self.check(*tensors)
+        self.begun += 1
+
+    def will_capture(self, graphs: Graphs) -> None:
+        _drop_graphs_before_groups_end()
+        _graphs_on[graphs] = self._group
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
@@ -113,24 +164,29 @@ class Peers:
     def add_up(self, partial: Tensor) -> Tensor:
         """In place."""
         if not is_dry_run():
-            self.check(partial)
-            distributed.all_reduce(partial := partial.contiguous(), group=self._group)
+            self.begin(partial := partial.contiguous())
+            distributed.all_reduce(partial, group=self._group)
         return partial
 
     def copy_from(self, rank: int, tensor: Tensor) -> Tensor:
-        self.check()
+        self.begin()
         distributed.broadcast(tensor, group=self._group, group_src=rank)
         return tensor
 
     def concatenate(self, own: Tensor, widths: Sequence[int]) -> Tensor:
         """Along the last axis, where each rank's part has its own width."""
-        self.check(own)
+        if is_dry_run():
+            return F.pad(own, (0, sum(widths) - own.shape[-1]))
         own = F.pad(own, (0, max(widths) - own.shape[-1])).contiguous()
-        distributed.all_gather(parts := [torch.empty_like(own) for _ in widths], own, group=self._group)
+        parts = [torch.empty_like(own) for _ in widths]
+        self.begin(own)
+        distributed.all_gather(parts, own, group=self._group)
         return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
 
     def gather(self, *numbers: int) -> list[list[int]]:
         """Each rank's `numbers`."""
         table = torch.zeros((self.size, len(numbers)), dtype=torch.int64, device=self.device)
         table[self.rank] = torch.tensor(numbers)
-        return self.add_up(table).tolist()
+        gathered = self.add_up(table).tolist()
+        self.raise_if_failed()  # an aborted collective ends without its sum
+        return gathered

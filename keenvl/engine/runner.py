@@ -1,4 +1,8 @@
-"""Running a `Batch` on a model: replayed from a CUDA graph where one can be had, else the same kernels one by one."""
+"""Running a `Batch` on a model: replayed from a CUDA graph where one can be had, else the same kernels one by one.
+
+NCCL needs all ranks of a split model to capture and replay together. They begin a call with the same graphs (`agree`),
+and from then on only the batches choose among those, so a step needs no word about it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +13,9 @@ import torch
 from torch import Tensor
 
 from keenvl.engine.batch import PAGE_SIZE, Batch, Pages, Shape
-from keenvl.engine.graphs import Graphs, dry_run, may_capture, step_lock
+from keenvl.engine.graphs import Graphs, dry_run, is_in_background, may_capture, step_lock
 from keenvl.engine.model import Model, StateSpec, Version
+from keenvl.engine.peers import Peers
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import DRAFT_SPAN, pinned, upload
@@ -18,6 +23,7 @@ from keenvl.kernels.recurrence import NO_SLOT
 
 Reader = Callable[[Tensor], None]
 GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
+VERSION_AGE = 0.02  # seconds; looking at every weight takes half as long as a small model's step
 _CHEAP_TOKENS = 1024  # a step of so many takes about as long as launching any step eagerly
 _LEAST_SEQUENCES, _MISSES_TO_EARN = 64, 16
 _AHEAD_TOKENS = 128, 256, 512, 1024, 1536, 2048, 3072, GRAPH_TOKENS
@@ -30,6 +36,34 @@ class Runner:
     graphs: Graphs
     version: Version
     caches_bytes: bool | None = None  # in place of the model's setting
+
+    def agree(self, peers: Peers, is_observed: bool) -> None:
+        """Run as all ranks can. One may have a hook that the others lack, or have dropped its graphs for a change."""
+        graphs, own = self.graphs, self.version
+        with step_lock:
+            graphs.follow(own.layout, self.model.device)
+        obstacles = is_observed or own.is_observed, not own.replays_decoding, not own.replays_prompts
+        table = peers.gather(*obstacles, len(graphs.graphs), graphs.misses.total(), len(graphs.prepared))
+        is_observed, no_decoding, no_prompts = (any(row[index] for row in table) for index in range(3))
+        if any(row[3:] != table[0][3:] for row in table):
+            with step_lock:
+                graphs.clear()
+        self.version = own._replace(
+            is_observed=is_observed,
+            replays_decoding=not (is_observed or no_decoding),
+            replays_prompts=not (is_observed or no_prompts),
+        )
+        if self.version.replays_decoding:
+            peers.will_capture(graphs)
+
+    def follow_model(self, max_age: float) -> None:
+        """Take in what has changed. A split model's ranks keep to what they agreed on."""
+        old, new = self.version, self.model.version(max_age)
+        if self.model.peers is not None:
+            if old.replays_decoding and new.layout != old.layout:
+                raise ValueError("This split model was changed while an engine ran on its graphs. Make a new Engine.")
+            new = new._replace(replays_decoding=old.replays_decoding, replays_prompts=old.replays_prompts)
+        self.version = new
 
     def run(
         self, batch: Batch, rows: int | None = None, shapes_vary: bool = False, reader: Reader | None = None
@@ -76,6 +110,8 @@ class Runner:
         batch.fill_in_sampled(on_device)
         if held is not None and given is not None:
             held[:, : given.shape[1]].copy_(given)
+        if self.model.peers is not None:
+            self.model.peers.begin()
         return graph.replay()
 
     def _graph_for(self, batch: Batch, shape: Shape, packed: np.ndarray) -> tuple[Any, Tensor, Tensor | None]:
@@ -84,13 +120,35 @@ class Runner:
         on_device, held = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, model.device), None
         if shape.levels:
             size = shape.levels, GRAPH_TOKENS, model.hidden_width
-            dtype = next(it.floats.dtype for it in self.state_specs() if it and not it.is_recurrent)
-            held = graphs.buffer("features", size, dtype, model.device)
+            held = graphs.buffer("features", size, self._dtype, model.device)
 
         def work() -> Tensor:
             return model.run(batch.view(shape, packed, on_device, held))
 
+        if model.peers is not None and (shape, model.adapter) not in graphs.graphs:
+            return self._capture_together(model.peers, shape, work), on_device, held
         return graphs.obtain((shape, model.adapter), work, model.device), on_device, held
+
+    def _capture_together(self, peers: Peers, shape: Shape, work: Callable[[], Tensor]) -> Any:
+        """The graph on every rank, or None on every rank."""
+        model = self.model
+        if is_in_background():
+            return None
+        # The vote is as large as the graph's sums, so NCCL makes the connections for those now and not in the capture.
+        against = torch.full(
+            (shape.tokens, model.hidden_width), not may_capture(), dtype=self._dtype, device=model.device
+        )
+        if peers.add_up(against)[0, 0]:
+            return None
+        if (graph := self.graphs.obtain((shape, model.adapter), work, model.device)) is None:
+            raise RuntimeError(
+                f"No CUDA graph of {shape.tokens} tokens could be captured, most likely for want of memory."
+            )
+        return graph
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return next(it.floats.dtype for it in self.state_specs() if it and not it.is_recurrent)
 
     def capture_ahead(self, groups: list[tuple[int, ...]], rows: int, tokens: int, drafted: int = 0) -> None:
         """Graphs that between them hold any step of up to so many, for a thread that may not capture its own.
@@ -135,7 +193,9 @@ class Runner:
         if ((own := roomy.rounded_up(sequences)), adapter) in graphs.graphs:
             return own
         graphs.misses[own] += 1
-        if graphs.misses[own] > _MISSES_TO_EARN and may_capture():
+        # What its other threads do is a rank's own affair, and so must not choose the shape.
+        could_capture = may_capture() if self.model.peers is None else not is_in_background()
+        if graphs.misses[own] > _MISSES_TO_EARN and could_capture:
             return own
         most = max(2 * exact.tokens, _CHEAP_TOKENS)
         fitting = [it for it, name in graphs.graphs if name == adapter and it.tokens <= most and it.holds(exact)]

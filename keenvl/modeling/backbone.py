@@ -202,8 +202,9 @@ class Backbone(Encoding):
         watch.look(self, backends.attention, backends.experts, backends.use_hub, backends.caches_bytes, max_age=max_age)
         if keeps_state:
             towers.look(self, max_age=max_age)
-        on_kernels = backends.allows_triton_experts and backends.ops_for(probe, False).fuses and self.peers is None
-        replays = on_kernels and watch.is_capturable and may_replay(probe)
+        on_kernels = backends.allows_triton_experts and backends.ops_for(probe, False).fuses
+        is_capturable = watch.is_capturable and (self.peers is None or self.peers.can_be_captured)
+        replays = on_kernels and is_capturable and may_replay(probe)
         # A prompt fetches offloaded experts into stacks of its own, which a graph would hold for good.
         with_prompts = replays and not (self.decoder.spec.has_experts and backends.may_take_hub(probe.device))
         with_prompts &= not backends.offloads_experts

@@ -19,14 +19,12 @@ from keenvl.engine.graphs import current_device, generating
 from keenvl.engine.model import Version
 from keenvl.engine.params import room_in_context
 from keenvl.engine.reuse import holds_pictures_of, keep_common_prefix, undoing_a_failed_turn, where_turns_part
-from keenvl.engine.runner import Runner
 from keenvl.kernels.operands import upload
 from keenvl.modeling.batched import Batched
 from keenvl.modeling.head_start import adds_to_the_prompt, head_start, is_wrapped
 from keenvl.modeling.inputs.masks import real_columns
 from keenvl.modeling.inputs.prompt import TEXT
 from keenvl.modeling.lookup import engine_can_look_up, look_up
-from keenvl.modeling.runnable import Runnable
 from keenvl.modeling.session import Session
 
 _OF_ASSISTANTS = "assistant_model", "assistant_tokenizer", "tokenizer"
@@ -113,7 +111,7 @@ class Generating(Batched):
         real = real_columns(mask, len(inputs), length)
         if not real[:, -1].all():
             raise ValueError("A row ends in padding, which generate would continue. Pad on the left.")
-        version = self.model.version()
+        version = (runner := self._runner()).version
         # Where the engine cannot look up, transformers does. That is slower than plain decoding on graphs.
         is_elsewhere = inputs.device != self.model.probe().device
         needs_loop = cache is not None or settings.return_dict_in_generate or not real.all() or is_elsewhere
@@ -145,10 +143,8 @@ class Generating(Batched):
         starts = real.argmax(axis=1)
         only_left_padded = (starts + real.sum(axis=1) == length).all()
         needs_forward = settings.output_hidden_states or settings.output_attentions or settings.token_healing
-        if only_left_padded and not needs_forward and self.model.peers is None:
-            prompt.session = Session.start(
-                Runner(Runnable(self), self._graphs, version), prompt, starts, not is_wrapped(self)
-            )
+        if only_left_padded and not needs_forward:
+            prompt.session = Session.start(runner, prompt, starts, not is_wrapped(self))
         prompt.media = media
         prompt.encode_from = cached  # not now: `generate` is about to wait for the GPU as it sets up its processors
         return model_kwargs | {"prompt": prompt}
@@ -259,6 +255,7 @@ class Generating(Batched):
         if obstacle or generation_config.get_generation_mode(kwargs.get("assistant_model")) != "assisted_generation":
             return self._sample(*given, **{name: it for name, it in kwargs.items() if name not in _OF_ASSISTANTS})
         is_alone = kwargs.get("assistant_model") is None and not kwargs.get("synced_gpus")
+        is_alone &= self.model.peers is None
         if is_alone and engine_can_look_up(self, kwargs.get("prompt"), input_ids, generation_config):
             return look_up(self, kwargs["prompt"], *given, kwargs.get("streamer"))
         return super()._assisted_decoding(*given, inputs_tensor=inputs_tensor, **kwargs)

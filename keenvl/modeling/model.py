@@ -39,6 +39,7 @@ from keenvl.modeling.layers.experts_backends import REPLACED_NAMES, TORCH_FUNCTI
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.layers.router import CorrectionBias, NormedRouter, Router
 from keenvl.modeling.losses import capped, next_token_loss, router_losses
+from keenvl.modeling.parallel.limits import refuse_loss
 from keenvl.modeling.parallel.model import Splittable
 
 
@@ -204,6 +205,8 @@ class VisionLanguageModel(Splittable):
 
         `prompt` is `generate`'s own argument.
         """
+        if labels is not None and self.model.peers is not None:
+            refuse_loss()
         if prompt is not None and input_ids is not None and cache is not None:
             if prompt.session is not None and prompt.session.can_run(input_ids, cache, logits_to_keep):
                 if prompt.encode_from is not None:

@@ -104,7 +104,6 @@ USES = {
     f"{MODEL}.can_record_outputs.fget": "_can_record_outputs",
     f"{MODEL}.from_pretrained": "_load_pretrained_model set_use_kernels",
     f"{MODEL}.get_expanded_tied_weights_keys": "_tied_weights_keys",
-    f"{MODEL}.init_parallel_plans": "_ep_plan _tp_plan",
     f"{MODEL}.load_adapter": "_hf_peft_config_loaded _load_pretrained_model",
     f"{MODEL}.loss_function.fset": "_loss_function",
     f"{MODEL}.post_init": "_keep_in_fp32_modules_strict _no_split_modules _skip_keys_device_placement",

@@ -19,9 +19,11 @@ from transformers import AutoModelForImageTextToText, ContinuousBatchingConfig, 
 
 import keenvl
 from keenvl.engine import offline
+from keenvl.engine.graphs import generating
 from keenvl.engine.loop import Loop
 from keenvl.engine.peers import Peers
 from keenvl.loading import QUANTIZATIONS
+from keenvl.modeling.backbone import Backbone
 from keenvl.modeling.parallel.plan import split
 from tests.configuration.test_published import ERNIE_424B, config_of
 from tests.support.tiny import FAMILIES, LATER_FAMILIES
@@ -64,10 +66,11 @@ SCENARIOS_BY_PART = {
     "four": [it for it in SCENARIOS if it.ranks == 4],
 }
 RANKS = {part: own[0].ranks for part, own in SCENARIOS_BY_PART.items()}
-RANKS |= {"behaviour": 2, "triton": 2, "losses": 4, "endings": 2}
+RANKS |= {"behaviour": 2, "triton": 2, "losses": 4, "endings": 2, "graphs": 2, "generate_fails": 2}
 ON_TRITON = [Scenario("qwen3_vl_moe", "expert"), Scenario("ernie.nf4")]
 TRITON, TRITON_IDS = dict.fromkeys(["attn_implementation", "experts_implementation"], "triton"), [5, 6, 7, 8, 9]
 LOSSES = ["fails", "fails_while_idle", "dies"]
+GENERATE_FAILURES = ["alike", "in_a_layer", "between_tokens", "dies"]
 
 
 def load_whole(folder, name, **options):
@@ -311,6 +314,137 @@ def fails_after_destroy(model):
 ENDINGS = stream_left_at_exit, device_fails, lost_in_flight, lost_after_a_last_token, interrupted, fails_after_destroy
 
 
+def in_bytes(model, inputs):
+    with mock.patch.object(model.model.backends, "caches_bytes", True):
+        out = model.generate(**inputs, **GREEDY)
+    return {"tokens": out.sequences, "dtypes": {str(layer.buffer.dtype) for layer in out.cache.layers}}
+
+
+def fail_in_generate(model, how, before_dying):
+    """Rank 1 fails in a layer or between two tokens and lives on, or its process ends. Or both fail alike."""
+    rank, steps = distributed.get_rank(), iter(range(99))
+
+    def fail(*unused):
+        if (rank or how == "alike") and next(steps) == 2:
+            if how == "dies":
+                before_dying()
+                os._exit(0)
+            raise torch.OutOfMemoryError("Out of memory.")
+
+    def generate(**options):
+        return error_of(lambda: model.generate(torch.tensor([[5, 6]]), max_new_tokens=6, **options))
+
+    if how == "in_a_layer":
+        model.model.decoder.layers[1].register_forward_hook(fail)
+    errors = [generate(logits_processor=[lambda ids, scores: fail() or scores]), generate()]
+    if how != "dies":
+        distributed.barrier()  # no rank was freed by another's exit
+    return errors
+
+
+@contextlib.contextmanager
+def on_stand_in_graphs(model, log):
+    """As on NCCL. `log` gets each capture's number, and at each replay the number of every rank's graph."""
+    version, peers = Backbone.version, model.model.peers
+
+    class Graph:
+        def __init__(self, work, device, sibling):
+            self.number = len(log["captures"])
+            log["captures"].append(threading.current_thread().name)
+
+        def replay(self):
+            log["replays"].append([number for (number,) in peers.gather(self.number)])
+            return torch.zeros(2048, 96)
+
+    def as_on_nccl(self, *arguments, **options):
+        found, replays = version(self, *arguments, **options), self._watches[0].is_capturable
+        return found._replace(replays_decoding=replays, replays_prompts=replays)
+
+    with mock.patch.object(Backbone, "version", as_on_nccl), mock.patch("keenvl.engine.graphs.CudaGraph", Graph):
+        yield
+
+
+@contextlib.contextmanager
+def another_thread_in_generate():
+    steps = threading.Barrier(2)
+
+    def work():
+        with generating():
+            steps.wait()
+            steps.wait()
+
+    (thread := threading.Thread(target=work)).start()
+    steps.wait()
+    yield
+    steps.wait()
+    thread.join()
+
+
+def use_graphs(folder):
+    """What each of a row of calls captured and replayed, while the ranks' circumstances differ."""
+    model, rank, found = load(folder, "ernie"), distributed.get_rank(), {}
+    log, layer = {"captures": [], "replays": []}, model.model.decoder.layers[0]
+
+    def note(name, action, on_rank_1=contextlib.nullcontext):
+        before = {kind: len(entries) for kind, entries in log.items()}
+        model.model.backends.used.clear()
+        with on_rank_1() if rank else contextlib.nullcontext():
+            error = error_of(action)
+        found[name] = {kind: entries[before[kind] :] for kind, entries in log.items()}
+        found[name] |= {"error": error, "held": [repr(key) for key in model._graphs.graphs]}
+        found[name]["decoding"] = model.backends_used().get("decoding")
+
+    def generate():
+        model.generate(torch.tensor([[5, 6]]), max_new_tokens=3)
+
+    def batch():
+        model.generate_batch([[5 + row] * (1 + 37 * row) for row in range(3)], max_new_tokens=24)
+
+    def serve(change=lambda: None):
+        limits = {"kv_cache_dtype": "int8"} if rank else {"max_batch_tokens": 128, "max_requests_per_batch": 2}
+        with keenvl.Engine(model, **limits) as engine:
+            if not rank:
+                engine.submit([5] * 150, max_new_tokens=24, prompt_lookup_num_tokens=3).result()
+                change()
+                engine.submit([6], max_new_tokens=2).result()
+
+    def serve_short_of_memory():
+        failures = [torch.OutOfMemoryError("Out of memory.")]
+
+        def plan_or_fail(*arguments, plan=Loop._plan):
+            chunks = plan(*arguments)
+            if failures:
+                raise failures.pop()
+            return chunks
+
+        with mock.patch.object(Loop, "_plan", plan_or_fail):
+            serve()
+
+    def out_of_memory():
+        return mock.patch("keenvl.engine.graphs.CudaGraph", side_effect=torch.OutOfMemoryError)
+
+    with on_stand_in_graphs(model, log):
+        note("busy", generate, another_thread_in_generate)
+        note("busy_batch", batch, another_thread_in_generate)
+        note("generate", generate)
+        note("again", generate)
+        note("dropped", generate, lambda: contextlib.nullcontext(model._graphs.clear()))
+        note("hooked", generate, lambda: layer.register_forward_hook(lambda *unused: None))
+        note("head_hooked", generate, lambda: model.register_forward_hook(lambda *unused: None))
+        note("batch", batch)
+        note("engine", serve)
+        note("short_of_memory", serve_short_of_memory)
+        note("changed", lambda: serve(lambda: layer.double().float()))
+        note("after_the_change", generate)
+        note("capture_fails", lambda: model.generate(torch.tensor([[5] * 99]), max_new_tokens=2), out_of_memory)
+
+    with on_stand_in_graphs(model := load(folder, "ernie"), log):
+        note("before_the_end", generate)
+        distributed.barrier()
+        note("ended", distributed.destroy_process_group)
+    return found
+
+
 def behaviour(folder, batches):
     model, rank, found = load(folder, "ernie", "expert"), distributed.get_rank(), {}
     found["refusals"] = refusals(folder, model, batches)  # first: the model must still work after them
@@ -322,6 +456,7 @@ def behaviour(folder, batches):
     found["with_grad_mode"] = model(**batches["pictures"]).logits
     with torch.inference_mode():
         found["inference_mode"] = model(**batches["pictures"]).logits
+    found["in_bytes"] = in_bytes(model, batches["pictures"])
     found["engine"] = use_engine(model, batches)
     found["batches"] = use_batches(model, rank)
     return found
@@ -363,6 +498,10 @@ def run_rank(folder, part, rank, ranks):
         found[how] = lose_a_rank(load(folder, "ernie"), how, before_dying=save)
     for ending in ENDINGS if part == "endings" else ():
         found[ending.__name__] = ending(load(folder, "smolvlm"))
+    for how in GENERATE_FAILURES if part == "generate_fails" else ():
+        found[f"generate-{how}"] = fail_in_generate(load(folder, "smolvlm"), how, before_dying=save)
+    if part == "graphs":
+        found["graphs"] = use_graphs(folder)
     save()
 
 

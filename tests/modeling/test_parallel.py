@@ -163,6 +163,69 @@ def test_when_a_rank_is_lost_the_others_raise_an_error(how, seen):
     assert how != "fails" or "Rank 2 saw OutOfMemoryError: Out of memory." in others[1]["close"]
 
 
+@pytest.mark.parametrize("how", ["in_a_layer", "between_tokens", "dies"])
+def test_generate_ends_with_an_error_when_a_rank_is_lost(how, seen):
+    errors = [found[f"generate-{how}"] for found in seen[2][: 1 if how == "dies" else 2]]
+    assert all("A rank of this split model has failed or ended" in error for own in errors for error in own), errors
+    assert how == "dies" or "Rank 1 saw OutOfMemoryError: Out of memory." in errors[1][0]
+
+
+def test_an_error_that_all_ranks_raise_alike_leaves_the_model_usable(seen):
+    assert [found["generate-alike"] for found in seen[2]] == [["Out of memory.", "no error"]] * 2
+
+
+def test_generate_keeps_its_cache_in_8_bits(seen, ernie, batches):
+    expected = parallel_ranks.in_bytes(ernie.load(), batches["ernie"]["pictures"])
+    for found in seen[2]:
+        assert found["in_bytes"]["dtypes"] == {"torch.int8"}
+        assert torch.equal(found["in_bytes"]["tokens"], expected["tokens"])
+
+
+class TestGraphs:
+    """NCCL needs the ranks to capture and replay together, whatever befalls one of them."""
+
+    def agreed(self, seen, call):
+        found, other = (rank["graphs"][call] for rank in seen[2])
+        assert found == other and found["error"] == "no error"
+        assert all(own == others for own, others in found["replays"])
+        assert set(found["captures"]) <= {"MainThread"}
+        return len(found["captures"]), len(found["replays"])
+
+    @pytest.mark.parametrize(("call", "captures"), [("generate", 2), ("again", 0), ("dropped", 2)])
+    def test_generate_replays_every_pass(self, seen, call, captures):
+        assert self.agreed(seen, call) == (captures, 3)
+
+    @pytest.mark.parametrize("call", ["busy", "busy_batch", "hooked", "head_hooked"])
+    def test_if_one_rank_cannot_then_none_does(self, seen, call):
+        assert self.agreed(seen, call) == (0, 0)
+
+    @pytest.mark.parametrize("call", ["batch", "engine"])
+    def test_the_followers_take_rank_0s_graphs(self, seen, call):
+        assert all(self.agreed(seen, call))
+        assert seen[2][1]["graphs"][call]["decoding"] == ["cuda_graph"]
+
+    def test_an_engine_captures_for_drafts_at_its_start(self, seen):
+        assert any("has_drafts=True" in key for key in seen[2][1]["graphs"]["engine"]["held"])
+
+    def test_rank_0_keeps_them_when_it_is_short_of_memory(self, seen):
+        assert self.agreed(seen, "short_of_memory")[0] == 0
+        calls = seen[2][0]["graphs"]
+        assert set(calls["short_of_memory"]["held"]) == set(calls["engine"]["held"])
+
+    def test_a_change_under_an_engine_is_refused_and_the_next_call_captures_anew(self, seen):
+        assert "was changed while an engine ran" in seen[2][0]["graphs"]["changed"]["error"]
+        assert self.agreed(seen, "after_the_change") == (2, 3)
+
+    def test_a_failed_capture_ends_every_rank_and_frees_the_graphs_that_an_abort_waits_for(self, seen):
+        found = [rank["graphs"]["capture_fails"] for rank in seen[2]]
+        assert all("has failed or ended" in it["error"] and not it["held"] for it in found)
+        assert "No CUDA graph of 128 tokens" in found[1]["error"]
+
+    def test_the_end_of_the_process_group_frees_the_graphs_that_it_waits_for(self, seen):
+        for found in (rank["graphs"] for rank in seen[2]):
+            assert (len(found["before_the_end"]["held"]), found["ended"]["held"]) == (2, [])
+
+
 def test_an_error_of_rank_0s_device_reaches_the_others(seen):
     leader, other = (found["device_fails"] for found in seen[2])
     assert leader == "An illegal memory access." and "has failed or ended" in other

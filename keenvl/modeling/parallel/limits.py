@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import nn
 from transformers.distributed import DistributedConfig
 
 from keenvl.configuration.description import Unsupported
@@ -52,7 +51,7 @@ def check_options(options: dict[str, Any]) -> None:
             )
 
 
-def refuse_labels(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A forward pre-hook. A loss that is computed with gradients on is meant for a backward pass."""
-    if torch.is_grad_enabled() and kwargs.get("labels") is not None:
+def refuse_loss() -> None:
+    """One that is computed with gradients on is meant for a backward pass."""
+    if torch.is_grad_enabled():
         raise ValueError(f"{NO_TRAINING} To evaluate, call it under torch.no_grad().")

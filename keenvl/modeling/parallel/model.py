@@ -1,19 +1,22 @@
 """`from_pretrained(..., distributed_config=DistributedConfig(tp_size=N))`, and how such a model behaves."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 
 import torch
+from transformers import GenerationConfig
 from transformers.distributed import DistributedConfig
 
 from keenvl.engine.peers import NO_TRAINING, Peers
+from keenvl.engine.pulse import watched
+from keenvl.engine.runner import Runner
 from keenvl.kernels.packing import stored
 from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
 from keenvl.modeling.generating import Generating
+from keenvl.modeling.head_start import is_wrapped
 from keenvl.modeling.layers.weights import Adaptable
-from keenvl.modeling.parallel.limits import NO_ADAPTERS, NO_NEW_WEIGHTS, NO_SAVING, refuse_labels
+from keenvl.modeling.parallel.limits import NO_ADAPTERS, NO_NEW_WEIGHTS, NO_SAVING
 from keenvl.modeling.parallel.plan import split
 from keenvl.modeling.parallel.together import drawing_alike
 
@@ -54,7 +57,6 @@ class Splittable(Generating, StoredAsPublished):
         for module in model.modules():
             if isinstance(module, Adaptable):
                 module.adapter_refusal = NO_ADAPTERS
-        model.register_forward_pre_hook(refuse_labels, with_kwargs=True)
         return model
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
@@ -70,9 +72,20 @@ class Splittable(Generating, StoredAsPublished):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """See `transformers.GenerationMixin.generate`."""
-        peers = self.model.peers
-        with contextlib.nullcontext() if peers is None else drawing_alike(peers):
+        if (peers := self.model.peers) is None:
             return super().generate(*args, **kwargs)
+        with watched(peers), drawing_alike(peers):
+            return super().generate(*args, **kwargs)
+
+    def _runner(self) -> Runner:
+        runner = super()._runner()
+        if self.model.peers is not None:
+            runner.agree(self.model.peers, is_wrapped(self))
+        return runner
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
+        """A rank that noticed its end a step late would take back a token that the others keep."""
+        return self.model.peers is None and super()._valid_auto_compile_criteria(model_kwargs, settings)
 
     def _has_unfinished_sequences(self, this_peer_finished: bool, synced_gpus: bool, device: torch.device) -> bool:
         """All ranks stop when one does, as it may for `max_time` or a criterion of the caller's."""
