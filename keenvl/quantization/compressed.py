@@ -1,7 +1,8 @@
 """compressed-tensors, which llm-compressor writes: int4, int8, FP8 and NVFP4, in any mix."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -43,6 +44,10 @@ def _pattern(modules: str) -> str:
     return f"^{modules[3:]}" if modules.startswith("re:") else f"^{re.escape(modules)}$"
 
 
+def _is_class(target: str) -> bool:
+    return target.isidentifier() and target[0].isupper()
+
+
 class _Scheme(NamedTuple):
     kind: str  # of code
     block: Block
@@ -70,7 +75,7 @@ class CompressedTensors(WeightFormat):
         if not groups or self.status not in ("compressed", "frozen"):
             raise UnreadFormat("This compressed-tensors checkpoint has no compressed weights.")
         self.schemes: list[_Scheme] = []
-        self.usual, targeted = None, {}
+        targets: dict[str, _Scheme] = {}
         for group in groups:
             weights, name = group["weights"], group.get("format") or settings.get("format")
             kind, symmetric = _KINDS.get((weights.get("type"), weights.get("num_bits"))), weights.get("symmetric", True)
@@ -79,12 +84,20 @@ class CompressedTensors(WeightFormat):
                 raise UnreadFormat(f"keenvl does not read compressed-tensors' {name} with these settings: {weights}.")
             ordered = weights.get("actorder") in (True, "group", "dynamic")
             self.schemes.append(_Scheme(kind, _block(weights), symmetric, ordered))
-            for target in group.get("targets") or ["Linear"]:
-                if target.isidentifier() and target[0].isupper():  # a class
-                    self.usual = self.schemes[-1].packing
-                else:
-                    targeted[_pattern(target)] = self.schemes[-1].packing
-        self.targeted, self.skipped = targeted, list(map(_pattern, settings.get("ignore") or ()))
+            targets |= dict.fromkeys(group.get("targets") or ["Linear"], self.schemes[-1])
+        # The library takes a module's own name first, then patterns in alphabetical order, then its class.
+        self._named = {it: targets[it] for it in targets if not _is_class(it) and not it.startswith("re:")}
+        self._patterns = {it: targets[it] for it in sorted(targets) if it.startswith("re:")}
+        self._usual = targets.get("Linear") or next((targets[it] for it in targets if _is_class(it)), None)
+        self.usual = self._usual.packing if self._usual else None
+        self.targeted = {_pattern(target): it.packing for target, it in (self._named | self._patterns).items()}
+        self.skipped = list(map(_pattern, settings.get("ignore") or ()))
+
+    def _scheme_of(self, modules: Sequence[str]) -> _Scheme | None:
+        """The one that the config gives a module, which goes by any of these names."""
+        named = (self._named[it] for it in modules if it in self._named)
+        matched = (it for target, it in self._patterns.items() if any(re.match(target[3:], name) for name in modules))
+        return next(chain(named, matched), self._usual)
 
     def _blocks(self, fields: Fields, kind: str) -> list[Block]:
         if blocks := [it.block for it in self.schemes if it.kind == kind]:
@@ -123,14 +136,23 @@ class CompressedTensors(WeightFormat):
         scales, block = fields.take_scales("_scale", FLOATS, shape, self._blocks(fields, kind))
         schemes = [it for it in self.schemes if it.kind == kind and block_within(it.block, shape) == block]
         zeros = None
-        if fields.has("_zero_point") or not any(it.symmetric for it in schemes):
+        if fields.has("_zero_point"):
             # They are plain int8 where rows share them, and in older releases.
             zeros = fields.take("_zero_point", ["int32", "int8"])
             if is_plain := type_of(zeros) == "int8":
                 fields.take_scales("_zero_point", ["int8"], shape, [schemes[0].block])
             else:
                 fields.take("_zero_point", ["int32"], [(*stack, -(-height * bits // 32), -(-width // block[1]))])
-        order = column_order(fields, "_g_idx", width, block[1], required=all(it.ordered for it in schemes))
+        order = column_order(fields, "_g_idx", width, block[1], required=False)
+
+        def check(modules: Sequence[str]) -> None:
+            scheme = self._scheme_of([fields.prefix.removesuffix(".weight"), *modules])
+            is_known = scheme in schemes  # if not, it may have any scheme that its shapes fit
+            for it in [scheme] if scheme and is_known else schemes:
+                for suffix, needed in (("_zero_point", not it.symmetric), ("_g_idx", it.ordered)):
+                    if needed and not fields.has(suffix):
+                        doubt = "" if is_known or len(set(schemes)) == 1 else ", or no group's targets name its module"
+                        raise ValueError(f"{fields.prefix}{suffix} is missing{doubt}.")
 
         def points(index: Index, device: Device) -> Tensor:
             stored = read(zeros, index, device)
@@ -143,4 +165,4 @@ class CompressedTensors(WeightFormat):
                 levels, read(scales, index, device), None if zeros is None else points(index, device), bits
             )
 
-        return QuantisedWeight(shape, kind, block, type_of(scales), parts, zeros is not None, order)
+        return QuantisedWeight(shape, kind, block, type_of(scales), parts, zeros is not None, order, check=check)

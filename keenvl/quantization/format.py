@@ -105,6 +105,8 @@ class QuantisedWeight:
     zeros: bool = False
     order: Tensor | None = None  # of the columns that `read` gives
     dtype: torch.dtype = torch.float32
+    # Given its module's names in the model, which a config may go by, raises if it lacks a tensor that it should have.
+    check: Callable[[Sequence[str]], None] | None = None
 
     def packing(self, transposed: bool = False) -> Packing:
         width, group = (self.shape[-2], self.block[0]) if transposed else (self.shape[-1], self.block[1])

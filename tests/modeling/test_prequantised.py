@@ -306,6 +306,51 @@ def test_zero_points_and_act_order_that_a_matrixs_own_group_has_must_be_there(ma
         load(pair.changed(tmp_path / "b", len, config_groups=groups))
 
 
+ALIKE = {True: FORMATS["int4"], False: compressed("pack-quantized", 4, "group", group_size=32, symmetric=False)}
+
+
+def symmetric_but_for_down(name):
+    return is_decoder_matrix(name) and ALIKE["down_proj" not in name]
+
+
+def groups_for(symmetric, asymmetric):
+    groups = (ALIKE[it].settings["config_groups"]["group_0"] for it in (True, False))
+    return {
+        f"group_{index}": group | {"format": "pack-quantized", "targets": targets}
+        for index, (group, targets) in enumerate(zip(groups, (symmetric, asymmetric), strict=True))
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "arrange", "symmetric", "asymmetric"),
+    [
+        ("qwen3_vl", dict, ["Linear"], ["re:.*down_proj"]),
+        ("qwen3_vl", dict, ["re:.*(attn|gate_proj|up_proj)"], ["Linear"]),
+        ("qwen3_vl", dict, ["re:.*proj"], ["re:.*down_proj"]),  # the first in the alphabet holds
+        ("ernie", dict, ["Linear"], [r"re:model\.language_model\..*down_proj"]),  # the files have other names
+        ("qwen3_vl_moe", stacked, ["Linear"], [r"re:.*(mlp|experts\.\d+)\.down_proj"]),
+    ],
+)
+def test_targets_tell_apart_groups_of_one_shape(make, tmp_path, family, arrange, symmetric, asymmetric):
+    pair, groups = make(family, "int4", symmetric_but_for_down, arrange), groups_for(symmetric, asymmetric)
+    assert_is_its_twin(pair, folder=pair.changed(tmp_path / "a", len, config_groups=groups))
+    name = max(name for name in tensors_in(pair.folder) if name.endswith("zero_point") and "shared" not in name)
+    with pytest.raises(ValueError, match=rf"{name} is missing\."):
+        load(pair.changed(tmp_path / "b", lambda tensors: tensors.pop(name), config_groups=groups))
+
+
+def test_a_matrix_is_not_taken_for_symmetric_or_unordered_on_a_guess(make, tmp_path):
+    pair = make("qwen3_vl", "int4", symmetric_but_for_down)
+    groups = groups_for(["re:.*attn"], ["re:.*down_proj"])
+    with pytest.raises(ValueError, match=r"gate_proj\.weight_zero_point is missing, or no group's targets name"):
+        load(pair.changed(tmp_path / "a", len, config_groups=groups))
+
+    groups = groups_for(["re:.*proj"], [module := "model.language_model.layers.1.mlp.up_proj"])
+    groups["group_1"]["weights"] = groups["group_0"]["weights"] | {"actorder": "group"}
+    with pytest.raises(ValueError, match=f"{module}.weight_g_idx is missing"):
+        load(pair.changed(tmp_path / "b", len, config_groups=groups))
+
+
 def test_compressed_tensors_as_older_releases_wrote_it(make, tmp_path):
     from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 

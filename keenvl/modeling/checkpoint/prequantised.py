@@ -3,18 +3,22 @@
 import copy
 import json
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from keenvl.configuration.description import Unsupported
 from keenvl.kernels.packing import Packing
-from keenvl.modeling.checkpoint.layout import rename, store_by_expert
+from keenvl.modeling.checkpoint.layout import Layout, rename, store_by_expert
 from keenvl.modeling.checkpoint.quantizer import METHOD, PackingConfig, packable
 from keenvl.modeling.checkpoint.reading import best_fit
 from keenvl.modeling.checkpoint.repacking import shared_packing, with_experts_as_stored
@@ -74,20 +78,41 @@ def safetensors_files(source: Any, variant: str | None = None, **hub: Any) -> li
     return [] if index is None else get_checkpoint_shard_files(str(source), index, **hub)[0]
 
 
-def survey(
-    model: Any, format: WeightFormat, tensors: Mapping[str, Any], source: object, key_mapping: Mapping[str, str]
-) -> tuple[PackingConfig, dict[str, Any]]:
-    """For a float `model` without weights: how to pack it, and the tensors as a 16-bit checkpoint would have them."""
+@contextmanager
+def _naming_faults(source: object) -> Iterator[None]:
     try:
-        weights = open_weights(format, tensors, model.dtype)
+        yield
     except UnreadFormat as reason:
         raise Unsupported(str(reason)) from None
     except ValueError as fault:
         raise ValueError(f"The tensors in {source} do not fit its quantization_config. {fault}") from None
 
+
+def _check_weights(weights: Mapping[str, Any], parameters: Mapping[str, Tensor], layout: Layout) -> None:
+    """A config names modules as the quantiser held them: under the model's names, with a linear layer an expert."""
+    checks = {name: it.check for name, it in weights.items() if isinstance(it, QuantisedWeight) and it.check}
+    if not checks:
+        return
+    modules = defaultdict(list)
+    for name, parameter in parameters.items():
+        for stored, held in zip(layout(name, parameter), cycle(store_by_expert(name, parameter))):
+            modules[stored.name].append(held.name.removesuffix(".weight"))
+    for name, check in checks.items():
+        check(modules[name])
+
+
+def survey(
+    model: Any, format: WeightFormat, tensors: Mapping[str, Any], source: object, key_mapping: Mapping[str, str]
+) -> tuple[PackingConfig, dict[str, Any]]:
+    """For a float `model` without weights: how to pack it, and the tensors as a 16-bit checkpoint would have them."""
+    with _naming_faults(source):
+        weights = open_weights(format, tensors, model.dtype)
+
     renamed, parameters = {rename(name, key_mapping): weight for name, weight in weights.items()}, model.state_dict()
     layouts = [with_experts_as_stored(layout, renamed) for layout in model._layouts_to_read(is_packed=False)]
     fit = best_fit(layouts, parameters, model.all_tied_weights_keys, renamed)
+    with _naming_faults(source):
+        _check_weights(renamed, parameters, fit.layout)
     for name in fit.surplus:  # AutoGPTQ gave every layer a bias, of zeros if it had none
         is_idle = name.endswith(".bias") and isinstance(weights.get(f"{name[:-4]}weight"), QuantisedWeight)
         if is_idle and not weights[name][...].any():
