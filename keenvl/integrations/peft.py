@@ -19,6 +19,7 @@ from keenvl.saving import replacing
 
 _MODEL_CARD = "README.md"
 _combined: ContextVar[tuple[str, ...]] = ContextVar("combined", default=())
+_unchecked: ContextVar[Callable[[Any], None] | None] = ContextVar("unchecked", default=None)
 
 
 def _choosing_layers(inject: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,12 +125,29 @@ def _allowing_the_auto_class(check: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def _owing_a_check(inject: Callable[..., Any]) -> Callable[..., Any]:
+    """Packed layers cannot be checked until PEFT has filled in its default targets."""
+
+    @functools.wraps(inject)
+    def wrapped(tuner: Any, model: Any, *args: Any, **options: Any) -> Any:
+        # `model` may be a part of ours, or hold it.
+        token = _unchecked.set(lambda config: check_packed_targets(tuner, model, config, options.get("state_dict")))
+        try:
+            return inject(tuner, model, *args, **options)
+        finally:
+            _unchecked.reset(token)
+
+    return wrapped
+
+
 def _checking_packed_layers(check: Callable[..., Any]) -> Callable[..., Any]:
-    """PEFT calls this once it knows its targets, and before it changes any."""
+    """PEFT calls this for each target, the first time before it changes any. One check covers them all."""
 
     @functools.wraps(check)
     def wrapped(tuner: Any, peft_config: Any, model: Any, target_name: str) -> None:
-        check_packed_targets(tuner, model, peft_config)  # `model` may be a part of ours, or hold it
+        if (check_all := _unchecked.get()) is not None:
+            _unchecked.set(None)
+            check_all(peft_config)
         check(tuner, peft_config, model, target_name)
 
     return wrapped
@@ -140,7 +158,7 @@ PEFT_WRAPPERS: Wrappers = {
     "peft.auto": {"check_import_allowlist": _allowing_the_auto_class},
     "peft.tuners.lora.model": {"LoraModel.add_weighted_adapter": _combining_whole_adapters},
     "peft.tuners.tuners_utils": {
-        "BaseTuner.inject_adapter": _choosing_layers,
+        "BaseTuner.inject_adapter": lambda inject: _choosing_layers(_owing_a_check(inject)),
         "BaseTuner._check_target_module_compatiblity": _checking_packed_layers,
     },
     "peft.peft_model": {

@@ -4,6 +4,7 @@ A packed layer's `weight` holds bytes. A method that takes its values, shape or 
 where it only casts to that dtype, gives wrong numbers.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from keenvl.modeling.checkpoint.quantizer import packings_of
@@ -36,17 +37,35 @@ def refusal(config: Any, feedforward: bool = False) -> str | None:
     return f"{what} does not work over quantised weights. {remedy}, or do not quantise."
 
 
-def check_packed_targets(tuner: Any, model: Any, config: Any) -> None:
-    """Raise if `config` puts an adapter that needs float weights on a packed layer."""
+def _named(names: Iterable[str], endings: Iterable[str] | None) -> list[str]:
+    suffixes = tuple(f".{ending}" for ending in endings or ())
+    return [name for name in names if f".{name}".endswith(suffixes)]
+
+
+def check_packed_targets(tuner: Any, model: Any, config: Any, stored: Iterable[str] | None) -> None:
+    """Raise if `config` needs the floats of a packed layer. The names of `stored` weights replace its own targets."""
+    paths = [path for path in packings_of(model) if not model.get_parameter(path).is_floating_point()]
+    packed = [path.replace(".base_layer", "") for path in paths]  # an earlier adapter may wrap them
+    # Some methods, and `modules_to_save`, take a block whole.
+    modules = dict.fromkeys(name[:at] for name in packed for at, letter in enumerate(name) if letter == ".")
+
+    if copied := _named(modules, getattr(config, "modules_to_save", None)):
+        raise ValueError(
+            f"modules_to_save cannot train {copied[0]}, whose weights are quantised. "
+            "Put an adapter on it, or name it in llm_int8_skip_modules."
+        )
+
+    for name in _named(packed, getattr(config, "target_parameters", None)):
+        if name.endswith(".weight"):  # only experts are computed without PEFT's sum of weight and update
+            raise ValueError(f"target_parameters cannot adapt the quantised {name}. Name its layer in target_modules.")
+        if reason := refusal(config):
+            raise ValueError(reason)
+
     is_ia3 = config.peft_type == "IA3"
-    if refusal(config, feedforward=is_ia3) is None:
+    if not packed or refusal(config, feedforward=is_ia3) is None:
         return
-    parameters = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
-    for path in packings_of(model):
-        if model.get_parameter(path).is_floating_point():
-            continue
-        parameter = path.replace(".base_layer", "")  # an earlier adapter may wrap it
-        layer = parameter.rpartition(".")[0]
-        is_target = f".{parameter}".endswith(parameters) or tuner._check_target_module_exists(config, layer)
-        if is_target and (reason := refusal(config, is_ia3 and tuner._check_target_module_feedforward(config, layer))):
+    adapted = {name.rsplit(f".{tuner.prefix}", 1)[0].removeprefix("_orig_mod.") for name in stored or ()}
+    for name in modules:
+        is_target = tuner._check_target_module_exists(config, name) if stored is None else name in adapted
+        if is_target and (reason := refusal(config, is_ia3 and tuner._check_target_module_feedforward(config, name))):
             raise ValueError(reason)

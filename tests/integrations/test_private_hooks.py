@@ -125,6 +125,7 @@ USES = {
     "peft:PeftModel.save_pretrained": "_get_base_model_class",
     "peft.auto:_BaseAutoPeftModel.from_pretrained": "check_import_allowlist",
     "peft.tuners.tuners_utils:BaseTuner.__init__": "inject_adapter",
+    "peft.tuners.tuners_utils:BaseTuner.inject_adapter": "_check_target_module_compatiblity",
 }
 
 

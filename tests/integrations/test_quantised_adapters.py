@@ -3,8 +3,9 @@ import dataclasses
 import peft
 import pytest
 import torch
-from peft import IA3Config, LoHaConfig, LoraConfig, get_peft_model
+from peft import IA3Config, LoHaConfig, LoraConfig, get_peft_model, get_peft_model_state_dict, inject_adapter_in_model
 
+from keenvl.integrations import quantised_adapters
 from keenvl.integrations.quantised_adapters import METHODS
 from tests.modeling.test_quantization import holding_rounded_weights, quantised
 
@@ -47,6 +48,7 @@ def test_a_method_that_is_taken_trains_as_over_the_dequantised_weights(ernie, me
         ("LOKR", {"target_modules": "all-linear"}, "LOKR"),
         ("UNILORA", {}, "UNILORA"),  # it would round its scales to bytes
         ("IA3", {"feedforward_modules": ["o_proj"]}, "feedforward_modules"),  # and this its inputs
+        ("LN_TUNING", {"target_modules": ["self_attn"]}, "LN_TUNING"),  # which copies a block whole
         ("MISS", {"init_weights": "bat"}, "bat"),
         ("LORA", {"init_lora_weights": "pissa"}, "pissa"),
         ("LORA", {"velora_config": {}}, "VeLoRA"),
@@ -65,6 +67,41 @@ def test_a_method_that_reads_the_weights_is_refused_before_the_model_changes(ern
     assert list(model.modules()) == before
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"modules_to_save": ["k_proj"]}, r"modules_to_save cannot train \S+0.self_attn.k_proj, "),
+        ({"modules_to_save": ["lm_head", "mlp"]}, r"modules_to_save cannot train \S+0.mlp, "),
+        ({"target_parameters": ["k_proj.weight"]}, r"0.self_attn.k_proj.weight. Name its layer in target_modules"),
+    ],
+)
+def test_lora_options_that_need_a_layers_floats_name_it(ernie, options, message):
+    model = quantised(ernie)
+    before = list(model.modules())
+    with pytest.raises(ValueError, match=message):
+        get_peft_model(model, config_of("LORA", **options))
+    assert list(model.modules()) == before
+
+
+def test_targets_that_come_from_a_state_dict_are_the_ones_checked(ernie):
+    def inject(stored_target, configured_target):
+        stored = inject_adapter_in_model(LoHaConfig(target_modules=[stored_target]), ernie.load())
+        config = LoHaConfig(target_modules=[configured_target])
+        return inject_adapter_in_model(config, quantised(ernie), state_dict=get_peft_model_state_dict(stored))
+
+    with pytest.raises(ValueError, match="LOHA does not work"):
+        inject("q_proj", "lm_head")
+    with pytest.warns(RuntimeWarning, match="inconsistency"):
+        assert isinstance(inject("lm_head", "q_proj").lm_head, peft.tuners.loha.LoHaLayer)
+
+
+def test_the_model_is_walked_once_however_many_targets_there_are(ernie, monkeypatch):
+    walks, walk = [], quantised_adapters.packings_of
+    monkeypatch.setattr(quantised_adapters, "packings_of", lambda model: walks.append(model) or walk(model))
+    tuned = get_peft_model(ernie.load(), LoraConfig(**TARGETS, use_dora=True))
+    assert len(tuned.targeted_module_names) > len(walks) == 1
+
+
 def test_a_model_inside_a_users_own_is_checked_too(ernie):
     with pytest.raises(ValueError, match="DoRA does not work"):
         get_peft_model(torch.nn.Sequential(quantised(ernie)), LoraConfig(**TARGETS, use_dora=True))
@@ -80,6 +117,7 @@ def test_a_layer_that_is_adapted_already_is_checked_too(ernie):
     "config",
     [
         LoHaConfig(target_modules=["lm_head"]),
+        LoraConfig(**TARGETS, modules_to_save=["lm_head", "norm"]),
         IA3Config(target_modules=["q_proj", "lm_head"], feedforward_modules=["lm_head"]),
     ],
 )
