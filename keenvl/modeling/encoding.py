@@ -57,6 +57,11 @@ class Encoding(Part):
         """The smallest picture that `encode` takes."""
         raise NotImplementedError
 
+    @property
+    def feature_levels(self) -> int:
+        """The embeddings, and one more for each decoder layer that adds features."""
+        return 1
+
     def feature_counts(self, visuals: Sequence[Visual]) -> list[int]:
         """How transformers' class divides the features that it returns."""
         return [visual.tokens for visual in visuals]

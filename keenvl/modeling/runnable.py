@@ -4,11 +4,13 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from keenvl.engine.batch import DeviceBatch
@@ -32,6 +34,8 @@ def _one_row(inputs: Mapping[str, Any]) -> dict[str, Any]:
     if "input_ids" not in tensors:
         raise ValueError("A request is a processor's output, which has input_ids, or a list of token ids.")
     for name, value in tensors.items():
+        if name == "mm_encoder_outputs" and isinstance(value, Mapping):  # the towers' outputs, by kind
+            continue
         try:
             tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         except (TypeError, ValueError):
@@ -44,6 +48,10 @@ def _one_row(inputs: Mapping[str, Any]) -> dict[str, Any]:
     if (mask := tensors.pop("attention_mask", None)) is not None:
         tensors |= {name: tensors[name][:, mask[0].bool()] for name in PER_TOKEN if name in tensors}
     return tensors
+
+
+def _on_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 class Runnable:
@@ -114,19 +122,35 @@ class Runnable:
         """One copy for all requests with this picture, which the caller cannot change under its digest."""
         with self._lock:
             kept = self._kept.get(digest)
-        if kept is None and visual.pixels is not None:
-            dtype = next(self._backbone.towers[0].parameters()).dtype
-            pixels = visual.pixels.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-            with self._lock:
-                kept = self._kept.setdefault(digest, replace(visual, pixels=pixels))
-        return kept or visual
+        if kept is not None:
+            return kept
+        if visual.features is not None:
+            copy = replace(visual, features=self._like_the_towers(visual.features))
+        else:
+            assert visual.pixels is not None
+            copy = replace(visual, pixels=_on_host(visual.pixels, next(self._backbone.towers[0].parameters()).dtype))
+        with self._lock:
+            return self._kept.setdefault(digest, copy)
+
+    def _like_the_towers(self, features: Tensor) -> Tensor:
+        """A step joins them to other requests' features, and must not fail for all because of these."""
+        (levels, _, width), most = features.shape, self._backbone.feature_levels
+        if width != self.hidden_width or levels > most:
+            raise ValueError(
+                f"mm_encoder_outputs has features of width {width} for {levels} layers. "
+                f"This model takes a width of {self.hidden_width}, for at most {most}."
+            )
+        return F.pad(_on_host(features, self._backbone.probe().dtype), (0, 0, 0, 0, 0, most - levels))
 
     def blank_visuals(self) -> tuple[Visual, int]:
         blank = self._backbone.blank_visual()
         return blank, self._backbone.patch_budget // prod(blank.grid)
 
     def encode(self, visuals: Sequence[Visual]) -> Tensor:
-        return self._backbone.encode_in_chunks(visuals).to(self.device)
+        # Requests that came encoded may share a step with others that have pixels.
+        runs = groupby(visuals, lambda visual: visual.features is None)
+        parts = [self._backbone.encode_in_chunks(list(run)).to(self.device) for _, run in runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def run(self, batch: DeviceBatch) -> Tensor:
         hidden = self._backbone(batch=batch).last_hidden_state[0]

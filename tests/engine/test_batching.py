@@ -38,6 +38,35 @@ def test_same_tokens_as_one_at_a_time(tiny, monkeypatch):
         assert output.prompt_ids == request["input_ids"][0].tolist()
 
 
+@torch.no_grad()
+def encoded_beforehand(model, inputs):
+    output = model(**inputs)
+    rest = {name: value for name, value in inputs.items() if not name.startswith("pixel_values")}
+    return rest | {"mm_encoder_outputs": {"image": output.image_outputs, "video": output.video_outputs}}
+
+
+def test_requests_that_were_encoded_beforehand_share_a_step_with_others(tiny, monkeypatch):
+    requests = [tiny.inputs(messages) for batch in prompts(tiny.family).values() for messages in batch]
+    requests = [it for it in requests if any(name.startswith("pixel_values") for name in it)]
+    mixed = [it for request in requests for it in (encoded_beforehand(tiny.model, request), request)]
+    expected = [alone(tiny.model, request, max_new_tokens=3) for request in requests]
+    results = tokens(generate_together(tiny.model, mixed, monkeypatch, max_new_tokens=3))
+    assert results[::2] == results[1::2] == expected
+
+
+def test_odd_features_do_not_harm_other_requests(tiny_of, monkeypatch):
+    tiny = tiny_of("qwen3_vl")
+    plain = tiny.inputs([turn(picture(60, 60))])
+    encoded = encoded_beforehand(tiny.model, plain)
+    embeddings = torch.cat(encoded["mm_encoder_outputs"]["image"].pooler_output)
+    shallow, narrow = (
+        encoded | {"mm_encoder_outputs": {"image": it}} for it in (embeddings.double(), embeddings[:, 1:])
+    )
+    results = generate_together(tiny.model, [plain, shallow, narrow], monkeypatch, max_new_tokens=6)
+    assert "features of width" in results.pop("req_2").error
+    assert tokens(results) == [alone(tiny.model, request, max_new_tokens=6) for request in (plain, shallow)]
+
+
 def test_on_the_triton_kernels(tiny_of, monkeypatch):
     """Short, for the interpreter's sake. `test_on_a_gpu` goes further."""
     tiny = tiny_of("smolvlm")

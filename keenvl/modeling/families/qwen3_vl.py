@@ -30,6 +30,10 @@ class QwenBackbone(GridBackbone):
     def build_towers(self, config: PreTrainedConfig) -> None:
         self.visual = QwenTower(config.vision_config)
 
+    @property
+    def feature_levels(self) -> int:
+        return 1 + len(set(self.visual.taps))
+
     def blocks_of(self, frames: int, rows: int, columns: int) -> tuple[Grid, ...]:
         """Each of a video's frames is a block of its own, with a timestamp in text before it."""
         return ((1, rows, columns),) * frames
