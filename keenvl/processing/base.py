@@ -55,7 +55,6 @@ class Processor(MediaReader, ProcessorMixin):
     video_token: str
     _delimiters: ClassVar[tuple[str, ...]] = ()  # The tokens around pictures and videos.
     _tokenizer_type: ClassVar[type[TokenizersBackend]] = TokenizersBackend
-    _low_detail: ClassVar[dict[str, Any]] = {}  # The options for a small picture, where its size is not one.
     _template_knows_video = True
     _video_is_text = False  # The published template drops a video, so its marker goes in as text.
     _default_tensor_type: str | None = None

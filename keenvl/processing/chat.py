@@ -99,7 +99,7 @@ def _read_item(given: Any) -> MediaItem | dict[str, str]:
     if isinstance(source, Mapping):  # {"url": ..., "detail": ...}
         item |= _as_dict(source)
         source = item.pop("url", None)
-    if item.get("detail") in ("auto", "high"):  # What happens anyway.
+    if item.get("detail") in ("auto", "high", "original"):  # What happens anyway.
         del item["detail"]
     if "nframes" in item and item.setdefault("num_frames", item["nframes"]) != item.pop("nframes"):  # Qwen's name.
         raise ValueError("`nframes` and `num_frames` are one option, and this item gives it two values.")

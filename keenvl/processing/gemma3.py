@@ -34,7 +34,6 @@ class Gemma3Processor(StillsProcessor):
     _image_options = PIXEL_OPTIONS | {"do_pan_and_scan", *CROPPING}
     _video_options = PIXEL_OPTIONS | FRAME_OPTIONS
     _frame_options: ClassVar[dict[str, Any]] = {"do_pan_and_scan": False}
-    _low_detail = _frame_options
     _tokenizer_type = GemmaTokenizer
 
     def __init__(
@@ -74,6 +73,9 @@ class Gemma3Processor(StillsProcessor):
         return f"Here is the original image {square} and here are some crops to help you see better " + " ".join(
             [square] * crops
         )
+
+    def _low_detail(self) -> dict[str, Any]:
+        return {"do_pan_and_scan": False}
 
     def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
         crops = 0

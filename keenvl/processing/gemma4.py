@@ -46,7 +46,6 @@ class Gemma4Processor(Processor):
     _delimiters = (START, END)
     _image_options = PIXEL_OPTIONS - {"size"} | {"max_soft_tokens"}
     _video_options = _image_options | FRAME_OPTIONS
-    _low_detail: ClassVar[dict[str, Any]] = {"max_soft_tokens": BUDGETS[0]}
     _tokenizer_type = GemmaTokenizer
 
     def __init__(
@@ -131,6 +130,9 @@ class Gemma4Processor(Processor):
         elif height % (patch * side) or width % (patch * side):
             raise ValueError(f"With `do_resize=False`, sides must be multiples of {patch * side}, but got {size}.")
         return height * width // (patch * side) ** 2
+
+    def _low_detail(self) -> dict[str, Any]:
+        return {"max_soft_tokens": BUDGETS[0]}
 
     def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
         return PictureLength(

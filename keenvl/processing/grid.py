@@ -19,6 +19,7 @@ from keenvl.processing.media.limits import require_positive
 from keenvl.processing.media.pixels import Size
 from keenvl.processing.media.video import DEFAULT_FPS
 from keenvl.processing.options import FIXED_OPTIONS, FRAME_OPTIONS, PIXEL_OPTIONS, VALUE_OPTIONS, take
+from keenvl.processing.reading import LOW_DETAIL_EDGE
 from keenvl.processing.resizing import area_range, cap_area, fit_area, requested_size
 from keenvl.processing.rows import ProcessedMedia
 
@@ -90,6 +91,9 @@ class GridProcessor(Processor):
         return self._fixed_size(size, processor, options) or fit_area(
             height, width, cell_of(processor), *area_range(processor.size, options)
         )
+
+    def _low_detail(self) -> dict[str, Any]:
+        return {"max_pixels": min(LOW_DETAIL_EDGE**2, self.image_processor.size["longest_edge"] // 4)}
 
     def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
         return PictureLength(math.prod(self._picture_size(size, options)) // cell_of(self.image_processor) ** 2)

@@ -13,6 +13,7 @@ from keenvl.processing.checkpoint import Checkpoint
 from keenvl.processing.length import PictureLength
 from keenvl.processing.media.pixels import Size
 from keenvl.processing.options import FRAME_OPTIONS, PIXEL_OPTIONS, build, take
+from keenvl.processing.reading import LOW_DETAIL_EDGE
 from keenvl.processing.rows import ProcessedMedia
 from keenvl.processing.stills import StillsProcessor
 
@@ -50,6 +51,9 @@ class LightOnOCRProcessor(StillsProcessor):
         # Where the saved files name PixtralProcessor, it would otherwise look for Mistral's tokens.
         tokens = {"image_break_token": "<|vision_pad|>", "image_end_token": "<|vision_end|>"}
         return super().to_dict() | tokens | {"image_token": self.image_token}
+
+    def _low_detail(self) -> dict[str, Any]:
+        return {"size": {"longest_edge": min(LOW_DETAIL_EDGE, self.image_processor.size["longest_edge"] // 2)}}
 
     def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
         cell, (width, height) = self.patch_size * self.spatial_merge_size, self._input_size(size, options)

@@ -24,6 +24,7 @@ from keenvl.processing.rows import ProcessedMedia, Row, truncation_length
 from keenvl.processing.text import encode
 
 MAX_ANSWER_TOKENS = 4096  # Videos leave an eighth of the context, up to this much, for the answer.
+LOW_DETAIL_EDGE = 512
 
 
 class MediaReader:
@@ -45,6 +46,10 @@ class MediaReader:
 
     def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
         """The tokens that `_read_picture` writes for a picture of this size."""
+        raise NotImplementedError
+
+    def _low_detail(self) -> dict[str, Any]:
+        """The options for `"detail": "low"`: about 512 x 512 pixels, and at most a quarter of the usual area."""
         raise NotImplementedError
 
     def _read_picture(self, image: Picture, options: Mapping[str, Any]) -> ProcessedMedia:
@@ -84,7 +89,12 @@ class MediaReader:
         is_picture = item.kind == "image"
         known = self._image_options if is_picture else self._video_options
         reader = "an image item" if is_picture else "a video item"
-        own = check_known(item.options, known | SOURCE_OPTIONS, reader, self._is_strict)
+        own = dict(item.options)
+        if self._is_strict and (detail := own.pop("detail", None)) is not None:  # transformers passes it by
+            if detail != "low":
+                raise ValueError(f'detail is "auto", "low", "high" or "original", not {detail!r:.60}.')
+            own = take(self._low_detail(), known) | own
+        own = check_known(own, known | SOURCE_OPTIONS, reader, self._is_strict)
         settings = dict(options.image if is_picture else options.video)
         if own.keys() & {"fps", "num_frames"}:  # The item's choice replaces the call's, of either kind.
             take(settings, ("fps", "num_frames"))

@@ -28,7 +28,6 @@ class TilesProcessor(StillsProcessor):
     image_token = "<image>"
     _markers: ClassVar[dict[str, Kind]] = {"<image>": "image", "<video>": "video"}
     _delimiters = (EDGE, OVERVIEW, END_OF_TURN)
-    _low_detail: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
     _image_processor_type: ClassVar[Any] = Idefics3ImageProcessor
     _image_options = PIXEL_OPTIONS | {"do_image_splitting", "max_image_size"}
     _video_options = _image_options | FRAME_OPTIONS
@@ -41,6 +40,9 @@ class TilesProcessor(StillsProcessor):
             "image_processor": build(cls._image_processor_type, settings),
             "image_seq_len": checkpoint.processor_config.get("image_seq_len") or _tokens_per_tile(checkpoint),
         }
+
+    def _low_detail(self) -> dict[str, Any]:
+        return {"do_image_splitting": False}
 
     def _picture_length(self, size: Size, options: Mapping[str, Any]) -> PictureLength:
         rows, columns = self._tile_grid(size, options)

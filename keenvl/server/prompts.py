@@ -13,7 +13,6 @@ from keenvl.server.limits import MAX_CHARACTERS_A_TOKEN, MAX_RESIZED_PIXELS
 
 Prompt = Conversation | str | list[int]
 VIDEO_FRAMES = 32
-LOW_DETAIL_EDGE = 512
 _SLICE_CHARACTERS = 2**15
 _CUT_TOKENS = 8  # that cutting a text in two may add
 _OPTION_GROUPS = "processor_kwargs", "common_kwargs", "text_kwargs", "images_kwargs", "videos_kwargs"
@@ -113,7 +112,7 @@ class PromptReader:
             self._check_sizes(options)
 
     def _read_item(self, item: dict[str, Any], chooses_frames: bool) -> dict[str, Any]:
-        """With its options beside its source, and `detail` among them in the processor's terms."""
+        """With its options beside its source, and for a video the server's choice of frames."""
         if item.get("type") == "audio":  # a processor that takes it keeps to no limits, for the pictures either
             raise ValueError("keenvl serve takes text, image and video items, not 'audio'.")
         if _kind(item) is None:
@@ -125,21 +124,7 @@ class PromptReader:
         if _kind(item) == "video" and not (chooses_frames or _chooses_frames(item)):
             # As bounds, since the processor refuses a `num_frames` that does not fit the context, and thins these out.
             item = item | {"min_frames": VIDEO_FRAMES, "max_frames": VIDEO_FRAMES}
-        detail, item = item.get("detail"), {name: value for name, value in item.items() if name != "detail"}
-        if detail not in (None, "auto", "high", "original", "low"):
-            raise ValueError(f'detail is "auto", "low", "high" or "original", not {detail!r:.60}.')
-        return self._low_detail(_kind(item)) | item if detail == "low" else item
-
-    def _low_detail(self, kind: str | None) -> dict[str, Any]:
-        """About 512 x 512 pixels, and at most a quarter of the usual area."""
-        processor = self._processor
-        if own := processor._low_detail:
-            known = processor._image_options if kind == "image" else processor._video_options
-            return {name: value for name, value in own.items() if name in known}
-        most = processor.image_processor.size["longest_edge"]
-        if isinstance(processor, GridProcessor):
-            return {"max_pixels": min(LOW_DETAIL_EDGE**2, most // 4)}
-        return {"size": {"longest_edge": min(LOW_DETAIL_EDGE, most // 2)}}
+        return item
 
     def _check_sizes(self, options: Mapping[str, Any]) -> None:
         """`MediaLimits` bounds what is decoded, and this what an option can blow it up to."""
@@ -182,7 +167,7 @@ def _chooses_frames(options: Mapping[str, Any]) -> bool:
 
 
 def _has_options(item: dict[str, Any]) -> bool:
-    return bool(item.keys() - {"type", "text", *SOURCE_KEYS})
+    return bool(item.keys() - {"type", "text", "detail", *SOURCE_KEYS})
 
 
 def _characters(message: dict[str, Any]) -> int:

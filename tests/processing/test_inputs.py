@@ -10,6 +10,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from keenvl import AutoProcessor
+from keenvl.integrations.auto_processor import stand_in_processor
 from keenvl.processing import MediaError, MediaLimits
 from tests.processing.helpers import assert_same, image, process, render, seeded, user, video
 from tests.support.media import draw, encode, noise
@@ -120,6 +122,33 @@ def test_every_spelling_of_an_item(processor, tmp_path):
         assert_same(process(processor, conversation), expected)
         assert conversation == before
     assert_same(process(processor, user({"type": "image"}, video([SMALL])), images=[SMALL]), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "defaults", "low"),
+    [
+        ("ernie", {"max_pixels": 2**21}, {"max_pixels": 512**2}),
+        ("qwen3_vl", {"max_pixels": 2**18}, {"max_pixels": 2**16}),
+        ("lightonocr", {"size": {"longest_edge": 560}}, {"size": {"longest_edge": 280}}),
+        ("smolvlm", {}, {"do_image_splitting": False}),
+        ("gemma3", {"do_pan_and_scan": True}, {"do_pan_and_scan": False}),
+        ("gemma4", {"max_soft_tokens": 140}, {"max_soft_tokens": 70}),
+    ],
+)
+def test_low_detail_stands_for_a_familys_own_options(files, family, defaults, low):
+    processor, large = AutoProcessor.from_pretrained(files(family), **defaults), image(noise(1000, 400))
+    small, usual = (process(processor, user(large | {"detail": it})) for it in ("low", "original"))
+    assert_same(small, process(processor, user(large | low)))
+    assert small.input_ids.numel() < usual.input_ids.numel()
+    assert_same(process(processor, user(large | {"detail": "low"} | (defaults or {"do_image_splitting": True}))), usual)
+    with pytest.raises(ValueError, match=r"detail is .*, not 'tiny'"):
+        process(processor, user(large | {"detail": "tiny"}))
+
+
+def test_low_detail_is_passed_by_where_transformers_would(files):
+    processor, large = stand_in_processor(files("ernie")), image(noise(1000, 400))
+    with pytest.warns(UserWarning, match="detail: not an option"):
+        assert_same(process(processor, user(large | {"detail": "low"})), process(processor, user(large)))
 
 
 def test_pictures_without_text(processor):
