@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from .checkpoint import Checkpoint, listed
-from .lazy import LazyTensor, Transform
+from .lazy import LazyTensor, Transform, concatenate
 
 Metadata = dict[str, Any]
 """GGUF keys and their values, whose Python types decide the stored ones. A key whose value is None is left out."""
@@ -35,14 +35,20 @@ class Entry:
 
 @dataclass(frozen=True)
 class To:
-    """Where a tensor goes. `rows` transforms each row by itself, and `whole` needs them all."""
+    """Where a tensor goes. `rows` transforms each row by itself, and `whole` needs them all.
+
+    `order` lists runs of rows as GGUF has them, which moves rows without reading them all.
+    """
 
     name: str
     precision: Precision = Precision.ANY
     rows: Transform | None = None
     whole: Transform | None = None
+    order: Sequence[range] = ()
 
     def entry(self, tensor: LazyTensor) -> Entry:
+        if self.order:
+            tensor = concatenate([tensor.skip(run.start).first(len(run)) for run in self.order])
         if self.rows:
             tensor = tensor.map_rows(self.rows)
         if self.whole:
@@ -74,7 +80,7 @@ def within(source: str, target: str, names: Names) -> Names:
     """Put a prefix on both sides of a table."""
 
     def moved(to: To) -> To:
-        return To(target + to.name, to.precision, to.rows, to.whole)
+        return replace(to, name=target + to.name)
 
     return {source + name: [moved(to) for to in _destinations(value)] for name, value in names.items()}
 

@@ -56,6 +56,7 @@ def put(path, value):
         ("qwen3_vl", "text_config/hidden_act", "gelu"),
         ("qwen3_vl_yarn", "text_config/rope_parameters/beta_fast", 16),
         ("qwen3_5", "text_config/hidden_act", "gelu"),
+        ("qwen3_5", "text_config/rope_parameters/mrope_section", [6, 1, 1]),
         ("smolvlm", "text_config/rope_parameters/partial_rotary_factor", 0.5),
     ],
 )
@@ -108,6 +109,8 @@ def remove(name):
         ("qwen3_vl", put("model.visual.merger.norm.bias", torch.full((32,), torch.nan)), "v.post_ln.bias holds nan"),
         ("gemma2", put("lm_head.weight", torch.ones(416, 64)), "silently ignore lm_head.weight"),
         ("ernie", remove("model.layers.1.mlp.experts.3.up_proj.weight"), "experts.3.up_proj.weight"),
+        ("qwen3_5_moe", remove(f"{LAYER}.mlp.experts.2.up_proj.weight"), "experts.2.up_proj.weight"),
+        ("qwen3_5_moe", put(f"{LAYER}.mlp.experts.2.up_proj.weight", torch.ones(95, 64)), r"2.up_proj.*\[96, 64\]"),
         ("gemma4_nvfp4", remove(f"{LAYER}.experts.2.up_proj.weight_scale"), f"{LAYER}.experts is partly quantised"),
         ("gemma4_nvfp4", put(f"{LAYER}.experts.0.down_proj.weight", torch.ones(64, 128)), "partly quantised.*not U8"),
         ("gemma4_nvfp4", put(f"{LAYER}.mlp.up_proj.weight_scale", torch.ones(1)), "mlp.up_proj is quantised"),
@@ -216,3 +219,9 @@ def test_without_the_extra_the_import_works_and_the_call_says_what_to_install(mo
 )
 def test_recurrent_layers_that_llama_cpp_cannot_describe(refused, tmp_path, setting):
     refused(qwen3_5(tmp_path / "model", **setting).folder, f"silently ignore {next(iter(setting))}=")
+
+
+@pytest.mark.parametrize("kind", [FULL, "linear_attention"])
+def test_layers_of_one_kind_get_a_note(tmp_path, kind):
+    result = export_gguf(qwen3_5(tmp_path / "model", layer_types=[kind] * 4).folder, tmp_path)
+    assert "lacks recurrent or full-attention layers" in result.notes[0]

@@ -59,6 +59,32 @@ def test_chunk_size_changes_nothing(tiny, exported, assert_exports_as, monkeypat
     assert_exports_as(tiny(variant).folder, variant)
 
 
+def test_value_heads_are_reordered_a_chunk_at_a_time(tiny, tmp_path, monkeypatch):
+    folder, sizes, open_tensors = tiny("qwen3_5").folder, [], Repository.tensors
+
+    def counted(tensor):
+        def read(start, stop):
+            sizes.append((rows := tensor.read(start, stop)).numel())
+            return rows
+
+        return lazy.LazyTensor(tensor.shape, read)
+
+    def tensors(repository):
+        return {name: counted(it) if "in_proj" in name else it for name, it in open_tensors(repository).items()}
+
+    monkeypatch.setattr(Repository, "tensors", tensors)
+    monkeypatch.setattr(lazy, "CHUNK_ELEMENTS", 700)
+    export_gguf(folder, tmp_path, text_only=True)
+    assert max(sizes) <= 700
+    assert sum(sizes) == sum(it.numel() for name, it in tiny("qwen3_5").model.named_parameters() if "in_proj" in name)
+
+
+def test_stacked_experts_are_written_in_one_order(exported):
+    """Or two exports of one checkpoint would differ in their bytes."""
+    layers = [name.split(".")[1] for name in read_types(exported("qwen3_5_moe").model) if "_exps" in name]
+    assert layers == [str(layer) for layer in range(4) for _ in range(3)]
+
+
 def test_a_file_larger_than_memory_is_read_by_rows(tmp_path):
     rows, row_bytes = 2**28, 1024
     header = json.dumps({"table": {"dtype": "BF16", "shape": [rows, 512], "data_offsets": [0, rows * row_bytes]}})

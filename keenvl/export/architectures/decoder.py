@@ -1,13 +1,13 @@
 """What the text models have in common."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
 from ..checkpoint import HEAD, Checkpoint
 from ..declaration import Entry, Metadata, Names, Plan, Precision, To, require, take, within
-from ..lazy import Transform
+from ..lazy import LazyTensor, Transform, concatenate, stack
 from ..vocabulary import Vocabulary, read_vocabulary, tokenizer_metadata
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -30,6 +30,20 @@ def split_experts(source: str) -> Names:
         ],
         f"{source}.down_proj": "ffn_down_exps.weight",
     }
+
+
+def stack_experts(checkpoint: Checkpoint, prefix: str, down_shape: tuple[int, ...]) -> dict[str, LazyTensor]:
+    """Remove the experts that are stored one by one under `prefix`, and return transformers' two stacks of them."""
+    weights, (count, hidden, width) = checkpoint.weights, down_shape
+
+    def each(part: str, shape: tuple[int, int]) -> Iterator[LazyTensor]:
+        for name in (f"{prefix}.{index}.{part}_proj.weight" for index in range(count)):
+            if name not in weights or (weights[name].shape, weights[name].dtype) != (shape, "F32"):
+                raise ValueError(f"The config calls for {name}, unquantised and of shape {list(shape)}.")
+            yield weights.pop(name)
+
+    pairs = zip(each("gate", (width, hidden)), each("up", (width, hidden)), strict=True)
+    return {"gate_up_proj": stack(list(map(concatenate, pairs))), "down_proj": stack([*each("down", (hidden, width))])}
 
 
 def adjacent_rope_pairs(head_size: int) -> Transform:

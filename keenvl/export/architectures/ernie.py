@@ -9,8 +9,7 @@ from keenvl.configuration.ernie import Ernie4_5_VLMoeConfig
 
 from ..checkpoint import Checkpoint
 from ..declaration import Architecture, Names, Plan, Precision, To, require, require_settings
-from ..lazy import LazyTensor, concatenate, stack
-from .decoder import DECODER, layers, mlp, rope_metadata, split_experts, text_model
+from .decoder import DECODER, layers, mlp, rope_metadata, split_experts, stack_experts, text_model
 
 _ROUTER_BIAS = "gate.moe_statics.e_score_correction_bias"
 _TEXT: Names = {
@@ -55,22 +54,12 @@ def _unpack(checkpoint: Checkpoint) -> None:
     """Baidu lists the text experts, then the vision ones, in each layer. Its routers are transposed."""
     weights, count = checkpoint.weights, checkpoint.text_config.moe_num_experts
 
-    def expert(prefix: str, index: int, part: str, shape: tuple[int, int]) -> LazyTensor:
-        name = f"{prefix}experts.{index}.{part}_proj.weight"
-        if name not in weights or (weights[name].shape, weights[name].dtype) != (shape, "F32"):
-            raise ValueError(f"The config calls for {name}, unquantised and of shape {list(shape)}.")
-        return weights.pop(name)
-
     for prefix in [name.removesuffix("gate.weight") for name in weights if name.endswith(".mlp.gate.weight")]:
         if f"{prefix}text_moe.experts.down_proj" not in checkpoint.expected:
             continue
-        _, hidden, width = checkpoint.expected[f"{prefix}text_moe.experts.down_proj"]
-        gates, ups = ([expert(prefix, i, part, (width, hidden)) for i in range(count)] for part in ("gate", "up"))
-        unpacked = {
-            "experts.gate_up_proj": stack([concatenate(pair) for pair in zip(gates, ups, strict=True)]),
-            "experts.down_proj": stack([expert(prefix, i, "down", (hidden, width)) for i in range(count)]),
-            "gate.weight": weights.pop(f"{prefix}gate.weight").map(torch.t),
-        }
+        shape = checkpoint.expected[f"{prefix}text_moe.experts.down_proj"]
+        unpacked = {f"experts.{name}": it for name, it in stack_experts(checkpoint, f"{prefix}experts", shape).items()}
+        unpacked["gate.weight"] = weights.pop(f"{prefix}gate.weight").map(torch.t)
         if bias := weights.pop(f"{prefix}moe_statics.e_score_correction_bias", None):
             unpacked[_ROUTER_BIAS] = bias.first(1)
         weights |= {f"{prefix}text_moe.{name}": tensor for name, tensor in unpacked.items()}
