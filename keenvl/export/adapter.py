@@ -19,7 +19,7 @@ _UNMERGEABLE = (
     *("lora_bias", "monteclora_config", "use_bdlora", "use_qalora"),
 )
 # The others (PiSSA, OLoRA, LoftQ...) rewrite the base weights, and the adapter is relative to the rewritten ones.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "nora", "orthogonal")
 _FACTOR = re.compile(r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)(?:\.weight)?")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter)\b")
 
