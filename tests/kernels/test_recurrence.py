@@ -42,6 +42,7 @@ def token_by_token(projected, weights, slot):
         *(("torch", name, 12, 6) for name in BATCHES),
         ("triton", "decoding", 12, 20),
         ("triton", "mixed", 12, 6),
+        ("triton", "long", 12, 40),
         *(pytest.param("triton", name, 128, 128, marks=pytest.mark.gpu) for name in BATCHES),
     ],
 )

@@ -1,6 +1,6 @@
 """The gated delta rule in three kernels: the convolution, the recurrence, and the gated norm.
 
-A head's matrix stays in registers while its program walks along a sequence, so decoding and prefill are the same code.
+A head's matrix stays in registers while its program walks along a sequence. Long ones go in chunks.
 """
 
 from collections.abc import Sequence
@@ -9,23 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keenvl.kernels.fused.chunked_recurrence import run_chunks, sequence_at, softplus
 from keenvl.kernels.fused.launch import await_previous, blocks_of, launch, power_of_two, release_next, with_dense_rows
 from keenvl.kernels.recurrence import UNIT_EPS, DeltaWeights, StateTable
 
-
-@triton.jit
-def _sequence(sequences, index, addresses, layer, SIZE: tl.constexpr):
-    """Its first token and their count; the slots that it reads and writes; and whether it has each."""
-    row, store = sequences + 4 * index, tl.load(addresses + layer).to(tl.pointer_type(tl.float32))
-    source, target, store = tl.load(row + 2), tl.load(row + 3), tl.multiple_of(store, 16)
-    return (
-        tl.load(row),
-        tl.load(row + 1).to(tl.int32),
-        store + source * SIZE,
-        store + target * SIZE,
-        source >= 0,
-        target >= 0,
-    )
+_FEWEST_IN_CHUNKS = 8  # tokens
 
 
 @triton.jit
@@ -44,7 +32,7 @@ def _convolve_kernel(
     # A program takes one head of the queries, the keys or the values, and every so-manieth block of tokens.
     release_next(OVERLAP)
     head, lanes = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
-    first, count, source, target, reads, writes = _sequence(sequences, tl.program_id(1), addresses, layer, SIZE)
+    first, count, source, target, reads, writes = sequence_at(sequences, tl.program_id(1), addresses, layer, SIZE)
     is_value = head >= 2 * KEY_HEADS
     channels = tl.where(is_value, 2 * KEY_HEADS * (DK - DV) + head * DV, head * DK) + lanes
     inside = lanes < tl.where(is_value, DV, DK)
@@ -78,12 +66,13 @@ def _recurrence_kernel(
     x, rates, steps, log_rate, step_bias, out, sequences, addresses, layer, scale,
     RATE_STRIDE: tl.constexpr, STEP_STRIDE: tl.constexpr, C: tl.constexpr, TAIL: tl.constexpr, SIZE: tl.constexpr,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    TOO_MANY: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # The rows of a head's matrix do not depend on each other, so a program takes a few.
     release_next(OVERLAP)
     head = tl.program_id(1)
-    first, count, source, target, reads, writes = _sequence(sequences, tl.program_id(2), addresses, layer, SIZE)
+    first, count, source, target, reads, writes = sequence_at(sequences, tl.program_id(2), addresses, layer, SIZE)
+    count = tl.where(count < TOO_MANY, count, 0)
     rows, lanes = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     in_key, in_value, cells = lanes < DK, rows < DV, TAIL + (head * DV + rows) * DK + lanes
     # An earlier step wrote the state, so it is read while the kernel before this one ends.
@@ -111,8 +100,7 @@ def _recurrence_kernel(
         query, key, value, rate, step = _token(
             queries, queries + KEY_HEADS * DK, values, rates, steps, in_key, in_value, token + 1 < count
         )
-        s += bias
-        state *= tl.exp(fading * (tl.maximum(s, 0.0) + tl.log(1 + tl.exp(-tl.abs(s)))))
+        state *= tl.exp(fading * softplus(s + bias))
         state += tl.sigmoid(r) * (v - tl.sum(state * k, axis=1, keep_dims=True)) * k
         tl.store(out, tl.sum(state * q, axis=1, keep_dims=True) * scale, mask=in_value)
         out += HEADS * DV
@@ -150,12 +138,13 @@ def delta_rule(projected: Sequence[Tensor], weights: DeltaWeights, table: StateT
         mixed, weights.convolution.contiguous(), convolved, *where, UNIT_EPS, mixed.stride(0), channels, taps, size,
         key_heads, key_width, value_width, block, power_of_two(max(key_width, value_width)), num_warps=warps,
     )  # fmt: skip
-    rows = 16 if table.is_decoding else 4
+    if not table.is_decoding:
+        run_chunks(convolved, rate, step, read, weights, where, (tail, size), _FEWEST_IN_CHUNKS)
     launch(
-        _recurrence_kernel, (blocks_of(value_width, rows), heads, count),
+        _recurrence_kernel, (blocks_of(value_width, 16), heads, count),
         convolved, rate, step, weights.log_rate, weights.step_bias, read, *where, key_width**-0.5,
         rate.stride(0), step.stride(0), channels, tail, size, key_heads, heads, key_width, value_width,
-        rows, power_of_two(key_width), num_warps=rows // 4, num_stages=1,
+        _FEWEST_IN_CHUNKS, 16, power_of_two(key_width), num_stages=1,
     )  # fmt: skip
     launch(
         _gated_norm_kernel, (tokens, blocks_of(heads, 8)),
