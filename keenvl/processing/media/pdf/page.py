@@ -43,8 +43,8 @@ class Page:
         undrawn += [DAMAGED_CONTENT] if is_damaged else []
         undrawn += self.glyphs.undrawn()
         undrawn += supply_appearances(self._page, typefaces, partial(self._structure.field, self._index))
-        with closing(self._page.render(scale=scale, rev_byteorder=True)) as bitmap:
-            image = bitmap.to_pil().convert("RGB")
+        with closing(self._page.render(scale=scale)) as bitmap:  # in BGR, as a scan takes half as long again in RGB
+            image = bitmap.to_pil()  # which copies it to RGB
         is_blank = bool(self.objects.pictures and image.getcolors(1))
         if has_damaged_picture(self._page, self.objects, image, is_blank, limits.max_pixels):
             if is_blank:
