@@ -240,6 +240,19 @@ def test_foreach_zero_writes_through_views():
     assert store.tolist() == [[1, 0, 0, 1]] * 2
 
 
+def test_foreach_copy_writes_through_views_and_foreach_mul_makes_new_tensors():
+    store = torch.zeros(4)
+    torch._foreach_copy_([store[1:3]], [torch.ones(2)])
+    torch._foreach_mul([store], 1)[0].zero_()
+    assert store.tolist() == [0, 1, 1, 0]
+
+
+def test_flash_attention_takes_sequences_that_lie_end_to_end():
+    names = [argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments]
+    expected = "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask scale"
+    assert names[:11] == expected.split()
+
+
 def test_a_module_keeps_its_parts_and_hooks_in_these_dictionaries():
     model = nn.Sequential(layer := nn.Linear(2, 3, bias=False))
     assert (model._modules, layer._parameters) == ({"0": layer}, {"weight": layer.weight, "bias": None})

@@ -78,14 +78,18 @@ def assert_replay_is_eager(model, replays, *batches, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recomputing.Recomputation, "begin", lambda *unused: None)
         expected = step(model, *batches, **options)
+        is_rounded = DTYPE != torch.float32 and not options
+        exact = step(copy.deepcopy(model).float(), *batches) if is_rounded else None
     for _ in range(2):
         step(model, *batches, **options)
     replays.clear()
     found = step(model, *batches, **options)
     assert len(replays) == len(batches) * len(model.get_decoder().layers)
     assert found.keys() == expected.keys()
-    for name, value in expected.items():  # in bfloat16, a product of another size may round another way
-        assert (found[name] - value).float().norm() <= (2e-2 if ON_GPU else 2e-5) * value.float().norm(), name
+    for name, value in expected.items():
+        # A product of another size rounds another way, and two such results differ by 1.4 times the error of each.
+        most = 2 * (value - exact[name]).norm() if exact else (2e-2 if ON_GPU else 2e-5) * value.float().norm()
+        assert (found[name] - value).float().norm() <= most, name
 
 
 @pytest.mark.parametrize(("family", "adapts"), [("ernie", True), ("qwen3_vl_moe", False), ("lightonocr", True)])
