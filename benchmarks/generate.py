@@ -2,6 +2,7 @@
 
     python -m benchmarks.generate ernie-28b qwen3-vl-2b
     python -m benchmarks.generate ernie-28b --rows 1 32 --against stock stock-compiled
+    python -m benchmarks.generate qwen3-vl-2b --rows 4 8 --text 256 --even-routing --against
     python -m benchmarks.generate lightonocr-1b --layers 2 --new-tokens 3    # a dry run, on a CPU too
 
 Triton's cache starts empty, so a shape's first call includes compiling the kernels that earlier shapes did not need.
@@ -20,7 +21,7 @@ from typing import Any
 import torch
 
 import keenvl
-from benchmarks.workloads import SHAPES, build, distinct_experts, make_inputs, spread_routing
+from benchmarks.workloads import SHAPES, build, distinct_experts, make_inputs, make_text, spread_routing
 
 ON_GPU = torch.cuda.is_available()
 
@@ -45,7 +46,8 @@ def peak_gib() -> dict[str, float]:
 def time_generate(
     model: Any, rows: int, new_tokens: int, text_tokens: int = 32, scale: float = 1.0, **options: Any
 ) -> dict[str, float]:
-    inputs = make_inputs(model, rows, text_tokens, scale)
+    """At `scale` 0 there is no picture."""
+    inputs = make_inputs(model, rows, text_tokens, scale) if scale else make_text(model, rows, text_tokens)
 
     def generate(count: int) -> None:
         out = model.generate(**inputs, max_new_tokens=count, min_new_tokens=count, pad_token_id=0, **options)
@@ -68,20 +70,21 @@ def build_for(contender: str, shape: str, layers: int | None) -> Any:
     return build(shape, "cuda", layers) if ON_GPU else build(shape, "cpu", layers, torch.float32)
 
 
-def measure(model: Any, contender: str, rows: int, new_tokens: int, **options: Any) -> dict[str, Any]:
+def measure(model: Any, contender: str, rows: int, new_tokens: int, text: int = 0, **options: Any) -> dict[str, Any]:
     if contender == "stock-compiled":
         options["cache_implementation"] = "static"
     if ON_GPU:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
-        line: dict[str, Any] = time_generate(model, rows, new_tokens, **options) | peak_gib()
+        prompt = (text, 0) if text else ()
+        line: dict[str, Any] = time_generate(model, rows, new_tokens, *prompt, **options) | peak_gib()
     except torch.OutOfMemoryError:
         return {"error": "out of memory"}
     if contender == "keenvl":
         line["backends"] = model.backends_used()
         if rows > 1:
-            line["distinct_experts"] = distinct_experts(model, rows, **options)
+            line["distinct_experts"] = distinct_experts(model, rows, 0.1 if text else 1.0, **options)
     return line
 
 
@@ -89,7 +92,7 @@ def run(shape: str, contender: str, arguments: argparse.Namespace) -> None:
     model = build_for(contender, shape, arguments.layers)
     options = spread_routing(model) if arguments.even_routing else {}
     for rows in arguments.rows:
-        figures = measure(model, contender, rows, arguments.new_tokens, **options)
+        figures = measure(model, contender, rows, arguments.new_tokens, arguments.text, **options)
         print(json.dumps({"shape": shape, "classes": contender, "rows": rows, **figures}), flush=True)
 
 
@@ -99,6 +102,7 @@ def main() -> None:
     parser.add_argument("--against", nargs="*", default=["stock"], choices=["stock", "stock-compiled"])
     parser.add_argument("--rows", type=int, nargs="+", default=[1], help="batch sizes")
     parser.add_argument("--new-tokens", type=int, default=65)
+    parser.add_argument("--text", type=int, default=0, metavar="TOKENS", help="a prompt of text, with no picture")
     parser.add_argument("--layers", type=int, help="cut the decoder and the tower to this depth")
     parser.add_argument("--even-routing", action="store_true", help="make every step pick its experts afresh")
     arguments = parser.parse_args()

@@ -20,7 +20,7 @@ import torch
 from benchmarks import quantisers
 from benchmarks.generate import ON_GPU, peak_gib, seconds
 from benchmarks.train import time_lora
-from benchmarks.workloads import distinct_experts, make_config, make_inputs, spread_routing
+from benchmarks.workloads import distinct_experts, make_config, make_inputs, make_text, spread_routing
 from keenvl.integrations.families import model_classes
 from keenvl.loading import QUANTIZATIONS
 from keenvl.modeling.checkpoint.writing import write_shards
@@ -74,9 +74,11 @@ def tensors_of(model: Any, format: str) -> Iterator[tuple[str, Drawn]]:
                 yield f"{name}_scale_inv", Drawn((shape[0] // 128, shape[1] // 128), "F32", SPREAD / 64)
 
 
-def load(format: str, folder: Path | None = None, layers: int | None = None, **changes: Any) -> Any:
+def load(
+    format: str, folder: Path | None = None, layers: int | None = None, shape: str = "ernie-28b", **changes: Any
+) -> Any:
     """`changes` go to `from_pretrained`. The weights of "nf4" come in bfloat16, so they can ask for any precision."""
-    config = make_config("ernie-28b", layers)
+    config = make_config(shape, layers)
     model_class = model_classes()[type(config)]
     tensors = dict(tensors_of(model_class.without_weights(config, torch.bfloat16), format))
     options = {"dtype": torch.bfloat16, "device_map": DEVICE}
@@ -107,8 +109,7 @@ def time_generating(model: Any, options: dict[str, Any], new_tokens: int = 65) -
     figures, unseen = {"rows_1_tok_s": rate(make_inputs(model, 1))}, [make_inputs(model, 1) for _ in range(5)]
     figures |= {"first_token_ms": round(1e3 * seconds(lambda: generate(unseen.pop(), 1), 5), 1), **peak_gib()}
     for rows in (8, 32):
-        ids = torch.randint(1000, 90000, (rows, 256), device=DEVICE)
-        figures[f"rows_{rows}_tok_s"] = rate({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        figures[f"rows_{rows}_tok_s"] = rate(make_text(model, rows, 256))
     return figures | {"distinct_experts_of_32": distinct_experts(model, 32, scale=0.1, **options)}
 
 

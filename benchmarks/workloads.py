@@ -123,6 +123,11 @@ def make_inputs(model: Any, rows: int, text_tokens: int = 32, scale: float = 1.0
     return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
 
 
+def make_text(model: Any, rows: int, tokens: int) -> dict[str, torch.Tensor]:
+    ids = torch.randint(1000, 49000, (rows, tokens), device=model.device)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
 def spread_routing(model: Any) -> dict[str, Any]:
     """Make routing about even, and return the options that `generate` then needs.
 
