@@ -18,11 +18,12 @@ from keenvl.kernels.fused.routing import Picks
 
 
 @triton.jit
-def find_picks(
+def find_tile(
     tile, order, counts, group, E: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
     FEWEST: tl.constexpr = 0, MOST: tl.constexpr = None,
 ):  # fmt: skip
-    """A tile's expert, its picks, and which of them exist. Only experts with FEWEST to MOST picks have tiles.
+    """A tile's expert, where its picks begin, and how many the expert has from there. With fewer than FEWEST picks or
+    more than MOST, an expert has no tile.
 
     The host launches as many tiles as any routing could need. Those left over get an expert of E or more.
     """
@@ -38,41 +39,38 @@ def find_picks(
         tiles = tl.where(loads > MOST, 0, tiles)
     before = tl.cumsum(tiles, axis=0) <= tile
     expert = tl.sum(before.to(tl.int32))
-    places = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    live = places < tl.load(counts + expert, mask=expert < E, other=0)
-    picks = tl.load(order + tl.sum(tl.where(before, loads, 0)) + places, mask=live, other=0).to(tl.int64)
-    return expert, picks, live
+    done = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M
+    left = tl.load(counts + expert, mask=expert < E, other=0) - done
+    return expert, order + tl.sum(tl.where(before, loads, 0)) + done, left
 
 
-@triton.jit(do_not_specialize=["group"])
-def _product_kernel(
-    x, weights, out, order, counts, group, scale,
-    E: tl.constexpr, REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
-    OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATE: tl.constexpr, ADD: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+@triton.jit
+def load_picks(order, left, BLOCK_M: tl.constexpr):
+    """A tile's picks, and which of them exist."""
+    places = tl.arange(0, BLOCK_M)
+    return tl.load(order + places, mask=places < left, other=0).to(tl.int64), places < left
+
+
+@triton.jit
+def _multiply_tile(
+    x, weights, out, order, left, columns, scale,
+    REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr, OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr,
+    GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    GATED: tl.constexpr = GATE is not None
-    expert, picks, live = find_picks(
-        tl.program_id(0) // tl.cdiv(OUT, BLOCK_N), order, counts, group, E, BLOCK_E, BLOCK_M
-    )
-    if expert >= E:
-        return
-
-    columns = tl.program_id(0) % tl.cdiv(OUT, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
+    picks, live = load_picks(order, left, BLOCK_M)
     lanes = tl.arange(0, BLOCK_K)
     inputs = x + (picks // REPEATS)[:, None] * IN + lanes[None, :]
-    weights += expert.to(tl.int64) * ((2 if GATED else 1) * OUT * IN)
     weights += columns[None, :] * OUT_STRIDE + lanes[:, None] * IN_STRIDE
-    result = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    result = tl.zeros((BLOCK_M, columns.shape[0]), tl.float32)
+    up = tl.zeros_like(result)
     for start in range(0, IN, BLOCK_K):
         inside = lanes < (BLOCK_K if IN % BLOCK_K == 0 else IN - start)
         tokens = tl.load(inputs + start, mask=live[:, None] & inside[None, :], other=0)
         tile_weights, present = weights + start * IN_STRIDE, inside[:, None] & (columns[None, :] < OUT)
         result = tl.dot(tokens, tl.load(tile_weights, mask=present, other=0), result, input_precision="ieee")
-        if GATED:
+        if GATE is not None:
             up = tl.dot(tokens, tl.load(tile_weights + OUT * IN, mask=present, other=0), up, input_precision="ieee")
-    if GATED:
+    if GATE is not None:
         result = activated(result, GATE) * up
     targets, written = out + picks[:, None] * OUT + columns[None, :], live[:, None] & (columns[None, :] < OUT)
     result *= scale
@@ -81,15 +79,37 @@ def _product_kernel(
     tl.store(targets, result, mask=written)
 
 
+@triton.jit(do_not_specialize=["group"])
+def _product_kernel(
+    x, weights, out, order, counts, group, scale,
+    E: tl.constexpr, REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATE: tl.constexpr, ADD: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, LOWEST: tl.constexpr,
+):  # fmt: skip
+    expert, order, left = find_tile(
+        tl.program_id(0) // tl.cdiv(OUT, BLOCK_N), order, counts, group, E, BLOCK_E, BLOCK_M
+    )
+    if expert >= E:
+        return
+    columns = tl.program_id(0) % tl.cdiv(OUT, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
+    weights += expert.to(tl.int64) * ((1 if GATE is None else 2) * OUT * IN)
+    tensors = x, weights, out, order, left, columns, scale
+    if LOWEST < BLOCK_M and left <= LOWEST:  # an expert's last tile is half empty on average
+        _multiply_tile(*tensors, REPEATS, OUT, IN, OUT_STRIDE, IN_STRIDE, GATE, ADD, LOWEST, BLOCK_K)
+    else:
+        _multiply_tile(*tensors, REPEATS, OUT, IN, OUT_STRIDE, IN_STRIDE, GATE, ADD, BLOCK_M, BLOCK_K)
+
+
 class _Tile(NamedTuple):
     most_picks: float  # for each expert, on average
     rows: int
     columns: int  # of weights; a gated product reads half of them from the gate and half from the up matrix
     depth: int
     warps: int
+    lowest: int = 64
 
 
-_TILES = (_Tile(8, 16, 64, 128, 4), _Tile(256, 64, 128, 64, 4), _Tile(math.inf, 128, 256, 64, 8))
+_TILES = (_Tile(8, 16, 64, 128, 4), _Tile(128, 64, 128, 64, 4), _Tile(math.inf, 128, 256, 64, 8))
 _FLOAT32_TILES = (_Tile(math.inf, 16, 64, 32, 4),)  # no tensor cores
 
 
@@ -119,7 +139,7 @@ def grouped_product(
         launch(
             _product_kernel, ((count // tile.rows + min(experts, count)) * blocks_of(height, columns),),
             x, weights, out, *picks, group, scale, experts, count // x.shape[0], height, depth, *weights.stride()[1:],
-            gate, add, power_of_two(experts), tile.rows, columns, step,
+            gate, add, power_of_two(experts), tile.rows, columns, step, tile.lowest,
             num_warps=tile.warps, num_stages=stages,
         )  # fmt: skip
     return out

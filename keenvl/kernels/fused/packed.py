@@ -13,7 +13,7 @@ from torch import Tensor
 from keenvl.kernels.fused.assembly import reader_of
 from keenvl.kernels.fused.dequantize import load_tile, true_columns
 from keenvl.kernels.fused.gates import activated
-from keenvl.kernels.fused.grouped import find_picks
+from keenvl.kernels.fused.grouped import find_tile, load_picks
 from keenvl.kernels.fused.launch import (
     blocks_of,
     is_warming_up,
@@ -81,9 +81,10 @@ def _experts_kernel(
     OUT: tl.constexpr = PACKING.width if BACKWARD else HEIGHT if GATE is None else HEIGHT // 2
     COLUMNS: tl.constexpr = BLOCK_N if GATE is None else BLOCK_N // 2
     tile, first = tl.program_id(0) // tl.cdiv(OUT, COLUMNS), tl.program_id(0) % tl.cdiv(OUT, COLUMNS) * COLUMNS
-    expert, picks, live = find_picks(tile, order, counts, group, E, BLOCK_E, BLOCK_M, FEWEST, MOST)
+    expert, order, left = find_tile(tile, order, counts, group, E, BLOCK_E, BLOCK_M, FEWEST, MOST)
     if expert >= E:
         return
+    picks, live = load_picks(order, left, BLOCK_M)
     data += expert.to(tl.int64) * ((HEIGHT + PACKING.order_rows) * PACKING.row_bytes)
     inputs, columns = (
         x + (picks // REPEATS)[:, None] * (HEIGHT if BACKWARD else PACKING.width),
@@ -122,8 +123,9 @@ def _reorder_kernel(
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PACKING: tl.constexpr,
 ):  # fmt: skip
     # Each pick's input, in the order of its expert's columns.
-    expert, picks, live = find_picks(tl.program_id(0), order, counts, group, E, BLOCK_E, BLOCK_M)
+    expert, order, left = find_tile(tl.program_id(0), order, counts, group, E, BLOCK_E, BLOCK_M)
     if expert < E:
+        picks, live = load_picks(order, left, BLOCK_M)
         data += expert.to(tl.int64) * ((HEIGHT + PACKING.order_rows) * PACKING.row_bytes)
         lanes = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         inside, rows = live[:, None] & (lanes < PACKING.width), picks[:, None]

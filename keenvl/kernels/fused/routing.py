@@ -11,9 +11,6 @@ from torch import Tensor
 from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, power_of_two, release_next
 from keenvl.kernels.operands import Routing
 
-_TOKENS_AT_ONCE = 64
-_EXPERTS_AT_ONCE = 128  # with more, comparing every pair does not fit in registers
-
 
 @triton.jit(do_not_specialize=["tokens"])
 def _score_kernel(
@@ -47,7 +44,7 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
 @triton.jit
 def _route_kernel(
     logits, bias, members, second_logits, second_bias, in_second, gains, ids, weights, floor, SCALE: tl.constexpr,
-    E: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr, IN_TURN: tl.constexpr, OVERLAP: tl.constexpr,
+    E: tl.constexpr, K: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     release_next(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
@@ -71,18 +68,14 @@ def _route_kernel(
     probabilities = tl.exp(values - tl.max(values))
     probabilities /= tl.sum(probabilities)
 
-    # An expert's rank is the count of those that beat it. Ties go to the lower id and NaN ranks last, so that
-    # exactly K valid ids are written whatever the input.
+    # The K best in turn. Ties go to the lower id and NaN ranks last, so that exactly K valid ids are written whatever
+    # the input. Scores become integers in the same order, of which a warp finds the largest in one instruction.
     scores = probabilities + offset
-    scores = tl.where((experts < E) & (scores == scores), scores, float("-inf"))
-    if IN_TURN:  # the K best, one after another: a longer wait for one token, and far less work for many
-        ranks = tl.full((BLOCK_E,), K, tl.int32)
-        for rank in range(K):
-            best = tl.max(tl.where(ranks == K, scores, float("-inf")))
-            ranks = tl.where(experts == tl.min(tl.where((ranks == K) & (scores == best), experts, E)), rank, ranks)
-    else:
-        ties = (scores[None, :] == scores[:, None]) & (experts[None, :] < experts[:, None])
-        ranks = tl.sum(((scores[None, :] > scores[:, None]) | ties).to(tl.int32), axis=1)
+    bits = tl.where((experts < E) & (scores == scores), scores, float("-inf")).to(tl.int32, bitcast=True)
+    keys, ranks = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.full((BLOCK_E,), K, tl.int32)
+    for rank in range(K):
+        is_next = experts == tl.min(tl.where(keys == tl.max(keys), experts, E))
+        keys, ranks = tl.where(is_next, -0x7FFFFFFF, keys), tl.where(is_next, rank, ranks)
     picked = ranks < K
     shares = probabilities / tl.maximum(tl.sum(tl.where(picked, probabilities, 0.0)), floor)
     if gains is not None:
@@ -97,8 +90,8 @@ def _route_kernel(
 def _route(logits: Tensor, *others: Tensor | None, top_k: int, floor: float, scale: float = 1.0) -> Routing:
     tokens, count = logits.shape
     routing = Routing(logits.new_empty((tokens, top_k), dtype=torch.int64), logits.new_empty((tokens, top_k)))
-    shape, in_turn = (scale, count, top_k, power_of_two(count)), tokens > _TOKENS_AT_ONCE or count > _EXPERTS_AT_ONCE
-    launch(_route_kernel, (tokens,), logits, *others, *routing, floor, *shape, in_turn, num_warps=1 if in_turn else 8)
+    shape = scale, count, top_k, power_of_two(count)
+    launch(_route_kernel, (tokens,), logits, *others, *routing, floor, *shape, num_warps=1)
     return routing
 
 
