@@ -32,7 +32,8 @@ class Batched(PreTrainedModel, GenerationMixin):
     lm_head: nn.Module
     _graphs: Graphs
 
-    def _runner(self) -> Runner:
+    def _runner(self, needs_forward: bool = False) -> Runner:
+        """If one rank of a split model `needs_forward`, no rank's passes go through its runner."""
         model = Runnable(self)
         return Runner(model, self._graphs, model.version())
 

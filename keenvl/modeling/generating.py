@@ -111,7 +111,8 @@ class Generating(Batched):
         real = real_columns(mask, len(inputs), length)
         if not real[:, -1].all():
             raise ValueError("A row ends in padding, which generate would continue. Pad on the left.")
-        version = (runner := self._runner()).version
+        needs_forward = settings.output_hidden_states or settings.output_attentions or settings.token_healing
+        version = (runner := self._runner(bool(needs_forward))).version
         # Where the engine cannot look up, transformers does. That is slower than plain decoding on graphs.
         is_elsewhere = inputs.device != self.model.probe().device
         needs_loop = cache is not None or settings.return_dict_in_generate or not real.all() or is_elsewhere
@@ -142,7 +143,6 @@ class Generating(Batched):
 
         starts = real.argmax(axis=1)
         only_left_padded = (starts + real.sum(axis=1) == length).all()
-        needs_forward = settings.output_hidden_states or settings.output_attentions or settings.token_healing
         if only_left_padded and not needs_forward:
             prompt.session = Session.start(runner, prompt, starts, not is_wrapped(self))
         prompt.media = media

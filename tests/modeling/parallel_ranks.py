@@ -431,6 +431,7 @@ def use_graphs(folder):
         note("dropped", generate, lambda: contextlib.nullcontext(model._graphs.clear()))
         note("hooked", generate, lambda: layer.register_forward_hook(lambda *unused: None))
         note("head_hooked", generate, lambda: model.register_forward_hook(lambda *unused: None))
+        note("recording", generate, lambda: mock.patch.object(model.generation_config, "output_attentions", True))
         note("batch", batch)
         note("engine", serve)
         note("short_of_memory", serve_short_of_memory)

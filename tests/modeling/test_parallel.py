@@ -195,7 +195,7 @@ class TestGraphs:
     def test_generate_replays_every_pass(self, seen, call, captures):
         assert self.agreed(seen, call) == (captures, 3)
 
-    @pytest.mark.parametrize("call", ["busy", "busy_batch", "hooked", "head_hooked"])
+    @pytest.mark.parametrize("call", ["busy", "busy_batch", "hooked", "head_hooked", "recording"])
     def test_if_one_rank_cannot_then_none_does(self, seen, call):
         assert self.agreed(seen, call) == (0, 0)
 

@@ -77,10 +77,10 @@ class Splittable(Generating, StoredAsPublished):
         with watched(peers), drawing_alike(peers):
             return super().generate(*args, **kwargs)
 
-    def _runner(self) -> Runner:
+    def _runner(self, needs_forward: bool = False) -> Runner:
         runner = super()._runner()
         if self.model.peers is not None:
-            runner.agree(self.model.peers, is_wrapped(self))
+            runner.agree(self.model.peers, needs_forward or is_wrapped(self))
         return runner
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], settings: GenerationConfig) -> bool:
