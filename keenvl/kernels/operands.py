@@ -14,12 +14,13 @@ from keenvl.kernels.packing import Weight
 
 QUERY_TILE = 128  # tokens of a prompt that one program attends for
 DRAFT_SPAN = 16  # the most tokens of a decoding sequence in one step: its last, and a draft
+_INLINE_BYTES = 2**14  # CUDA queues a small copy with its data, from any memory
 
 
 def pinned(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Host data, in memory from which `device` can copy it later."""
+    """Host data, in memory from which `device` can copy it without the host waiting."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    return tensor.pin_memory() if device.type == "cuda" and tensor.nbytes > _INLINE_BYTES else tensor
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -132,7 +133,7 @@ class Span(NamedTuple):
     stop: int
 
 
-class Runs(NamedTuple):
+class Segments(NamedTuple):
     """A row's spans and the gaps between them, on the device, so that one CUDA graph serves any."""
 
     edges: Tensor  # int32: where each begins, and where the last ends. It may end in empty ones
@@ -150,7 +151,7 @@ class AttentionPlan:
     scale: float | None = None  # of the scores, if not 1 / sqrt(D)
     ahead: Tensor | None = None  # [B, T]: how many of the keys after its own each query sees too
     is_callers: bool = False  # then `mask` is all there is to it, in every layer
-    runs: Runs | None = None  # in place of the spans of a single row, with gradients
+    segments: Segments | None = None  # in place of the spans of a single row, with gradients
     _tables: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     def table(self, device: torch.device) -> Tensor:

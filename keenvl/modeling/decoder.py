@@ -1,7 +1,7 @@
 """The one decoder that every family uses."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -107,6 +107,10 @@ class Decoder(Part):
         if not mode:
             self._recomputation.release()
         return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._recomputation.release()
+        return super()._apply(fn, recurse)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embed_tokens
@@ -270,7 +274,7 @@ class Decoder(Part):
     ) -> DecoderOutput:
         """The layers on `hidden` [B, T, H]."""
         positions, is_visual, ahead, per_layer_inputs, states = described
-        gradients, router_logits = torch.is_grad_enabled(), []
+        gradients, router_logits = torch.is_grad_enabled(), list[Tensor]()
         ops, with_logits = self.backends.ops_for(hidden, gradients), output_router_logits
         record = Recording(ops, len(self.layers), output_hidden_states, output_attentions)
         context = Context(
@@ -288,7 +292,7 @@ class Decoder(Part):
         if per_layer_inputs is not None:
             own_inputs = self.project_per_layer_inputs(hidden, per_layer_inputs, context.ops).unbind(2)
         record.keep(hidden)
-        replayed = None if with_logits or not self.training else self._recomputation.begin(self, hidden, context)
+        replayed = self._recomputation.begin(self, hidden, context, with_logits)
         for index, layer in enumerate(self.layers):
             if replayed is None:
                 hidden = layer(hidden, *own_inputs[index : index + 1], context=context, with_logits=with_logits)

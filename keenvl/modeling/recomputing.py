@@ -7,8 +7,7 @@ backward pass. Each is one graph. All rows lie end to end, then padding, whose g
 import contextlib
 import functools
 import inspect
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -22,17 +21,17 @@ from torch.utils.checkpoint import checkpoint
 
 from keenvl.configuration.description import DecoderSpec
 from keenvl.engine.graphs import CudaGraph, Graphs, current_device, is_dry_run, step_lock
-from keenvl.kernels.operands import AttentionPlan, Runs, Span, upload
+from keenvl.kernels.operands import AttentionPlan, Segments, Span, upload
 from keenvl.modeling.layers.context import Context
-from keenvl.modeling.watch import Watch
+from keenvl.modeling.watch import Watch, optimizer_steps
 
 MOST_TOKENS, _STEP = 8192, 256  # with more, an H100 runs a layer more slowly than the host launches it
-_SEATS = 4, 16, 64  # for runs of tokens that attend to each other
+_SEATS = 4, 16, 64  # for segments
 _FREE_SHARE = 0.1  # of the card. The graphs keep one layer's activations for good, which a full card cannot spare
 
 
 def _is_plainly_checkpointed(layer: Any) -> bool:
-    function = getattr(layer, "_gradient_checkpointing_func", None)
+    function: Any = getattr(layer, "_gradient_checkpointing_func", None)
     is_plain = isinstance(function, functools.partial) and function.func is checkpoint
     return (
         is_plain and function.keywords.keys() <= {"use_reentrant"} and layer.gradient_checkpointing and layer.training
@@ -63,7 +62,9 @@ def _has_room(device: torch.device) -> bool:
 def _with_aliases(layer: nn.Module) -> Iterator[list[Tensor]]:
     """Other leaves over the trainable weights' memory. Autograd ties a leaf to the stream that first used it."""
     held = [(module._parameters, name, it) for module in layer.modules() for name, it in module._parameters.items()]
-    aliases = {weight: nn.Parameter(weight.detach()) for weight in layer.parameters() if weight.requires_grad}
+    aliases: dict[Any, Any] = {
+        weight: nn.Parameter(weight.detach()) for weight in layer.parameters() if weight.requires_grad
+    }
     try:
         for parameters, name, weight in held:
             parameters[name] = aliases.get(weight, weight)
@@ -77,6 +78,13 @@ class _Layer(NamedTuple):
     forward: CudaGraph
     backward: CudaGraph
     gradients: dict[nn.Parameter, Tensor]  # where `backward` leaves those of the weights that it uses
+    eager_backward: Callable[[], Tensor]
+    addresses: dict[nn.Parameter, int]  # of all weights
+
+    def run_backward(self) -> Tensor:
+        """Since the forward pass, weights may have moved, as they do when FSDP gathers them again."""
+        has_moved = any(weight.data_ptr() != address for weight, address in self.addresses.items())
+        return self.eager_backward() if has_moved else self.backward.replay()
 
 
 @dataclass
@@ -90,7 +98,7 @@ class _Captured:
 
 
 @dataclass(eq=False)
-class Pass:
+class Replays:
     """One batch's way through the layers. Others may come between its forward and its backward pass."""
 
     captured: _Captured
@@ -103,7 +111,7 @@ class Pass:
         return _Replay.apply(self, layer, hidden, *layer.gradients)
 
     @contextlib.contextmanager
-    def replaying(self, graph: CudaGraph, *inputs: Tensor) -> Iterator[Tensor]:
+    def replaying(self, work: Callable[[], Tensor], *inputs: Tensor) -> Iterator[Tensor]:
         captured, like = self.captured, inputs[0]
         count = like.shape[:-1].numel()
         with step_lock, current_device(like.device):
@@ -115,28 +123,28 @@ class Pass:
                 self.latest[0] = self.tables
             for state, given in zip(captured.states[:, :count], inputs, strict=False):
                 state.view_as(given).copy_(given)
-            graph.replay()
+            work()
             yield captured.states[2, :count].view_as(like).clone()
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: Pass, layer: _Layer, hidden: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, own: Replays, layer: _Layer, hidden: Tensor, *weights: Tensor) -> Tensor:
         ctx.own, ctx.layer = own, layer
         ctx.save_for_backward(hidden)
-        with own.replaying(layer.forward, hidden) as out:
+        with own.replaying(layer.forward.replay, hidden) as out:
             return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         gradients = list(ctx.layer.gradients.values())
-        with ctx.own.replaying(ctx.layer.backward, *ctx.saved_tensors, d_out) as d_hidden:
+        with ctx.own.replaying(ctx.layer.run_backward, *ctx.saved_tensors, d_out) as d_hidden:
             return None, None, d_hidden, *(torch._foreach_mul(gradients, 1) if gradients else ())  # copies
 
 
 def _tables_of(context: Context, rows: int, length: int, padded: int) -> list[Tensor] | None:
-    """The runs' edges, which tokens are in a span, which are visual, and each RoPE's two tables."""
+    """The segments' edges, which tokens are in a span, which are visual, and each RoPE's two tables."""
     plan, device = context.attention, context.rotations[0].cos.device
     assert isinstance(plan, AttentionPlan)
     in_span, edges = np.zeros(padded, bool), {0, padded}
@@ -157,7 +165,7 @@ def _tables_of(context: Context, rows: int, length: int, padded: int) -> list[Te
 def _reading(context: Context, tables: Sequence[Tensor]) -> Context:
     edges, in_span, is_visual, *ropes = tables
     rotations = [it._replace(cos=ropes[2 * at], sin=ropes[2 * at + 1]) for at, it in enumerate(context.rotations)]
-    plan = AttentionPlan([Span(0, 0, len(in_span))], causal=True, runs=Runs(edges, in_span))
+    plan = AttentionPlan([Span(0, 0, len(in_span))], causal=True, segments=Segments(edges, in_span))
     return replace(context, rotations=rotations, attention=plan, is_visual=is_visual if len(is_visual) else None)
 
 
@@ -165,7 +173,8 @@ class Recomputation:
     """A decoder's graphs for training."""
 
     def __init__(self) -> None:
-        self._watch = Watch(["layers"])
+        self._watch, self._longest = Watch(["layers"]), 0
+        self._setting: object = None
         self.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -173,43 +182,47 @@ class Recomputation:
 
     def release(self) -> None:
         """A pass that is under way keeps what it needs."""
-        self._graphs, self._longest, self._setting = Graphs(), 0, None
+        self._graphs, self._latest = Graphs(), list[object]([None])
         self._captured: dict[object, _Captured | None] = {}
-        self._met: Counter[object] = Counter()
-        self._latest: list[object] = [None]
+        self._first_met: dict[object, int] = {}  # for each size, the optimisers' steps until then
 
-    def begin(self, decoder: Any, hidden: Tensor, context: Context) -> Pass | None:
+    def begin(self, decoder: Any, hidden: Tensor, context: Context, with_logits: bool) -> Replays | None:
         """None if the layers must be called."""
-        plan, (rows, length), layers = context.attention, hidden.shape[:2], decoder.layers
-        if not (isinstance(plan, AttentionPlan) and plan.mask is None and _has_plain_layers(decoder.spec)):
+        plan, (rows, length) = context.attention, hidden.shape[:2]
+        # DataParallel's replicas share this object, and their weights are no parameters.
+        if not (decoder.training and context.gradients) or getattr(decoder, "_is_replica", False):
             return None
-        if not (context.gradients and all(map(_is_plainly_checkpointed, layers)) and _suits_graphs(hidden, context)):
-            return None
-        self._watch.look(decoder)
-        if not self._watch.is_capturable or self._watch.has_backward_hooks():
-            return None
-        padded, casts = rows * length + -(rows * length) % _STEP, torch.is_autocast_enabled("cuda")
-        setting = self._watch.layout, self._watch.trained(), hidden.dtype, casts and torch.get_autocast_dtype("cuda")
+        padded, setting = rows * length + -(rows * length) % _STEP, self._setting_of(decoder, hidden, context)
         if setting != self._setting or padded > self._longest:  # which may need the memory that the graphs hold
-            met = self._met if setting == self._setting else Counter()
             self.release()
-            self._setting, self._longest, self._met = setting, padded, met
+            self._setting, self._longest = setting, padded
+        if setting is None or with_logits or not isinstance(plan, AttentionPlan) or plan.mask is not None:
+            return None
         if padded > MOST_TOKENS or (tables := _tables_of(context, rows, length, padded)) is None:
             return None
-        size = tuple(map(len, tables))
-        self._met[size] += 1
-        if self._met[size] == 1:  # eagerly, which compiles the kernels and shows how much memory a step leaves
+        # A whole eager step compiles the kernels, and shows how much memory is left beside the optimiser's state.
+        if self._first_met.setdefault(size := tuple(map(len, tables)), optimizer_steps()) == optimizer_steps():
             return None
         if size not in self._captured:
             with step_lock, current_device(hidden.device):
-                self._captured[size] = self._capture(layers, hidden, context, tables)
+                captured = self._capture(decoder.layers, hidden, context, tables) if _has_room(hidden.device) else None
+            self._captured[size] = captured
         captured = self._captured[size]
-        return captured and Pass(captured, tables, self._watch.layout, self._latest)
+        return None if captured is None else Replays(captured, tables, self._watch.layout, self._latest)
+
+    def _setting_of(self, decoder: Any, hidden: Tensor, context: Context) -> object:
+        """All that a graph depends on, besides a batch's size. None if there can be no graphs."""
+        is_plain = _has_plain_layers(decoder.spec) and all(map(_is_plainly_checkpointed, decoder.layers))
+        if not (is_plain and _suits_graphs(hidden, context)):
+            return None
+        (watch := self._watch).look(decoder)
+        if not watch.is_capturable or watch.has_other_hooks():
+            return None
+        casts = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        return watch.layout, watch.trained(), hidden.dtype, casts
 
     def _capture(self, layers: Any, hidden: Tensor, context: Context, tables: list[Tensor]) -> _Captured | None:
         graphs, device, size = self._graphs, hidden.device, tuple(map(len, tables))
-        if not _has_room(device):
-            return None
         graphs.follow(self._watch.layout, device)
         states = graphs.buffer("states", (3, min(self._longest, MOST_TOKENS), hidden.shape[2]), hidden.dtype, device)
         captured = _Captured(graphs, [table.clone() for table in tables], states[:, : size[1]], [])
@@ -224,9 +237,11 @@ class Recomputation:
             graphs.kept |= set(keys := [(size, index, name) for name in ("forward", "backward")])
             # The backward pass first, so that the other fits into its memory.
             backward, forward = (graphs.obtain(keys[at], passes[at], device) for at in (1, 0))
-            if forward is None or backward is None:
+            if forward is None or backward is None:  # memory is short, so none of it is kept
+                self.release()
                 return None
-            captured.layers.append(_Layer(forward, backward, gradients))
+            addresses = {weight: weight.data_ptr() for weight in layer.parameters()}
+            captured.layers.append(_Layer(forward, backward, gradients, passes[1], addresses))
         return captured
 
 

@@ -12,6 +12,7 @@ from operator import attrgetter, contains
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from keenvl.modeling.layers.context import is_observed
@@ -27,6 +28,10 @@ def _optimizer_steps() -> list[int]:
     steps = [0]
     register_optimizer_step_post_hook(lambda *unused: steps.__setitem__(0, steps[0] + 1))
     return steps
+
+
+def optimizer_steps() -> int:
+    return _optimizer_steps()[0]
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -98,8 +103,11 @@ class Watch:
         """Which of the weights that the last look found require gradients."""
         return [it is not None and it.requires_grad for held in self._weights for it in held.values()]
 
-    def has_backward_hooks(self) -> bool:
-        return any(state["_backward_hooks"] or state["_backward_pre_hooks"] for state in self._states)
+    def has_other_hooks(self) -> bool:
+        """Than `is_observed` tells of: those of the backward pass, and those on all modules."""
+        return bool(_has_any_global_hook()) or any(
+            state["_backward_hooks"] or state["_backward_pre_hooks"] for state in self._states
+        )
 
     def _describe(self, model: nn.Module, settings: object) -> tuple[tuple[object, ...], list[Any]]:
         plain = nn.Parameter

@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+from torch.nn.modules.module import register_module_forward_hook
 
 import keenvl
 from keenvl.kernels.operands import AttentionPlan, Span
@@ -28,21 +29,21 @@ class Recorded:
 @pytest.fixture(autouse=True)
 def replays(monkeypatch):
     """One entry for each layer that a graph has run."""
-    attend, run, calls = ReferenceOps.attend, recomputing.Pass.run, []
+    attend, run, calls = ReferenceOps.attend, recomputing.Replays.run, []
 
-    def attend_in_runs(self, query, key, value, plan):
-        if plan.runs is None:
+    def attend_in_segments(self, query, key, value, plan):
+        if plan.segments is None:
             return attend(self, query, key, value, plan)
-        spans = [Span(0, *edges) for edges in pairwise(plan.runs.edges.tolist()) if edges[0] < edges[1]]
-        return attend(self, query, key, value, AttentionPlan(spans, True)) * plan.runs.in_span[:, None, None]
+        spans = [Span(0, *edges) for edges in pairwise(plan.segments.edges.tolist()) if edges[0] < edges[1]]
+        return attend(self, query, key, value, AttentionPlan(spans, True)) * plan.segments.in_span[:, None, None]
 
     if not ON_GPU:
         monkeypatch.setattr("keenvl.engine.graphs.CudaGraph", Recorded)
-        monkeypatch.setattr(ReferenceOps, "attend", attend_in_runs)
+        monkeypatch.setattr(ReferenceOps, "attend", attend_in_segments)
         monkeypatch.setattr(recomputing, "_suits_graphs", lambda *unused: True)
     monkeypatch.setattr(recomputing, "_has_room", lambda device: True)
     monkeypatch.setattr(recomputing, "_STEP", 128)
-    monkeypatch.setattr(recomputing.Pass, "run", lambda *given: calls.append(1) or run(*given))
+    monkeypatch.setattr(recomputing.Replays, "run", lambda *given: calls.append(1) or run(*given))
     return calls
 
 
@@ -64,12 +65,14 @@ def with_pictures(tiny):
     return {**inputs, "labels": inputs["input_ids"].masked_fill(inputs["attention_mask"].cumsum(1) <= 1, -100)}
 
 
-def step(model, *batches, casts=False):
+def step(model, *batches, casts=False, meanwhile=lambda: None):
     """All forward passes come before the one backward pass, as in DPO."""
     model.zero_grad()
     with torch.autocast(DEVICE, DTYPE) if casts else torch.enable_grad():
         outputs = [model(**batch) for batch in batches]
+    meanwhile()
     sum(out.loss for out in outputs).backward()
+    torch.optim.SGD(model.parameters(), lr=0).step()
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     return gradients | {f"logits {index}": out.logits.detach() for index, out in enumerate(outputs)}
 
@@ -78,7 +81,7 @@ def assert_replay_is_eager(model, replays, *batches, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recomputing.Recomputation, "begin", lambda *unused: None)
         expected = step(model, *batches, **options)
-        is_rounded = DTYPE != torch.float32 and not options
+        is_rounded = DTYPE != torch.float32 and "casts" not in options
         exact = step(copy.deepcopy(model).float(), *batches) if is_rounded else None
     for _ in range(2):
         step(model, *batches, **options)
@@ -113,6 +116,23 @@ def test_replays_follow_the_weights_and_which_of_them_train(ernie, replays):
     assert_replay_is_eager(copy.deepcopy(model), replays, batch)
 
 
+def test_weights_may_move_between_the_forward_and_the_backward_pass(ernie, replays):
+    model, batch = trainee(ernie), text(2, 9)
+    for _ in range(2):
+        expected = step(model, batch)
+    weight = model.get_decoder().layers[1].input_layernorm.weight
+
+    def move():
+        old, weight.data = weight.data, weight.data.clone()
+        old.fill_(torch.nan)
+        for captured in model.get_decoder()._recomputation._captured.values():
+            captured.layers[1].backward.replay = None  # which would read the old memory
+
+    replays.clear()
+    torch.testing.assert_close(step(model, batch, meanwhile=move), expected)
+    assert replays
+
+
 @pytest.mark.gpu
 def test_qlora_under_autocast(ernie, replays):
     model = prepare_model_for_kbit_training(trainee(ernie, False, quantization_config=QUANTIZATIONS["nf4"]))
@@ -125,6 +145,8 @@ def test_qlora_under_autocast(ernie, replays):
 EAGER = {
     "a hook": lambda model, layer: layer.mlp.register_forward_hook(lambda *unused: None),
     "a backward hook": lambda model, layer: layer.input_layernorm.register_full_backward_hook(lambda *unused: None),
+    "a hook on all modules": lambda model, layer: register_module_forward_hook(lambda *unused: None),
+    "a replica of DataParallel's": lambda model, layer: setattr(model.get_decoder(), "_is_replica", True),
     "dropout": lambda model, layer: layer.self_attn.q_proj.lora_dropout.update({"default": torch.nn.Dropout(0.1)}),
     "no checkpoints": lambda model, layer: model.activation_checkpointing_disable(),
     "offloaded checkpoints": lambda model, layer: model.activation_checkpointing_enable(offload=True),
@@ -132,10 +154,10 @@ EAGER = {
 
 
 @pytest.mark.parametrize("change", EAGER)
-def test_what_a_graph_would_leave_out_keeps_the_step_eager(tiny_of, replays, change):
+def test_what_a_graph_would_leave_out_keeps_the_step_eager(tiny_of, replays, change, request):
     model, batch = trainee(tiny_of("lightonocr")), text(1, 5)
     assert_replay_is_eager(model, replays, batch)
-    EAGER[change](model, model.get_decoder().layers[0])
+    request.addfinalizer(getattr(EAGER[change](model, model.get_decoder().layers[0]), "remove", replays.clear))
     replays.clear()
     for _ in range(3):
         step(model, batch)
@@ -145,7 +167,13 @@ def test_what_a_graph_would_leave_out_keeps_the_step_eager(tiny_of, replays, cha
 def test_graphs_give_their_memory_back_to_a_longer_batch_and_to_evaluation(tiny_of, replays, monkeypatch):
     model, short = trainee(tiny_of("lightonocr")), text(1, 5)
     held = model.get_decoder()._recomputation
-    for release in (lambda: step(model, text(1, 130)), model.eval):
+    with_a_hole = text(1, 300, attention_mask=(torch.arange(300, device=DEVICE) != 7)[None])
+    for release in (
+        lambda: step(model, text(1, 130)),
+        lambda: step(model, with_a_hole),
+        lambda: model.to(DEVICE),
+        model.eval,
+    ):
         assert_replay_is_eager(model, replays, short)
         release()
         assert not held._graphs.graphs

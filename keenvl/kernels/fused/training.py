@@ -12,7 +12,7 @@ from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.experts import experts
 from keenvl.kernels.fused.rotary import rotate
 from keenvl.kernels.fused.routing import route, route_backward
-from keenvl.kernels.operands import AttentionPlan, ExpertWeights, LowRank, Norm, Rotation, Routing, Runs
+from keenvl.kernels.operands import AttentionPlan, ExpertWeights, LowRank, Norm, Rotation, Routing, Segments
 from keenvl.kernels.packing import Weight
 from keenvl.kernels.reference import ReferenceOps
 
@@ -85,12 +85,15 @@ def _as(weight: Weight, x: Tensor) -> Tensor:
     return unpack(weight).to(x.dtype)
 
 
-def _attend_in_runs(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None) -> Tensor:
+def _attend_in_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
     """PyTorch's causal flash attention for sequences that lie end to end, whose public wrapper changes by release."""
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
-    heads, sizes = [it.to(dtype) for it in (query, key, value)], (runs.edges, runs.edges, len(query), len(query))
+    heads, sizes = (
+        [it.to(dtype) for it in (query, key, value)],
+        (segments.edges, segments.edges, len(query), len(query)),
+    )
     out = torch.ops.aten._flash_attention_forward(*heads, *sizes, 0.0, True, False, scale=scale)[0]
-    return out * runs.in_span[:, None, None]
+    return out * segments.in_span[:, None, None]
 
 
 class DifferentiableOps(ReferenceOps):
@@ -105,8 +108,8 @@ class DifferentiableOps(ReferenceOps):
         return _Rotate.apply(x if norm is None else self.rms_norm(x, norm).to(x.dtype), rotation)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
-        if plan.runs is not None:
-            return _attend_in_runs(query[0], key[0], value[0], plan.runs, plan.scale)[None]
+        if plan.segments is not None:
+            return _attend_in_segments(query[0], key[0], value[0], plan.segments, plan.scale)[None]
         with sdpa_kernel(_ATTENTION):
             return super().attend(query, key, value, plan)
 
