@@ -1,13 +1,15 @@
 """The sampler's draw and its rule for bad scores, inside the loop of transformers' `generate`."""
 
+import functools
 import math
+import operator
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation import BaseStreamer
 
 from keenvl.engine.params import split_off_draw
@@ -69,9 +71,15 @@ class NotedCriteria(StoppingCriteriaList):
     def __init__(self, criteria: Sequence[Any], choosing: Choosing) -> None:
         super().__init__(criteria)
         self._choosing, self._last = choosing, self.max_length
+        self._none: Tensor | None = None
 
     def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._choosing.ended.append(ended := super().__call__(input_ids, *args, **kwargs))
+        """As transformers' list, without the kernels that only say no: a small model's step waits on the host."""
+        due = [it for it in self if type(it) is not MaxLengthCriteria or input_ids.shape[1] >= it.max_length]
+        if self._none is None:
+            self._none = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        ended = functools.reduce(operator.or_, (it(input_ids, *args, **kwargs) for it in due), self._none)
+        self._choosing.ended.append(ended)
         if input_ids.shape[1] == self._last:  # now, or the check would wait for the device once more
             self._choosing.send()
         return ended

@@ -18,7 +18,7 @@ from keenvl.engine.model import Model, StateSpec, Version
 from keenvl.engine.peers import Peers
 from keenvl.engine.tokens import text_tokens
 from keenvl.kernels.backends import triton_ops
-from keenvl.kernels.operands import DRAFT_SPAN, pinned, upload
+from keenvl.kernels.operands import DRAFT_SPAN, DrawParams, pinned, upload
 from keenvl.kernels.recurrence import NO_SLOT
 
 Reader = Callable[[Tensor], None]
@@ -241,7 +241,8 @@ class Runner:
             with triton_ops().warm_up(model.device), dry_run():
                 if visuals:
                     model.encode(visuals[:1])
-                model.logits(self.run_eagerly(self.blank_batch([1]))[None])
+                scores = model.logits(self.run_eagerly(self.blank_batch([1]))[None])[0].float()
+                model.ops.draw(scores, model.ops.exponential_noise([0], scores), [DrawParams()])
                 for tokens, is_visual in ((15, False), (127, False), (127, True)):
                     self.run_eagerly(self.blank_batch([1, tokens], is_visual))
                 if drafts and not model.is_recurrent:
