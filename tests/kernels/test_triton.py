@@ -339,7 +339,7 @@ def check_backward(name, seed, *arguments):
 
 
 @pytest.mark.parametrize("tokens", [20, pytest.param(3000, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("format", "rank"), [(None, 0), (None, 8), ("nf4", 3), ("int8-ordered", 2)], ids=str)
+@pytest.mark.parametrize(("format", "rank"), [(None, 0), (None, 20), ("nf4", 3), ("int8-ordered", 2)], ids=str)
 def test_experts_backward(draw, tokens, format, rank):
     routing = draw_routing(tokens, 5, 2, torch.arange(tokens, device=DEVICE) % 4 > 0)
     weights = in_format(draw_experts(draw, 5, 72, 40), format)

@@ -81,7 +81,7 @@ def assert_replay_is_eager(model, replays, *batches, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recomputing.Recomputation, "begin", lambda *unused: None)
         expected = step(model, *batches, **options)
-        is_rounded = DTYPE != torch.float32 and "casts" not in options
+        is_rounded = ON_GPU and "casts" not in options
         exact = step(copy.deepcopy(model).float(), *batches) if is_rounded else None
     for _ in range(2):
         step(model, *batches, **options)

@@ -55,8 +55,8 @@ def _solve_kernel(
     RATE_STRIDE: tl.constexpr, STEP_STRIDE: tl.constexpr, C: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     DK: tl.constexpr, FEWEST: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    # For each token and head, `factors` gets two rows over its chunk: from the state's errors to the token's correction,
-    # and from the corrections to its output. `decays` gets the logarithm of its decay since the chunk began.
+    # For each token and head, `factors` gets two rows over its chunk: from the state's errors to its correction, and
+    # from the corrections to its output. `decays` gets the logarithm of its decay since the chunk began.
     head, sequence = tl.program_id(1), sequences + 4 * tl.program_id(2)
     first, count = tl.load(sequence), tl.load(sequence + 1).to(tl.int32)
     if count < FEWEST:

@@ -1,4 +1,4 @@
-"""Experts for many tokens, forward and backward, with LoRA as two thin grouped products on the routed tokens."""
+"""Experts for many tokens, forward and backward, with LoRA on the routed tokens."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -82,18 +82,13 @@ class _Matrix:
         return grouped_product(x, self.down, picks, scale=self.scale)
 
     def times(self, x: Tensor, picks: Picks) -> Tensor:
-        out = _product(x, self.weight, picks)
-        if self.lora is not None:
-            grouped_product(self._low(x, picks), self.up, picks, out=out, add=True)
-        return out
+        return _product(x, self.weight, picks, lora=self.lora and (self._low(x, picks), self.up))
 
     def back(self, d_out: Tensor, picks: Picks) -> tuple[Tensor, Tensor | None]:
         """The gradients of the input and of `x @ down.T`."""
-        d_in, d_low = _product(d_out, self.weight, picks, backward=True), None
-        if self.lora is not None:
-            d_low = grouped_product(d_out, self.up.mT, picks, scale=self.scale)
-            grouped_product(d_low, self.down.mT, picks, out=d_in, add=True)
-        return d_in, d_low
+        d_low = None if self.lora is None else grouped_product(d_out, self.up.mT, picks, scale=self.scale)
+        lora = None if d_low is None else (d_low, self.down.mT)
+        return _product(d_out, self.weight, picks, backward=True, lora=lora), d_low
 
     def gradients(
         self, x: Tensor, d_out: Tensor, d_low: Tensor | None, picks: Picks, needed: tuple[bool, ...]

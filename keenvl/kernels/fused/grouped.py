@@ -5,7 +5,7 @@ written or read.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -52,38 +52,55 @@ def load_picks(order, left, BLOCK_M: tl.constexpr):
 
 
 @triton.jit
+def add_lora(result, low, up, expert, picks, live, columns, OUT: tl.constexpr, LORA: tl.constexpr):
+    """`result + low[picks] @ up[expert, columns].T`. LORA is the rank, and then the strides of `up`."""
+    RANK: tl.constexpr = LORA[0]
+    up += expert.to(tl.int64) * LORA[1] + columns[None, :] * LORA[2]
+    for start in range(0, RANK, 16):
+        ranks = start + tl.arange(0, 16)
+        lows = tl.load(low + picks[:, None] * RANK + ranks[None, :], live[:, None] & (ranks[None, :] < RANK), other=0)
+        ups = tl.load(up + ranks[:, None] * LORA[3], (ranks[:, None] < RANK) & (columns[None, :] < OUT), other=0)
+        result = tl.dot(lows, ups, result, input_precision="ieee")
+    return result
+
+
+def lora_arguments(lora: tuple[Tensor, Tensor] | None) -> tuple[Any, ...]:
+    return (None, None, None) if lora is None else (*lora, (lora[1].shape[2], *lora[1].stride()))
+
+
+@triton.jit
 def _multiply_tile(
-    x, weights, out, order, left, columns, scale,
+    x, weights, out, order, left, columns, scale, low, up, expert,
     REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr, OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr,
-    GATE: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    GATE: tl.constexpr, LORA: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     picks, live = load_picks(order, left, BLOCK_M)
     lanes = tl.arange(0, BLOCK_K)
     inputs = x + (picks // REPEATS)[:, None] * IN + lanes[None, :]
     weights += columns[None, :] * OUT_STRIDE + lanes[:, None] * IN_STRIDE
     result = tl.zeros((BLOCK_M, columns.shape[0]), tl.float32)
-    up = tl.zeros_like(result)
+    gated = tl.zeros_like(result)
     for start in range(0, IN, BLOCK_K):
         inside = lanes < (BLOCK_K if IN % BLOCK_K == 0 else IN - start)
         tokens = tl.load(inputs + start, mask=live[:, None] & inside[None, :], other=0)
         tile_weights, present = weights + start * IN_STRIDE, inside[:, None] & (columns[None, :] < OUT)
         result = tl.dot(tokens, tl.load(tile_weights, mask=present, other=0), result, input_precision="ieee")
         if GATE is not None:
-            up = tl.dot(tokens, tl.load(tile_weights + OUT * IN, mask=present, other=0), up, input_precision="ieee")
+            partners = tl.load(tile_weights + OUT * IN, mask=present, other=0)
+            gated = tl.dot(tokens, partners, gated, input_precision="ieee")
     if GATE is not None:
-        result = activated(result, GATE) * up
-    targets, written = out + picks[:, None] * OUT + columns[None, :], live[:, None] & (columns[None, :] < OUT)
-    result *= scale
-    if ADD:
-        result += tl.load(targets, mask=written, other=0).to(tl.float32)
-    tl.store(targets, result, mask=written)
+        result = activated(result, GATE) * gated
+    if low is not None:
+        result = add_lora(result, low, up, expert, picks, live, columns, OUT, LORA)
+    written = live[:, None] & (columns[None, :] < OUT)
+    tl.store(out + picks[:, None] * OUT + columns[None, :], result * scale, mask=written)
 
 
 @triton.jit(do_not_specialize=["group"])
 def _product_kernel(
-    x, weights, out, order, counts, group, scale,
+    x, weights, out, order, counts, group, scale, low, up, LORA: tl.constexpr,
     E: tl.constexpr, REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
-    OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATE: tl.constexpr, ADD: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, LOWEST: tl.constexpr,
 ):  # fmt: skip
     expert, order, left = find_tile(
@@ -95,9 +112,9 @@ def _product_kernel(
     weights += expert.to(tl.int64) * ((1 if GATE is None else 2) * OUT * IN)
     tensors = x, weights, out, order, left, columns, scale
     if LOWEST < BLOCK_M and left <= LOWEST:  # an expert's last tile is half empty on average
-        _multiply_tile(*tensors, REPEATS, OUT, IN, OUT_STRIDE, IN_STRIDE, GATE, ADD, LOWEST, BLOCK_K)
+        _multiply_tile(*tensors, low, up, expert, REPEATS, OUT, IN, OUT_STRIDE, IN_STRIDE, GATE, LORA, LOWEST, BLOCK_K)
     else:
-        _multiply_tile(*tensors, REPEATS, OUT, IN, OUT_STRIDE, IN_STRIDE, GATE, ADD, BLOCK_M, BLOCK_K)
+        _multiply_tile(*tensors, low, up, expert, REPEATS, OUT, IN, OUT_STRIDE, IN_STRIDE, GATE, LORA, BLOCK_M, BLOCK_K)
 
 
 class _Tile(NamedTuple):
@@ -119,14 +136,14 @@ def grouped_product(
     picks: Picks,
     gate: str | None = None,
     out: Tensor | None = None,
-    add: bool = False,
+    lora: tuple[Tensor, Tensor] | None = None,
     scale: float = 1.0,
     group: int = 0,
 ) -> Tensor:
     """`x @ weights[expert].T` for each pick. `x` has a row for each token or each pick; `weights` may be transposed.
 
     `gate` names an activation, and gives `gate(first half) * second half`. Where `picks` are those of two groups,
-    `group` is the one that has these weights.
+    `group` is the one that has these weights. With `lora`, `low @ up[expert].T` is added, and there is no `gate`.
     """
     count, (experts, height, depth) = picks.order.numel(), weights.shape
     height //= 2 if gate else 1
@@ -138,8 +155,8 @@ def grouped_product(
         stages = stages_that_fit(x.device, (tile.rows + tile.columns) * step * x.element_size(), most=4)
         launch(
             _product_kernel, ((count // tile.rows + min(experts, count)) * blocks_of(height, columns),),
-            x, weights, out, *picks, group, scale, experts, count // x.shape[0], height, depth, *weights.stride()[1:],
-            gate, add, power_of_two(experts), tile.rows, columns, step, tile.lowest,
+            x, weights, out, *picks, group, scale, *lora_arguments(lora), experts, count // x.shape[0], height, depth,
+            *weights.stride()[1:], gate, power_of_two(experts), tile.rows, columns, step, tile.lowest,
             num_warps=tile.warps, num_stages=stages,
         )  # fmt: skip
     return out

@@ -92,7 +92,7 @@ def warm_up(device: torch.device) -> Iterator[None]:
 # Triton takes as long to find a compiled kernel as to launch it, and prefill and training wait on the host.
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 _MOST_REMEMBERED = 4096
-_PLAIN = int, float, str, type(None)  # asking whether these are tensors is slow
+_PLAIN = int, float, str, tuple, type(None)  # asking whether these are tensors is slow
 
 
 def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from keenvl.kernels.fused.assembly import reader_of
 from keenvl.kernels.fused.dequantize import load_tile, true_columns
 from keenvl.kernels.fused.gates import activated
-from keenvl.kernels.fused.grouped import find_tile, load_picks
+from keenvl.kernels.fused.grouped import add_lora, find_tile, load_picks, lora_arguments
 from keenvl.kernels.fused.launch import (
     blocks_of,
     is_warming_up,
@@ -73,7 +73,7 @@ def _dense_kernel(
 
 @triton.jit(do_not_specialize=["group"])
 def _experts_kernel(
-    x, data, out, order, counts, group,
+    x, data, out, order, counts, group, low, up, LORA: tl.constexpr,
     E: tl.constexpr, REPEATS: tl.constexpr, HEIGHT: tl.constexpr, GATE: tl.constexpr, BACKWARD: tl.constexpr,
     FEWEST: tl.constexpr, MOST: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, PACKING: tl.constexpr,
@@ -114,6 +114,8 @@ def _experts_kernel(
         if GATE is not None:
             gates, ups = result.reshape(BLOCK_M, COLUMNS, 2).split()
             result = activated(gates, GATE) * ups
+    if low is not None:
+        result = add_lora(result, low, up, expert, picks, live, columns, OUT, LORA)
     tl.store(out + picks[:, None] * OUT + columns[None, :], result, mask=written)
 
 
@@ -189,6 +191,7 @@ def experts_product(
     group: int = 0,
     backward: bool = False,
     uneven: bool = False,
+    lora: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """As `grouped_product`, or if `backward`, by the matrices' transposes.
 
@@ -209,8 +212,8 @@ def experts_product(
         settings = tile.settings(x, weight, outputs, depth)
         launch(
             _experts_kernel, (tiles * blocks_of(outputs, settings["BLOCK_N"]),),
-            x, weight.data, out, *picks, group, experts, count // x.shape[0], height, gate, backward, fewest, most,
-            power_of_two(experts), **settings,
+            x, weight.data, out, *picks, group, *lora_arguments(lora), experts, count // x.shape[0], height, gate,
+            backward, fewest, most, power_of_two(experts), **settings,
         )  # fmt: skip
 
     for tile in _choose(_BACKWARD_TILES if backward else _EXPERT_TILES, x, count / experts):
