@@ -83,7 +83,9 @@ def test_new_tokens_are_stored_and_only_a_sequences_own_are_read(draw, backend, 
     assert torch.equal(store[written, 1], value[:total])
     assert store.isfinite().flatten(1).any(1).sum() == sum(lengths)
     if name in ("mixed", "drafts"):  # a later layer that shares these keys
-        torch.testing.assert_close(ops.attend_paged(query, None, *arguments), out, atol=0, rtol=0)
+        shared, decoding = ops.attend_paged(query, None, *arguments), 0 if table.has_drafts else len(table.rows)
+        check(shared[:total], expected, query, key, value, pasts, *norms)
+        assert torch.equal(shared[decoding:], out[decoding:])  # a decoding row sums its new token apart
 
 
 @pytest.mark.parametrize(

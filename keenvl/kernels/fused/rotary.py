@@ -5,25 +5,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.elementwise import load_scale
-from keenvl.kernels.fused.launch import launch, with_dense_heads
+from keenvl.kernels.fused.launch import await_previous, launch, with_dense_heads
 from keenvl.kernels.operands import Norm, Rotation
 
 
 @triton.jit
-def load_rotated(
-    heads, live, cos, sin, norm, eps, D: tl.constexpr, BLOCK_D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr
-):  # fmt: skip
-    """Read one token's `heads` (pointers, [rows, 1]) as float32 [rows, BLOCK_D], normalised and rotated."""
-    channels = tl.arange(0, BLOCK_D)[None, :]
-    inside = channels < D
-    values = tl.load(heads + channels, mask=live & inside, other=0).to(tl.float32)
-    if norm is not None:
-        inverse = tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / D + eps)
-        values *= inverse * load_scale(norm + channels, inside, OFFSET)
+def channels_of(D: tl.constexpr):
+    """[1, D or more], as wide as `tl.dot` needs."""
+    return tl.arange(0, max(16, triton.next_power_of_2(D)))[None, :]
+
+
+@triton.jit
+def load_paired(heads, live, D: tl.constexpr, SPAN: tl.constexpr):
+    """`heads` (pointers, [rows, 1]) as float32 [rows, D or more], and the same with each channel's partner."""
+    channels = channels_of(D)
+    values = tl.load(heads + channels, mask=live & (channels < D), other=0).to(tl.float32)
     if SPAN == 2:  # swapped in registers, since loading each partner would read two bytes at a time
-        even, odd = values.reshape(values.shape[0], BLOCK_D // 2, 2).split()
-        paired = tl.join(odd, even).reshape(values.shape[0], BLOCK_D)
+        even, odd = values.reshape(values.shape[0], values.shape[1] // 2, 2).split()
+        paired = tl.join(odd, even).reshape(values.shape[0], values.shape[1])
     else:
         place = channels if SPAN == D else channels % SPAN
         partners = tl.where(place < SPAN // 2, channels + SPAN // 2, channels - SPAN // 2)
@@ -31,20 +30,38 @@ def load_rotated(
             partners = tl.max_contiguous(tl.multiple_of(partners, (1, 8)), (1, 8))
         elif SPAN % 8 == 0:
             partners = tl.max_contiguous(tl.multiple_of(partners, (1, 4)), (1, 4))
-        paired = tl.load(heads + partners, mask=live & inside, other=0).to(tl.float32)
-        if norm is not None:
-            paired *= inverse * load_scale(norm + partners, inside, OFFSET)
-    cosines = tl.load(cos + channels, mask=inside, other=0)
-    return values * cosines + paired * tl.load(sin + channels, mask=inside, other=0)
+        paired = tl.load(heads + partners, mask=live & (channels < D), other=0).to(tl.float32)
+    return values, paired
 
 
 @triton.jit
-def rotate_token(
-    source, cos, sin, norm, target, eps, HEADS: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr
-):  # fmt: skip
-    BLOCK_D: tl.constexpr = triton.next_power_of_2(D)
-    heads, channels = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], tl.arange(0, BLOCK_D)[None, :]
-    rotated = load_rotated(source + heads * D, heads < HEADS, cos, sin, norm, eps, D, BLOCK_D, SPAN, OFFSET)
+def load_turn(cos, sin, norm, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr, OVERLAP: tl.constexpr):
+    """What a channel and its partner are multiplied by, the norm's weights included. It awaits the kernel before."""
+    if norm is not None:
+        scales = load_paired(norm, True, D, SPAN)
+    await_previous(OVERLAP)
+    channels = channels_of(D)
+    own = tl.load(cos + channels, mask=channels < D, other=0)
+    other = tl.load(sin + channels, mask=channels < D, other=0)
+    if norm is not None:
+        own, other = own * (scales[0] + OFFSET), other * (scales[1] + OFFSET)
+    return own, other
+
+
+@triton.jit
+def turned(pair, turn, norm, eps, D: tl.constexpr):
+    """No load moves ahead of a sum's barrier, so all have come first."""
+    rotated = pair[0] * turn[0] + pair[1] * turn[1]
+    if norm is not None:
+        rotated *= tl.rsqrt(tl.sum(pair[0] * pair[0], axis=1, keep_dims=True) / D + eps)
+    return rotated
+
+
+@triton.jit
+def rotate_token(source, turn, norm, target, eps, HEADS: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr):
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    rotated = turned(load_paired(source + heads * D, heads < HEADS, D, SPAN), turn, norm, eps, D)
+    channels = tl.arange(0, rotated.shape[1])[None, :]
     tl.store(target + heads * D + channels, rotated, mask=(heads < HEADS) & (channels < D))
 
 
@@ -54,8 +71,8 @@ def _rotate_kernel(
     HEADS: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    cos, sin = cos + token * D, sin + token * D
-    rotate_token(x + token * x_stride, cos, sin, norm, out + token * HEADS * D, eps, HEADS, D, SPAN, OFFSET)
+    turn = load_turn(cos + token * D, sin + token * D, norm, D, SPAN, OFFSET, False)
+    rotate_token(x + token * x_stride, turn, norm, out + token * HEADS * D, eps, HEADS, D, SPAN)
 
 
 def rotate(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:

@@ -1,0 +1,222 @@
+"""Attention of decoding sequences over their pages, with the QK norm, RoPE and the cache write.
+
+A sequence cannot fill a GPU, so its keys are split among programs and a second kernel merges their sums. A draft's
+queries share a program with its sequence's, so checking it reads no key again. A block of keys never crosses a page.
+
+With few sequences, the time is that of the trips to memory that wait for each other. So all that the kernel before does
+not write is fetched while that one ends, and the new token is never read back.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keenvl.kernels.fused.attention import VERY_NEGATIVE, keys_in_a_block, softmax_step
+from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, power_of_two, release_next
+from keenvl.kernels.fused.rotary import channels_of, load_paired, load_turn, turned
+from keenvl.kernels.fused.slots import LIFT, load_values, scales_of, store_of, write_heads
+from keenvl.kernels.operands import DRAFT_SPAN, PageTable
+
+MAX_SPLITS = 64
+_DRAFT_SUMS = 8192  # the queries' running sums that fit in a program's registers
+
+
+@triton.jit
+def _load_block(leading, visible, head, G: tl.constexpr, D: tl.constexpr, BYTES: tl.constexpr):
+    """One head's keys and values from the slots that begin at `leading`, and the scales of each."""
+    HALF: tl.constexpr = G * D if BYTES is None else BYTES
+    keys, channels = leading + tl.arange(0, visible.shape[0]) * (2 * HALF), channels_of(D)
+    tile, filled = keys[:, None] + channels, visible[:, None] & (channels < D)
+    key_scales, value_scales = 1.0, 1.0
+    if BYTES is not None:
+        key_scales = tl.load(scales_of(keys, head, G, D), mask=visible, other=0)
+        value_scales = tl.load(scales_of(keys + HALF, head, G, D), mask=visible, other=0)
+    return tl.load(tile, mask=filled, other=0), tl.load(tile + HALF, mask=filled, other=0), key_scales, value_scales
+
+
+@triton.jit
+def _times(few, many, total, SWAP: tl.constexpr):
+    """`total + few @ many`. The tensor cores take their left operand 16 rows high, and their right one 8 wide."""
+    if SWAP:
+        total = tl.dot(many.T, few.T, total.T, input_precision="ieee").T
+    else:
+        total = tl.dot(few, many, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _fold(
+    state, queries, block, columns, oldest, stop, own, scale,
+    WINDOW: tl.constexpr, BYTES: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """The running softmax after a block of keys at `columns`. With drafts, `own` is each query's column."""
+    peak, total, summed = state
+    keys, values, key_scales, value_scales = block
+    scores = tl.zeros((queries.shape[0], columns.shape[0]), tl.float32)
+    scores = _times(queries, keys.to(queries.dtype).T, scores, SWAP)
+    if BYTES is not None:
+        scores *= key_scales[None, :]
+    seen = ((columns < stop) & (columns >= oldest))[None, :]
+    if own is not None:
+        age = own[:, None] - columns[None, :]
+        seen &= (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
+    weights, fade, peak, total = softmax_step(tl.where(seen, scores, float("-inf")), scale, peak, total)
+    if BYTES is not None:
+        weights *= (value_scales * LIFT)[None, :]
+    return peak, total, _times(weights.to(queries.dtype), values.to(queries.dtype), summed * fade, SWAP)
+
+
+@triton.jit(do_not_specialize=["layer", "splits", "clears"])
+def _partial_kernel(
+    query, key, value, cos, sin, query_norm, key_norm, value_norm, addresses, layer,
+    query_stride, key_stride, value_stride, eps,
+    rows, pages, sums, levels, out, splits, clears, scale,
+    G: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    BYTES: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    # Without `cos`, rows may have drafts: their queries are already rotated, and their keys stored.
+    release_next(OVERLAP)
+    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    members = tl.arange(0, BLOCK_Q)  # the query heads that share this key-value head, for each token in turn
+    channels, lanes = channels_of(D), tl.arange(0, BLOCK_N)
+    HALF: tl.constexpr = G * D if BYTES is None else BYTES
+    SLOT: tl.constexpr = 2 * HALF
+
+    length, store = tl.load(rows + 4 * row).to(tl.int32), store_of(addresses, layer, query, BYTES) + kv_head * D
+    pages += tl.load(rows + 4 * row + 1)
+    token, count = row, 1
+    if cos is None:
+        token = tl.load(rows + 4 * row + 2).to(tl.int32)
+        count = tl.load(rows + 4 * row + 3).to(tl.int32) - token
+        skipped, split = split // splits * BLOCK_Q, split % splits
+        members += skipped
+        if skipped >= count * GROUP:
+            await_previous(OVERLAP)
+            return
+    live, places = members < count * GROUP, ((token + members // GROUP) * G + kv_head) * GROUP + members % GROUP
+    parts, stored = places * splits + split, live[:, None] & (channels < D)
+    oldest = tl.maximum(length - count + 1 - WINDOW, 0) if WINDOW else 0
+    start, end, readers, has_new = oldest // BLOCK_N * BLOCK_N, length, splits, False
+    if key is not None:  # the last program takes the new token, and no more unless it is alone
+        end, readers, has_new = length - 1, tl.maximum(splits - 1, 1), (split == splits - 1) & (length > 0)
+    share = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), readers), BLOCK_N) * BLOCK_N
+    first = start + split * share
+    stop = tl.minimum(first + share, end)
+    if (first >= stop) & (has_new == 0):
+        await_previous(OVERLAP)
+        if splits > 1:
+            tl.store(levels + parts, float("-inf"), mask=live)
+        elif clears:
+            tl.store(out + places[:, None] * D + channels, 0.0, mask=stored)
+        return
+
+    leading = store + (tl.load(pages + first // PAGE, mask=first < stop, other=0) + first % PAGE) * SLOT
+    page = tl.load(pages + (first + BLOCK_N) // PAGE, mask=first + BLOCK_N < stop, other=0)
+    if key is None and first + BLOCK_N > length - count:  # an earlier kernel of this step writes there
+        await_previous(OVERLAP)
+    early = _load_block(leading, (first + lanes < stop) & (first + lanes >= oldest), kv_head, G, D, BYTES)
+    if cos is None:
+        await_previous(OVERLAP)
+        queries = tl.load(query + places[:, None] * D + channels, mask=stored, other=0)
+    else:
+        turn = load_turn(cos + row * D, sin + row * D, query_norm, D, SPAN, OFFSET, OVERLAP)
+        sources = query + row * query_stride + (kv_head * GROUP + members[:, None]) * D
+        queries = turned(load_paired(sources, live[:, None], D, SPAN), turn, query_norm, eps, D)
+        queries = queries.to(query.dtype.element_ty)
+
+    peak = tl.full((BLOCK_Q,), VERY_NEGATIVE, tl.float32)
+    state = peak, tl.zeros_like(peak), tl.zeros(queries.shape, tl.float32)
+    own = length - count + members // GROUP if cos is None else None
+    state = _fold(state, queries, early, first + lanes, oldest, stop, own, scale, WINDOW, BYTES, SWAP)
+    for column in range(first + BLOCK_N, stop, BLOCK_N):
+        block = _load_block(store + (page + column % PAGE) * SLOT, column + lanes < stop, kv_head, G, D, BYTES)
+        page = tl.load(pages + (column + BLOCK_N) // PAGE, mask=column + BLOCK_N < stop, other=0)
+        state = _fold(state, queries, block, column + lanes, oldest, stop, own, scale, WINDOW, BYTES, SWAP)
+    peak, total, summed = state
+    if BYTES is not None:
+        summed *= 1 / LIFT
+
+    if key is not None:  # noqa: SIM102 (the first is decided when compiling)
+        if has_new:
+            head = kv_head + tl.zeros((1, 1), tl.int32)
+            target = store + (tl.load(pages + end // PAGE) + end % PAGE) * SLOT + tl.zeros_like(head)
+            key_turn = load_turn(cos + row * D, sin + row * D, key_norm, D, SPAN, OFFSET, False)
+            key_pair = load_paired(key + row * key_stride + head * D, True, D, SPAN)
+            new_value = load_values(value + row * value_stride + head * D, True, value_norm, eps, D)
+            new_key = write_heads(target, turned(key_pair, key_turn, key_norm, eps, D), head, G, D)
+            score = tl.sum(queries.to(tl.float32) * new_key, axis=1, keep_dims=True)
+            weight, fade, peak, total = softmax_step(score, scale, peak, total)
+            summed = summed * fade + weight * write_heads(target + HALF, new_value, head, G, D)
+    total = tl.where(total == 0, 1.0, total)  # a draft's early tokens may see none of the last split
+    summed /= total[:, None]
+    if splits > 1:
+        tl.store(levels + parts, peak + tl.log2(total), mask=live)
+        tl.store(sums + parts[:, None] * D + channels, summed, mask=stored)
+    else:
+        tl.store(out + places[:, None] * D + channels, summed, mask=stored)
+
+
+@triton.jit(do_not_specialize=["row_count", "splits", "clears"])
+def _merge_kernel(
+    sums, levels, rows, out, row_count, splits, clears,
+    Q: tl.constexpr, D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    # A token of padding gets zeros if `clears`. Otherwise its place in `out` is a prompt's.
+    release_next(OVERLAP)
+    head = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK_S)[:, None]
+    channels = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    parts, is_real = head * splits + lanes, head // Q < tl.load(rows + 4 * row_count - 1)
+    await_previous(OVERLAP)
+    if not is_real:
+        tl.store(out + head * D + channels, 0.0, mask=(channels < D) & (clears > 0))
+        return
+    level = tl.load(levels + parts, mask=lanes < splits, other=float("-inf"))
+    values = tl.load(sums + parts * D + channels[None, :], mask=(lanes < splits) & (channels[None, :] < D), other=0)
+    weights = tl.exp2(level - tl.max(level))
+    weighted = tl.where(level == float("-inf"), 0.0, weights * values)  # an idle split wrote no sum
+    tl.store(out + head * D + channels, tl.sum(weighted, axis=0) / tl.sum(weights), mask=channels < D)
+
+
+class _Tile(NamedTuple):
+    keys: int  # at most, in a block
+    warps: int
+    stages: int
+    swaps: bool
+    programs: int  # for each processor
+
+
+_FOR_FLOATS, _FOR_BYTES = _Tile(64, 4, 2, True, 3), _Tile(64, 4, 3, True, 3)
+_MERGED_CHANNELS, _MERGE_WARPS = 32, 4
+
+
+def attend_decoding(
+    inputs: tuple[Any, ...], out: Tensor, table: PageTable, scale: float, constants: tuple[Any, ...]
+) -> None:
+    """Fill the rows of `out` that decode. The tuples are `_partial_kernel`'s arguments up to `eps`, and G to OFFSET."""
+    (tokens, heads, width), (kv_heads, group, _, _, _, size, *_), rows = out.shape, constants, table.rows.shape[0]
+    tile, has_new = _FOR_FLOATS if size is None else _FOR_BYTES, inputs[1] is not None
+    splits = min(MAX_SPLITS - 1, blocks_of(tile.programs * limits(out.device).processors, rows * kv_heads))
+    splits += has_new and splits > 1
+    span, queries, clears = 1, max(8 if tile.swaps else 16, power_of_two(group)), int(not table.tiles.shape[0])
+    if table.has_drafts:
+        span, queries = DRAFT_SPAN, max(16, min(dot_width(8 * group), _DRAFT_SUMS // dot_width(width)))
+    merged = min(tokens, rows * span) if splits > 1 else 1
+    sums = out.new_empty((merged, heads, splits, width), dtype=torch.float32)
+    levels = out.new_empty((merged, heads, splits), dtype=torch.float32)
+    launch(
+        _partial_kernel, (splits * blocks_of(min(span, tokens) * group, queries), kv_heads, rows),
+        *inputs, table.rows, table.pages, sums, levels, out, splits, clears, scale, *constants,
+        queries, min(keys_in_a_block(out, dot_width(width)), table.page_size, tile.keys), tile.swaps,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if splits > 1:
+        launch(
+            _merge_kernel, (merged * heads, blocks_of(width, _MERGED_CHANNELS)),
+            sums, levels, table.rows, out, rows, splits, clears, heads, width, MAX_SPLITS, _MERGED_CHANNELS,
+            num_warps=_MERGE_WARPS,
+        )  # fmt: skip
