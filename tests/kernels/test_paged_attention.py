@@ -1,5 +1,7 @@
 """Paged attention, on Triton and in PyTorch, against attention over each sequence's keys laid out in a row."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -153,3 +155,49 @@ def test_a_store_of_8_bits_gives_what_its_floats_give(draw, name, width, window)
         steps = (0.5 / 127 + 4 * torch.finfo(query.dtype).eps) * exact.abs().amax(-1, keepdim=True)
         assert not ((floats - exact).abs() > steps).any()
         check(out, lambda query, norms: run(REFERENCE, floats.to(query.dtype), query, None, norms), query, norms)  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("width", "group", "tokens", "in_bytes", "window"),
+    [
+        (16, 2, 1, True, 150),
+        *(
+            pytest.param(*it, marks=pytest.mark.gpu)
+            for it in (
+                (128, 2, 1, False, None),
+                (128, 2, 1, True, None),
+                (128, 2, 6, True, None),
+                (128, 5, 13, False, None),
+                (128, 8, 13, True, None),
+                (256, 2, 1, True, 300),
+            )
+        ),
+    ],
+)
+def test_a_program_walks_over_many_blocks_of_keys(monkeypatch, width, group, tokens, in_bytes, window):
+    """As in a large batch. For a few rows, a GPU has a program for each block."""
+    card = SimpleNamespace(processors=4)
+    monkeypatch.setattr("keenvl.kernels.fused.decode_attention.limits", lambda device: card)
+    dtype = torch.bfloat16 if width > 16 else torch.float32
+    floats = torch.randn(24 * PAGE, 2, 2, width, device=DEVICE).to(dtype)
+    query, key, value = (
+        torch.randn(2 * tokens, 2 * group + 4, width, device=DEVICE).to(dtype).split([2 * group, 2, 2], 1)
+    )
+    pages, rotation = (
+        np.random.default_rng(0).permutation(24).reshape(2, 12) * PAGE,
+        draw_rotation(2 * tokens, width, False),
+    )
+
+    def attend(ops, kind):
+        store = to_bytes(floats) if in_bytes else floats.to(kind, copy=True)
+        described = text_tokens(0, np.zeros(2 * tokens, int)), [tokens] * 2, [761, 450]
+        batch = Batch(*described, [store], [Pages((0,), list(pages))], PAGE, [0], decoding=2 * (tokens > 1))
+        packed = batch.pack(batch.shape)
+        table = batch.view(batch.shape, packed, torch.from_numpy(packed).to(DEVICE), None).tables[0]
+        return ops.attend_paged(query.to(kind), (key.to(kind), value.to(kind)), rotation, None, table, 0, window)
+
+    exact, rounded = attend(REFERENCE, torch.float32), attend(REFERENCE, dtype)
+    for processors in (1, 4):
+        card.processors = processors
+        out = attend(triton_ops(), dtype)
+        assert (out - exact).norm() <= max(1e-5 * exact.norm(), 1.5 * (rounded - exact).norm())

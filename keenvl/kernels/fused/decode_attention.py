@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.attention import VERY_NEGATIVE, keys_in_a_block, softmax_step
-from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, power_of_two, release_next
+from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, release_next
 from keenvl.kernels.fused.rotary import channels_of, load_paired, load_turn, turned
 from keenvl.kernels.fused.slots import LIFT, load_values, scales_of, store_of, write_heads
 from keenvl.kernels.operands import DRAFT_SPAN, PageTable
@@ -38,25 +38,11 @@ def _load_block(leading, visible, head, G: tl.constexpr, D: tl.constexpr, BYTES:
 
 
 @triton.jit
-def _times(few, many, total, SWAP: tl.constexpr):
-    """`total + few @ many`. The tensor cores take their left operand 16 rows high, and their right one 8 wide."""
-    if SWAP:
-        total = tl.dot(many.T, few.T, total.T, input_precision="ieee").T
-    else:
-        total = tl.dot(few, many, total, input_precision="ieee")
-    return total
-
-
-@triton.jit
-def _fold(
-    state, queries, block, columns, oldest, stop, own, scale,
-    WINDOW: tl.constexpr, BYTES: tl.constexpr, SWAP: tl.constexpr,
-):  # fmt: skip
+def _fold(state, queries, block, columns, oldest, stop, own, scale, WINDOW: tl.constexpr, BYTES: tl.constexpr):
     """The running softmax after a block of keys at `columns`. With drafts, `own` is each query's column."""
     peak, total, summed = state
     keys, values, key_scales, value_scales = block
-    scores = tl.zeros((queries.shape[0], columns.shape[0]), tl.float32)
-    scores = _times(queries, keys.to(queries.dtype).T, scores, SWAP)
+    scores = tl.dot(queries, keys.to(queries.dtype).T, input_precision="ieee")
     if BYTES is not None:
         scores *= key_scales[None, :]
     seen = ((columns < stop) & (columns >= oldest))[None, :]
@@ -66,7 +52,11 @@ def _fold(
     weights, fade, peak, total = softmax_step(tl.where(seen, scores, float("-inf")), scale, peak, total)
     if BYTES is not None:
         weights *= (value_scales * LIFT)[None, :]
-    return peak, total, _times(weights.to(queries.dtype), values.to(queries.dtype), summed * fade, SWAP)
+    return (
+        peak,
+        total,
+        tl.dot(weights.to(queries.dtype), values.to(queries.dtype), summed * fade, input_precision="ieee"),
+    )
 
 
 @triton.jit(do_not_specialize=["layer", "splits", "clears"])
@@ -76,7 +66,7 @@ def _partial_kernel(
     rows, pages, sums, levels, out, splits, clears, scale,
     G: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     BYTES: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Without `cos`, rows may have drafts: their queries are already rotated, and their keys stored.
     release_next(OVERLAP)
@@ -131,11 +121,11 @@ def _partial_kernel(
     peak = tl.full((BLOCK_Q,), VERY_NEGATIVE, tl.float32)
     state = peak, tl.zeros_like(peak), tl.zeros(queries.shape, tl.float32)
     own = length - count + members // GROUP if cos is None else None
-    state = _fold(state, queries, early, first + lanes, oldest, stop, own, scale, WINDOW, BYTES, SWAP)
+    state = _fold(state, queries, early, first + lanes, oldest, stop, own, scale, WINDOW, BYTES)
     for column in range(first + BLOCK_N, stop, BLOCK_N):
         block = _load_block(store + (page + column % PAGE) * SLOT, column + lanes < stop, kv_head, G, D, BYTES)
         page = tl.load(pages + (column + BLOCK_N) // PAGE, mask=column + BLOCK_N < stop, other=0)
-        state = _fold(state, queries, block, column + lanes, oldest, stop, own, scale, WINDOW, BYTES, SWAP)
+        state = _fold(state, queries, block, column + lanes, oldest, stop, own, scale, WINDOW, BYTES)
     peak, total, summed = state
     if BYTES is not None:
         summed *= 1 / LIFT
@@ -186,12 +176,12 @@ class _Tile(NamedTuple):
     keys: int  # at most, in a block
     warps: int
     stages: int
-    swaps: bool
     programs: int  # for each processor
 
 
-_FOR_FLOATS, _FOR_BYTES = _Tile(64, 4, 2, True, 3), _Tile(64, 4, 3, True, 3)
-_MERGED_CHANNELS, _MERGE_WARPS = 32, 4
+_TILE = _Tile(64, 4, 2, 3)
+_BYTES_TILE = _Tile(32, 1, 3, 4)  # one warp needs no barrier to widen the codes, but holds only a few narrow heads
+_MERGED_CHANNELS = 16
 
 
 def attend_decoding(
@@ -199,24 +189,24 @@ def attend_decoding(
 ) -> None:
     """Fill the rows of `out` that decode. The tuples are `_partial_kernel`'s arguments up to `eps`, and G to OFFSET."""
     (tokens, heads, width), (kv_heads, group, _, _, _, size, *_), rows = out.shape, constants, table.rows.shape[0]
-    tile, has_new = _FOR_FLOATS if size is None else _FOR_BYTES, inputs[1] is not None
-    splits = min(MAX_SPLITS - 1, blocks_of(tile.programs * limits(out.device).processors, rows * kv_heads))
-    splits += has_new and splits > 1
-    span, queries, clears = 1, max(8 if tile.swaps else 16, power_of_two(group)), int(not table.tiles.shape[0])
+    span, queries, clears = 1, dot_width(group), int(not table.tiles.shape[0])
     if table.has_drafts:
         span, queries = DRAFT_SPAN, max(16, min(dot_width(8 * group), _DRAFT_SUMS // dot_width(width)))
+    tile = _BYTES_TILE if size is not None and queries * width * out.element_size() <= 4096 else _TILE
+    splits = min(MAX_SPLITS - 1, blocks_of(tile.programs * limits(out.device).processors, rows * kv_heads))
+    splits += splits > 1 and inputs[1] is not None  # for the new token
     merged = min(tokens, rows * span) if splits > 1 else 1
     sums = out.new_empty((merged, heads, splits, width), dtype=torch.float32)
     levels = out.new_empty((merged, heads, splits), dtype=torch.float32)
     launch(
         _partial_kernel, (splits * blocks_of(min(span, tokens) * group, queries), kv_heads, rows),
         *inputs, table.rows, table.pages, sums, levels, out, splits, clears, scale, *constants,
-        queries, min(keys_in_a_block(out, dot_width(width)), table.page_size, tile.keys), tile.swaps,
+        queries, min(keys_in_a_block(out, dot_width(width)), table.page_size, tile.keys),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
         launch(
             _merge_kernel, (merged * heads, blocks_of(width, _MERGED_CHANNELS)),
             sums, levels, table.rows, out, rows, splits, clears, heads, width, MAX_SPLITS, _MERGED_CHANNELS,
-            num_warps=_MERGE_WARPS,
+            num_warps=1,
         )  # fmt: skip

@@ -123,7 +123,7 @@ class _Tile(NamedTuple):
     columns: int  # of weights; a gated product reads half of them from the gate and half from the up matrix
     depth: int
     warps: int
-    lowest: int = 64
+    lowest: int = 64  # rows that do for a tile with no more picks: the fewest that Hopper's tensor cores take
 
 
 _TILES = (_Tile(8, 16, 64, 128, 4), _Tile(128, 64, 128, 64, 4), _Tile(math.inf, 128, 256, 64, 8))
