@@ -14,13 +14,12 @@ from keenvl.kernels.packing import Weight
 
 QUERY_TILE = 128  # tokens of a prompt that one program attends for
 DRAFT_SPAN = 16  # the most tokens of a decoding sequence in one step: its last, and a draft
-_INLINE_BYTES = 2**14  # CUDA queues a small copy with its data, from any memory
 
 
 def pinned(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Host data, in memory from which `device` can copy it without the host waiting."""
+    """Host data, in memory from which `device` can copy it later."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
-    return tensor.pin_memory() if device.type == "cuda" and tensor.nbytes > _INLINE_BYTES else tensor
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def upload(values: object, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
