@@ -3,7 +3,8 @@
     python -m benchmarks.kernels decode qwen3-vl-2b --rows 8
     python -m benchmarks.kernels experts ernie-28b    # one layer's, for 4,096 tokens that are routed evenly
 
-Kernels overlap, so each is charged from the end of the one before it to its own.
+Kernels overlap, so each is charged from the end of the one before it to its own. The profiler slows the host for
+the rest of its process, so time nothing else there.
 """
 
 import argparse

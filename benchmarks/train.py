@@ -41,7 +41,7 @@ def time_lora(model: Any, rank: int, experts: bool, rows: int, autocast: bool = 
     torch.cuda.reset_peak_memory_stats()
     step()
     rate = labels.numel() / seconds(step, 3)
-    tuned.unload()
+    tuned.unload().eval()  # which frees the graphs
     return {
         "train_tok_s": round(rate),
         "trainable_millions": round(sum(map(torch.numel, trainable)) / 1e6),

@@ -104,12 +104,12 @@ class Decoder(Part):
         return self._spec
 
     def train(self, mode: bool = True) -> Self:
-        if not mode:
-            self._recomputation.release()
+        if not mode:  # the graphs hold memory, and an adapter that may since have been unloaded
+            self._recomputation = Recomputation()
         return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._recomputation.release()
+        self._recomputation = Recomputation()
         return super()._apply(fn, recurse)
 
     def get_input_embeddings(self) -> nn.Module:

@@ -175,12 +175,12 @@ class Recomputation:
     def __init__(self) -> None:
         self._watch, self._longest = Watch(["layers"]), 0
         self._setting: object = None
-        self.release()
+        self._release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recomputation, ()
 
-    def release(self) -> None:
+    def _release(self) -> None:
         """A pass that is under way keeps what it needs."""
         self._graphs, self._latest = Graphs(), list[object]([None])
         self._captured: dict[object, _Captured | None] = {}
@@ -194,7 +194,7 @@ class Recomputation:
             return None
         padded, setting = rows * length + -(rows * length) % _STEP, self._setting_of(decoder, hidden, context)
         if setting != self._setting or padded > self._longest:  # which may need the memory that the graphs hold
-            self.release()
+            self._release()
             self._setting, self._longest = setting, padded
         if setting is None or with_logits or not isinstance(plan, AttentionPlan) or plan.mask is not None:
             return None
@@ -238,7 +238,7 @@ class Recomputation:
             # The backward pass first, so that the other fits into its memory.
             backward, forward = (graphs.obtain(keys[at], passes[at], device) for at in (1, 0))
             if forward is None or backward is None:  # memory is short, so none of it is kept
-                self.release()
+                self._release()
                 return None
             addresses = {weight: weight.data_ptr() for weight in layer.parameters()}
             captured.layers.append(_Layer(forward, backward, gradients, passes[1], addresses))

@@ -1,6 +1,8 @@
 """Training steps on CUDA graphs give what eager ones do. Without a GPU, stand-ins run on the graphs' buffers."""
 
 import copy
+import gc
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -166,7 +168,7 @@ def test_what_a_graph_would_leave_out_keeps_the_step_eager(tiny_of, replays, cha
 
 def test_graphs_give_their_memory_back_to_a_longer_batch_and_to_evaluation(tiny_of, replays, monkeypatch):
     model, short = trainee(tiny_of("lightonocr")), text(1, 5)
-    held = model.get_decoder()._recomputation
+    decoder = model.get_decoder()
     with_a_hole = text(1, 300, attention_mask=(torch.arange(300, device=DEVICE) != 7)[None])
     for release in (
         lambda: step(model, text(1, 130)),
@@ -176,8 +178,18 @@ def test_graphs_give_their_memory_back_to_a_longer_batch_and_to_evaluation(tiny_
     ):
         assert_replay_is_eager(model, replays, short)
         release()
-        assert not held._graphs.graphs
+        assert not decoder._recomputation._graphs.graphs
     monkeypatch.setattr(recomputing, "_has_room", lambda device: False)
     for _ in range(3):
         step(model.train(), short)
-    assert not held._graphs.graphs
+    assert not decoder._recomputation._graphs.graphs
+
+
+def test_evaluation_lets_an_unloaded_adapter_go(ernie, replays):
+    model = trainee(ernie)
+    for _ in range(2):
+        step(model, text(1, 5))
+    weight = weakref.ref(next(it for it in model.parameters() if it.requires_grad))
+    model = model.unload().eval()
+    gc.collect()
+    assert replays and weight() is None
