@@ -90,6 +90,10 @@ class Model(Protocol):
     def hidden_width(self) -> int: ...
 
     @property
+    def feature_levels(self) -> int:
+        """How many `encode` gives."""
+
+    @property
     def is_recurrent(self) -> bool:
         """Whether any layer's state is."""
 

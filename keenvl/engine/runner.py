@@ -120,7 +120,7 @@ class Runner:
         on_device, held = graphs.buffer("batch", (_PACKED_INTEGERS,), torch.int64, model.device), None
         if shape.levels:
             size = shape.levels, GRAPH_TOKENS, model.hidden_width
-            held = graphs.buffer("features", size, self._dtype, model.device)
+            held = graphs.buffer("features", size, self.dtype, model.device)
 
         def work() -> Tensor:
             return model.run(batch.view(shape, packed, on_device, held))
@@ -136,7 +136,7 @@ class Runner:
             return None
         # The vote is as large as the graph's sums, so NCCL makes the connections for those now and not in the capture.
         against = torch.full(
-            (shape.tokens, model.hidden_width), not may_capture(), dtype=self._dtype, device=model.device
+            (shape.tokens, model.hidden_width), not may_capture(), dtype=self.dtype, device=model.device
         )
         if peers.add_up(against)[0, 0]:
             return None
@@ -147,7 +147,7 @@ class Runner:
         return graph
 
     @property
-    def _dtype(self) -> torch.dtype:
+    def dtype(self) -> torch.dtype:
         return next(it.floats.dtype for it in self.state_specs() if it and not it.is_recurrent)
 
     def capture_ahead(self, groups: list[tuple[int, ...]], rows: int, tokens: int, drafted: int = 0) -> None:
@@ -173,10 +173,8 @@ class Runner:
                 shapes[decoding.shape._replace(rows=count, tokens=size).rounded_up(count)] = decoding
         shapes = dict(sorted(shapes.items(), key=lambda item: -item[0].tokens))
         if self.version.replays_prompts:
-            with dry_run():
-                levels = graphs.recall(layout, "levels", lambda: len(model.encode([blank])))
             sizes = sorted({min(size, tokens) for size in _AHEAD_TOKENS}, reverse=True)
-            exact = [mixed.shape._replace(tokens=size, levels=levels) for size in sizes]
+            exact = [mixed.shape._replace(tokens=size, levels=model.feature_levels) for size in sizes]
             shapes = {shape.rounded_up(max(rows, 2)): mixed for shape in exact} | shapes
         for shape, batch in shapes.items():  # the largest first, so that the others fit into its memory
             with step_lock:

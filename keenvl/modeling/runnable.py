@@ -74,6 +74,10 @@ class Runnable:
     def vocabulary(self) -> int:
         return self._backbone.vocabulary
 
+    @property
+    def feature_levels(self) -> int:
+        return self._backbone.feature_levels
+
     def version(self, max_age: float = 0) -> Version:
         return self._backbone.version(max_age)
 
@@ -134,7 +138,7 @@ class Runnable:
 
     def _like_the_towers(self, features: Tensor) -> Tensor:
         """A step joins them to other requests' features, and must not fail for all because of these."""
-        (levels, _, width), most = features.shape, self._backbone.feature_levels
+        (levels, _, width), most = features.shape, self.feature_levels
         if width != self.hidden_width or levels > most:
             raise ValueError(
                 f"mm_encoder_outputs has features of width {width} for {levels} layers. "

@@ -27,8 +27,7 @@ class Session:
         """`starts` is each row's first column that is not padding. If it `prefills`, it does so from `prompt`."""
         self._runner, self._starts, self._first_column = runner, starts, 0 if prefills else prompt.end_column
         self._offsets = prompt.tokens["next_position"][:, -1] - prompt.end_column  # a new token's position less column
-        self._specs = runner.state_specs()
-        self._dtype = next(spec.floats.dtype for spec in self._specs if spec is not None and not spec.is_recurrent)
+        self._specs, self._dtype = runner.state_specs(), runner.dtype
         self._capacity = 0
         self._stores: list[Tensor] = []
         self._pages: list[Pages] = []
