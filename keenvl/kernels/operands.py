@@ -27,6 +27,11 @@ def upload(values: object, device: torch.device, dtype: torch.dtype | None = Non
     return pinned(values, device, dtype).to(device, non_blocking=device.type == "cuda")
 
 
+def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """What a matrix product of `dtype` runs in, which autocast may decide."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else dtype
+
+
 def index_of(rows: list[int], device: torch.device) -> slice | Tensor:
     """A slice where they lie in a row, which saves a copy to the device and a gather there."""
     first, stop = rows[0], rows[0] + len(rows)

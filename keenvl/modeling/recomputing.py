@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from keenvl.configuration.description import DecoderSpec
 from keenvl.engine.graphs import CudaGraph, Graphs, current_device, is_dry_run, step_lock
-from keenvl.kernels.operands import AttentionPlan, Segments, Span, upload
+from keenvl.kernels.operands import AttentionPlan, Segments, Span, product_dtype, upload
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.watch import Watch, optimizer_steps
 
@@ -46,8 +46,8 @@ def _has_plain_layers(spec: DecoderSpec) -> bool:
 
 
 def _suits_graphs(hidden: Tensor, context: Context) -> bool:
-    backends, is_cast = context.backends, torch.is_autocast_enabled("cuda")
-    in_16_bits = (torch.get_autocast_dtype("cuda") if is_cast else hidden.dtype).itemsize == 2  # for flash attention
+    backends = context.backends
+    in_16_bits = product_dtype(hidden.device, hidden.dtype).itemsize == 2  # for flash attention
     on_triton = context.ops.name == "triton" and backends.allows_triton_experts and not backends.use_hub
     is_own_work = hidden.is_cuda and not (is_dry_run() or torch.cuda.is_current_stream_capturing())
     return in_16_bits and on_triton and is_own_work and not backends.offloads_experts

@@ -14,7 +14,7 @@ from keenvl.kernels.fused.grouped import grouped_outer, grouped_product, sum_pic
 from keenvl.kernels.fused.launch import launch
 from keenvl.kernels.fused.packed import experts_product
 from keenvl.kernels.fused.routing import Picks, sort_picks
-from keenvl.kernels.operands import ExpertWeights, LowRank, Routing
+from keenvl.kernels.operands import ExpertWeights, LowRank, Routing, product_dtype
 from keenvl.kernels.packing import Packed, Weight, stored
 
 
@@ -137,8 +137,7 @@ class _Experts(torch.autograd.Function):
 
 def experts(x: Tensor, routing: Routing, weights: ExpertWeights, gradients: bool) -> Tensor:
     ids, shares = routing.ids.contiguous(), routing.weights.contiguous()
-    device = x.device.type
-    tokens = x.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weights.down.dtype)
+    tokens = x.to(product_dtype(x.device, weights.down.dtype))
     if gradients or weights.gate_up_lora or weights.down_lora:
         pairs = zip(weights.matrices, (weights.gate_up_lora, weights.down_lora), strict=True)
         tensors = [tensor for weight, lora in pairs for tensor in (stored(weight), *(lora or (None, None))[:2])]

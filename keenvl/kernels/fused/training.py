@@ -12,7 +12,16 @@ from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.experts import experts
 from keenvl.kernels.fused.rotary import rotate
 from keenvl.kernels.fused.routing import route, route_backward
-from keenvl.kernels.operands import AttentionPlan, ExpertWeights, LowRank, Norm, Rotation, Routing, Segments
+from keenvl.kernels.operands import (
+    AttentionPlan,
+    ExpertWeights,
+    LowRank,
+    Norm,
+    Rotation,
+    Routing,
+    Segments,
+    product_dtype,
+)
 from keenvl.kernels.packing import Weight
 from keenvl.kernels.reference import ReferenceOps
 
@@ -87,11 +96,8 @@ def _as(weight: Weight, x: Tensor) -> Tensor:
 
 def _attend_in_segments(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
     """PyTorch's causal flash attention for sequences that lie end to end, whose public wrapper changes by release."""
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
-    heads, sizes = (
-        [it.to(dtype) for it in (query, key, value)],
-        (segments.edges, segments.edges, len(query), len(query)),
-    )
+    heads = [it.to(product_dtype(query.device, query.dtype)) for it in (query, key, value)]
+    sizes = segments.edges, segments.edges, len(query), len(query)
     out = torch.ops.aten._flash_attention_forward(*heads, *sizes, 0.0, True, False, scale=scale)[0]
     return out * segments.in_span[:, None, None]
 
@@ -117,8 +123,7 @@ class DifferentiableOps(ReferenceOps):
         return Routing(*_Route.apply(logits, bias, top_k, floor, members))
 
     def project_with_lora(self, x: Tensor, weights: Sequence[Weight], loras: Sequence[LowRank]) -> list[Tensor]:
-        device = x.device.type
-        tokens = x.flatten(0, -2).to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype)
+        tokens = x.flatten(0, -2).to(product_dtype(x.device, x.dtype))
         factors = [factor for lora in loras for factor in (lora.down, lora.up)]
         outs = _AdaptedProjections.apply(tokens, list(weights), [lora.scale for lora in loras], *factors)
         return [out.view(*x.shape[:-1], -1) for out in outs]
