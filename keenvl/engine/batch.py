@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ class Shape(NamedTuple):
     is_recurrent: bool = False
     caches_bytes: bool = False
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (a shape is a few numbers)
     def rounded_up(self, sequences: int, step: int = 1) -> "Shape":
         """One of few shapes that holds this one, with room for `sequences`, and a multiple of `step` prompt tokens."""
         if not self.tiles and self.has_drafts:
@@ -134,13 +136,13 @@ class Batch:
             tiles=sum(-(-count // QUERY_TILE) for count in self.counts[rows:]),
             wanted=None if rows == len(self.counts) and len(self.wanted) == len(self.tokens) else len(self.wanted),
             levels=0 if self.features is None else len(self.features),
-            has_visual_tokens=bool(self.tokens["is_visual"].any()),
+            has_visual_tokens=bool(np.count_nonzero(self.tokens["is_visual"])),
             groups=tuple(group.layers for group in self.pages),
             depth=len(self.stores),
             page_size=self.page_size,
             has_drafts=bool(self.decoding),
             is_recurrent=self.state_slots is not None,
-            caches_bytes=any(store.dtype == torch.int8 for store in self.stores),
+            caches_bytes=torch.int8 in map(attrgetter("dtype"), self.stores),
         )
 
     @functools.cached_property
@@ -150,46 +152,58 @@ class Batch:
         return [[next(firsts) for _ in group.starts] for group in self.pages]
 
     def pack(self, shape: Shape) -> np.ndarray:
-        """`shape` is this batch's, or one that holds it."""
-        pages = [starts for group in self.pages for starts in group.starts]
-        packed = np.concatenate([np.zeros(_sections(shape)[1], np.int64), *pages])
-        parts, count, rows = _split(packed, shape), len(self.tokens), self.shape.rows
-        parts["ids"][:count], parts["positions"][:count] = self.tokens["id"], self.tokens["position"]
-        parts["addresses"][:] = [store.data_ptr() for store in self.stores]
-        if shape.has_visual_tokens:
-            parts["is_visual"][:count] = self.tokens["is_visual"]
-        if shape.levels:
-            parts["feature"][:] = -1
-        if self.feature is not None:
-            parts["feature"][:count] = self.feature
-        if shape.wanted:
-            parts["wanted"][: len(self.wanted)] = self.wanted
+        """`shape` is this batch's, or one that holds it. Few rows decode sooner on lists than on NumPy's calls."""
+        (sections, end), rows, size = _sections(shape), self.shape.rows, self.page_size
+        packed = np.concatenate([np.zeros(end, np.int64), *(it for group in self.pages for it in group.starts)])
 
-        lengths, edges = np.array(self.lengths), [0, *accumulate(self.counts)]
-        if rows == count:
-            sequence, columns = np.arange(count), lengths - 1
-        else:
-            counts, ends = np.array(self.counts), np.array(edges[1:])
-            sequence = np.arange(len(counts)).repeat(counts)
-            columns = np.arange(count) + (lengths - ends)[sequence]
-        if has_prompts := rows < len(self.counts):
-            parts["ahead"][:count] = np.minimum(self.tokens["ahead"], lengths[sequence] - 1 - columns)
-            starts = np.flatnonzero((np.arange(count) - (ends - counts)[sequence]) % QUERY_TILE == 0)[rows:]
-            starts = starts[np.argsort(-columns[starts])]  # those with the most keys go first
-            tiles = np.stack([starts, np.minimum(ends[sequence[starts]] - starts, QUERY_TILE), columns[starts]], 1)
+        def fill(name: str, values: Any) -> None:
+            first = sections[name][0].start
+            packed[first : first + len(values)] = values
+
+        fill("ids", self.tokens["id"])
+        fill("positions", self.tokens["position"].ravel())
+        fill("addresses", list(map(Tensor.data_ptr, self.stores)))
+        if shape.has_visual_tokens:
+            fill("is_visual", self.tokens["is_visual"])
+        if shape.levels:
+            packed[sections["feature"][0]] = -1
+        if self.feature is not None:
+            fill("feature", self.feature)
+        if shape.wanted:
+            fill("wanted", self.wanted)
+
+        edges = [0, *accumulate(self.counts)]
         if self.state_slots is not None:
-            own = parts["sequences"][: len(self.counts)]
-            own[:, 0], own[:, 1], own[:, 2:] = edges[:-1], self.counts, self.state_slots
+            fill("sequences", np.column_stack([edges[:-1], self.counts, self.state_slots]).ravel())
+        decoding = list(zip(self.lengths[:rows], edges, edges[1:], strict=False))
+        for group, firsts in enumerate(self._first_pages):
+            slots, table = list[int](), list[int]()
+            for starts, first, (length, start, stop) in zip(self.pages[group].starts, firsts, decoding, strict=False):
+                slots += [starts.item(at // size) + at % size for at in range(length - stop + start, length)]
+                table += length, first, start, stop
+            packed[sections[f"slots{group}"][0]] = -1
+            fill(f"slots{group}", slots)
+            # Rows of padding begin and end where the last real one ends.
+            fill(f"rows{group}", table + [0, 0, edges[rows], edges[rows]] * (shape.rows - rows))
+        if rows < len(self.counts):
+            self._pack_prompts(_split(packed, shape), edges)
+        return packed
+
+    def _pack_prompts(self, parts: dict[str, np.ndarray], edges: list[int]) -> None:
+        rows, lengths, bounds = self.shape.rows, np.array(self.lengths), np.array(edges)
+        own, tokens = slice(edges[rows], edges[-1]), np.arange(edges[rows], edges[-1])
+        sequence = np.arange(rows, len(self.counts)).repeat(self.counts[rows:])
+        left = bounds[sequence + 1] - tokens  # of its sequence, from each token on
+        columns = lengths[sequence] - left
+        parts["ahead"][own] = np.minimum(self.tokens["ahead"][own], left - 1)
+        heads = np.flatnonzero((tokens - bounds[sequence]) % QUERY_TILE == 0)
+        heads = heads[np.argsort(-columns[heads])]  # those with the most keys go first
+        tiles = np.stack([tokens[heads], np.minimum(left[heads], QUERY_TILE), columns[heads]], 1)
         page, offset = np.divmod(columns, self.page_size)
         for group, firsts in enumerate(self._first_pages):
-            slots, decoding = parts[f"slots{group}"], parts[f"rows{group}"]
             first_pages = np.array(firsts)[sequence]
-            slots[:count], slots[count:] = parts["pages"][first_pages + page] + offset, -1
-            decoding.T[:, :rows] = self.lengths[:rows], firsts[:rows], edges[:rows], edges[1 : rows + 1]
-            decoding[rows:, 2:] = edges[rows]  # rows of padding begin and end where the last real one ends
-            if has_prompts:
-                parts[f"tiles{group}"][: len(tiles)] = np.column_stack([tiles, first_pages[starts]])
-        return packed
+            parts[f"slots{group}"][own] = parts["pages"][first_pages + page] + offset
+            parts[f"tiles{group}"][: len(tiles)] = np.column_stack([tiles, first_pages[heads]])
 
     def view(self, shape: Shape, packed: np.ndarray, on_device: Tensor, features: Tensor | None) -> DeviceBatch:
         """The batch as layers take it, over a copy of `packed`."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from keenvl.engine.cache import ledger_of
@@ -50,7 +50,23 @@ def _session_of(model_kwargs: dict[str, Any]) -> Session | None:
     return getattr(model_kwargs.get("prompt"), "session", None)
 
 
+def _first_weight(module: nn.Module) -> Tensor | None:
+    for weight in module._parameters.values():
+        if weight is not None:
+            return weight
+    for child in module._modules.values():
+        if child is not None and (found := _first_weight(child)) is not None:
+            return found
+    return None
+
+
 class Generating(Batched):
+    @property
+    def device(self) -> torch.device:
+        """As transformers', but without `parameters()`, which is slow. The loop asks twice for each token."""
+        weight = _first_weight(self)
+        return super().device if weight is None else weight.device
+
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """See `transformers.GenerationMixin.generate`."""
         cache = kwargs.get("cache", kwargs.get("past_key_values"))

@@ -8,15 +8,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers import initialization as init
 from transformers.cache_utils import Cache
-from transformers.modeling_outputs import (
-    BaseModelOutputWithPooling,
-    CausalLMOutputWithPast,
-    MultimodalMoeCausalLMOutputWithPast,
-)
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MultimodalMoeCausalLMOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
@@ -49,6 +46,15 @@ class ModelOutput(MultimodalMoeCausalLMOutputWithPast):
     def image_hidden_states(self) -> Any:
         """transformers' older name."""
         return None if self.image_outputs is None else self.image_outputs.pooler_output
+
+
+@dataclass
+class _StepOutput(transformers.utils.ModelOutput):
+    """For a pass of `generate`. Each field costs microseconds, so those that stay empty are plain attributes."""
+
+    logits: Tensor | None = None
+    cache: Cache | None = None
+    loss = hidden_states = attentions = None
 
 
 class VisionLanguageModel(Splittable):
@@ -213,7 +219,7 @@ class VisionLanguageModel(Splittable):
                     drop_unread(kwargs)
                     self.model.encode_prompt(prompt, prompt.encode_from)
                 logits = prompt.session.run(prompt, input_ids, cache, logits_to_keep)
-                return CausalLMOutputWithPast(logits=logits, cache=cache)
+                return _StepOutput(logits, cache)
             if cache.get_seq_length() >= prompt.end_column:
                 self.model.backends.record("decoding", "eager")
 

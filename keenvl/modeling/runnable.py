@@ -62,8 +62,8 @@ class Runnable:
         self._backbone: Backbone = view or model.model
         probe, self.peers = self._backbone.probe(), self._backbone.peers
         self.device, self.ops = probe.device, self._backbone.backends.ops_for(probe, False)
-        self.context, self.hidden_width = self._backbone.decoder.spec.context, self._backbone.decoder.spec.hidden
-        self.is_recurrent = self._backbone.decoder.spec.is_recurrent
+        self._spec = spec = self._backbone.decoder.spec
+        self.context, self.hidden_width, self.is_recurrent = spec.context, spec.hidden, spec.is_recurrent
         self._adapted: dict[str | None, tuple[object, Runnable]] = {}
         self._kept: weakref.WeakValueDictionary[bytes, Visual] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
@@ -168,7 +168,7 @@ class Runnable:
             logits = triton_ops().project(hidden[0].contiguous(), [head.weight])[None]
         else:
             logits = head(hidden)
-        return capped(logits, self._backbone.decoder.spec)
+        return capped(logits, self._spec)
 
     def record_decoding(self, backend: str) -> None:
         self._backbone.backends.record("decoding", backend)

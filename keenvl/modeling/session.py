@@ -1,5 +1,6 @@
 """The passes of one `generate` call as batches for the runner, over the call's own cache."""
 
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ class Session:
     def __init__(self, runner: Runner, prompt: PromptLayout, starts: np.ndarray, prefills: bool) -> None:
         """`starts` is each row's first column that is not padding. If it `prefills`, it does so from `prompt`."""
         self._runner, self._starts, self._first_column = runner, starts, 0 if prefills else prompt.end_column
+        self._padding = int(starts.max())
         self._offsets = prompt.tokens["next_position"][:, -1] - prompt.end_column  # a new token's position less column
         self._specs, self._dtype = runner.state_specs(), runner.dtype
         self._capacity = 0
@@ -48,7 +50,7 @@ class Session:
         if is_cast or past < self._first_column:
             return False
         end = past + ids.shape[1]
-        return isinstance(logits_to_keep, int) and 0 < logits_to_keep <= min(ids.shape[1], end - self._starts.max())
+        return isinstance(logits_to_keep, int) and 0 < logits_to_keep <= min(ids.shape[1], end - self._padding)
 
     def queue(self, prompt: PromptLayout, ids: Tensor, cache: Cache) -> None:
         """Launch the prefill now, for the first `run` to return."""
@@ -87,12 +89,12 @@ class Session:
         batch = Batch(tokens[real], counts.tolist(), *shared, wanted, state_slots=slots)
         if prompt.features is not None and (feature >= 0).any():
             batch.features, batch.feature = prompt.features.to(self._runner.model.device), feature[real]
-        if (padding := int(self._starts.max())) > past:  # a later pass with a mask would read it
-            torch._foreach_zero_([store[:, past:padding] for store in self._stores if store.ndim == 5])
+        if self._padding > past:  # a later pass with a mask would read it
+            torch._foreach_zero_([store[:, past : self._padding] for store in self._stores if store.ndim == 5])
         return self._runner.run(batch, rows=rows), tokens
 
     def _make_room(self, cache: Cache, rows: int, length: int) -> None:
-        moved = any(layer.buffer is not store for layer, store in zip(cache.layers, self._stores, strict=False))
+        moved = any(map(is_not, map(attrgetter("buffer"), cache.layers), self._stores))
         if moved or not self._stores or length > self._capacity:
             self._stores = []  # so that each old buffer is freed as its layer grows
             self._stores = reserve(cache, self._specs, rows, length)

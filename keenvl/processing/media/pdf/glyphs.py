@@ -10,12 +10,16 @@ from typing import Any
 
 from pypdfium2 import raw
 
-from keenvl.processing.media.pdf.objects import INVISIBLE_MODES, Objects, address, annotations_of, words_of
+from keenvl.processing.media.pdf.objects import INVISIBLE_MODES, Objects, address, annotations_of, quick, words_of
 from keenvl.processing.media.pdf.scans import texts_under_a_scan
 
 SYMBOL_FONT = re.compile(rb"symbol|dings|dingbat|extra|math|marlett", re.IGNORECASE)
 UNASSIGNED = 0x2FEF  # No font has it, so it shows what a font draws for a character that it lacks.
 MAX_LOOKALIKES = 3  # Latin, Greek and Cyrillic may share a glyph. One that serves more letters is a stand-in.
+
+_font_of, _mode_of = quick(raw.FPDFTextObj_GetFont), quick(raw.FPDFTextObj_GetTextRenderMode)
+_code_at, _is_unmapped_at = quick(raw.FPDFText_GetUnicode), quick(raw.FPDFText_HasUnicodeMapError)
+_text_at = quick(raw.FPDFText_GetTextObject)
 
 
 class Glyphs:
@@ -61,16 +65,15 @@ class Glyphs:
         font_of = {
             address(text): font
             for text in objects.texts[hidden:]
-            if (font := address(raw.FPDFTextObj_GetFont(text))) in fonts
-            and raw.FPDFTextObj_GetTextRenderMode(text) not in INVISIBLE_MODES
+            if (font := address(_font_of(text))) in fonts and _mode_of(text) not in INVISIBLE_MODES
         }
         letters: defaultdict[int, set[str]] = defaultdict(set)
         unmapped: defaultdict[int, set[int]] = defaultdict(set)
         for index in range(raw.FPDFText_CountChars(layer) if font_of else 0):
-            code, is_unmapped = raw.FPDFText_GetUnicode(layer, index), raw.FPDFText_HasUnicodeMapError(layer, index)
+            code, is_unmapped = _code_at(layer, index), _is_unmapped_at(layer, index)
             if code < 0x80 and not is_unmapped:  # PDFium falls back on a font of its own for ASCII.
                 continue
-            if font := font_of.get(address(raw.FPDFText_GetTextObject(layer, index)), 0):
+            if font := font_of.get(address(_text_at(layer, index)), 0):
                 if is_unmapped:
                     unmapped[font].add(code)
                 elif code <= sys.maxunicode and chr(code).isalnum():  # A lost bullet is not worth an alarm.
@@ -85,7 +88,7 @@ class Glyphs:
     def _check_appearance(self, objects: Objects, letters: set[str]) -> None:
         """An appearance has no text layer, so any of its fonts may be the one for a letter."""
         fonts = _substituted(objects)
-        if not fonts or any(address(raw.FPDFTextObj_GetFont(text)) not in fonts for text in objects.texts):
+        if not fonts or any(address(_font_of(text)) not in fonts for text in objects.texts):
             return
         if lacking := set.intersection(*(_lacking(font, letters) for font in fonts.values())):
             for font in fonts.values():
@@ -104,7 +107,7 @@ def remedy_for(characters: Collection[str]) -> str:
 
 def _substituted(objects: Objects) -> dict[int, Any]:
     """The fonts of letters that are not embedded, or are damaged. Type 3 fonts draw themselves, and have no data."""
-    fonts = {address(font): font for font in map(raw.FPDFTextObj_GetFont, objects.texts)}
+    fonts = {address(font): font for font in map(_font_of, objects.texts)}
     size = ctypes.c_size_t()
     return {
         key: font

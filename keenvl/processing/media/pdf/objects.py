@@ -11,6 +11,18 @@ Box = tuple[float, float, float, float]  # Left, bottom, right and top, in the p
 INVISIBLE_MODES = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
 
 
+def quick(function: Any) -> Any:
+    """One of PDFium's functions, called without releasing Python's lock.
+
+    A page takes thousands of these calls, and beside a busy thread each would wait to get the lock back.
+    """
+    return ctypes.cast(function, ctypes.PYFUNCTYPE(function.restype, *function.argtypes))
+
+
+_object_of_page, _object_of_form = quick(raw.FPDFPage_GetObject), quick(raw.FPDFFormObj_GetObject)
+_kind_of = quick(raw.FPDFPageObj_GetType)
+
+
 class Picture(NamedTuple):
     handle: Any
     box: Box
@@ -28,7 +40,7 @@ class Objects:
 
     @classmethod
     def of_page(cls, page: Any) -> "Objects":
-        return cls(raw.FPDFPage_CountObjects(page), partial(raw.FPDFPage_GetObject, page.raw))
+        return cls(raw.FPDFPage_CountObjects(page), partial(_object_of_page, page.raw))
 
     @classmethod
     def of_annotation(cls, annotation: Any) -> "Objects":
@@ -36,7 +48,7 @@ class Objects:
 
     def _add(self, count: int, get: Callable[[int], Any], to_page: PdfMatrix) -> None:
         for item in map(get, range(count)):
-            kind = raw.FPDFPageObj_GetType(item)
+            kind = _kind_of(item)
             if kind == raw.FPDF_PAGEOBJ_TEXT:
                 self.texts.append(item)
             elif kind == raw.FPDF_PAGEOBJ_IMAGE:
@@ -46,7 +58,7 @@ class Objects:
             elif kind == raw.FPDF_PAGEOBJ_FORM:
                 self.forms += 1
                 inner = _matrix(item).multiply(to_page)
-                self._add(raw.FPDFFormObj_CountObjects(item), partial(raw.FPDFFormObj_GetObject, item), inner)
+                self._add(raw.FPDFFormObj_CountObjects(item), partial(_object_of_form, item), inner)
 
 
 def annotations_of(page: Any) -> Iterator[tuple[Any, int]]:
