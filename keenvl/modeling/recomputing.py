@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from keenvl.configuration.description import DecoderSpec
 from keenvl.engine.graphs import CudaGraph, Graphs, current_device, is_dry_run, step_lock
+from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import AttentionPlan, Segments, Span, product_dtype, upload
 from keenvl.modeling.layers.context import Context
 from keenvl.modeling.watch import Watch, optimizer_steps
@@ -262,7 +263,9 @@ def _passes(layer: Any, context: Context, states: Tensor, gradients: dict[nn.Par
         x = states[0].detach().requires_grad_()
         # Another's hooks, such as those that move saved tensors to the host, must not be captured.
         with _with_aliases(layer) as aliases, torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda it: it):
-            out = run(x)
+            # Without a norm after them, experts' results are only added up, and no gradient depends on them.
+            with contextlib.nullcontext() if layer.spec.post_norms else triton_ops().results_unread():
+                out = run(x)
             with torch.autocast("cuda", enabled=False), torch.autograd.set_multithreading_enabled(False):
                 d_x, *found = torch.autograd.grad(out, [x, *aliases], states[1], allow_unused=True)
         for weight, gradient in zip(weights, found, strict=True):

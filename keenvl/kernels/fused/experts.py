@@ -1,7 +1,10 @@
 """Experts for many tokens, forward and backward, with LoRA on the routed tokens."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +19,18 @@ from keenvl.kernels.fused.packed import experts_product
 from keenvl.kernels.fused.routing import Picks, sort_picks
 from keenvl.kernels.operands import ExpertWeights, LowRank, Routing, product_dtype
 from keenvl.kernels.packing import Packed, Weight, stored
+
+_are_unread = ContextVar("are_unread", default=False)
+
+
+@contextlib.contextmanager
+def results_unread() -> Iterator[None]:
+    """For a pass that is run again for its gradients alone. Experts skip their second product, and give NaN."""
+    token = _are_unread.set(True)
+    try:
+        yield
+    finally:
+        _are_unread.reset(token)
 
 
 @triton.jit
@@ -114,6 +129,8 @@ class _Experts(torch.autograd.Function):
         ctx.forms = [(getattr(it.weight, "packing", None), it.lora and it.lora.scale) for it in (first, second)]
         ctx.activation = weights.activation
         ctx.save_for_backward(x, ids, shares, gate_up, *picks, *tensors)
+        if _are_unread.get():
+            return x.new_full((), math.nan).expand_as(x)
         return sum_picks(second.times(_gate(gate_up, ids, count, ctx.activation), picks), ids, shares, count)
 
     @staticmethod

@@ -8,7 +8,7 @@ from keenvl.kernels.fused import few_rows
 from keenvl.kernels.fused.attention import attend
 from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, add_and_layer_norm, add_normed, rms_norm
-from keenvl.kernels.fused.experts import experts, run_groups
+from keenvl.kernels.fused.experts import experts, results_unread, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.packed import MOST_DENSE_TOKENS, WIDEST_TILE, dense_product
@@ -46,6 +46,7 @@ class TritonOps(ReferenceOps):
     sort_picks = staticmethod(sort_picks)
     copy_experts = staticmethod(copy_experts)
     warm_up = staticmethod(warm_up)
+    results_unread = staticmethod(results_unread)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
