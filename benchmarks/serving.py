@@ -55,7 +55,7 @@ def serving(model: Any, processor: Any) -> Iterator[int]:
     threads, interval = torch.get_num_threads(), sys.getswitchinterval()
     with closing(Service(model, processor, "model")) as service, socket.create_server(("127.0.0.1", 0)) as listener:
         server = process.http_server(create_app(service, Queue(512, 2**27)), "127.0.0.1", 0, "warning")
-        process.tune(model.device)
+        process.prepare(model.device)
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
         while not server.started and thread.is_alive():
             time.sleep(0.01)

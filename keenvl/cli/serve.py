@@ -101,7 +101,7 @@ def serve(
     loaded = stopping_with_its_turn(loaded, processor)
     with closing(Service(loaded, processor, name, with_named_adapters(loaded, source, adapters))) as service:
         app = create_app(service, Queue(max_requests, max_body_mib * 2**20), api_key, cors_origin or ())
-        process.tune(loaded.device)
+        process.prepare(loaded.device)
         server = process.http_server(app, host, port)
         if split is not None:
             process.stop_with(server, service.engine)

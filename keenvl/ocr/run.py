@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import distributed
 
+from keenvl.engine.host import take_over_process
 from keenvl.loading import NamedModel, stopping_with_its_turn
 from keenvl.ocr.inputs import Inputs
 from keenvl.ocr.journal import Journal, locked, open_journals
@@ -58,6 +59,8 @@ def _write(journal: Journal, progress: Progress) -> None:
 
 
 def read_into(journals: Sequence[Journal], reader: Reader, progress: Progress) -> None:
+    if reader.model.device.type != "cpu":  # or the model's thread would keep the others from feeding it
+        take_over_process(reader.model.device)
     journal_of = {Job(journal.source, frozenset(journal.pages)): journal for journal in journals}
     with progress.showing(len(journals)), closing(reader.read(journal_of)) as events:
         for job, page in events:

@@ -1,11 +1,7 @@
 """The server as a process: its settings, its signals and uvicorn."""
 
 import contextlib
-import ctypes
-import gc
-import platform
 import signal
-import sys
 from typing import Any
 
 import torch
@@ -13,27 +9,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from keenvl.engine.api import Engine
+from keenvl.engine.host import take_over_process
 
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, or it may reuse a connection as that closes
-# The engine's thread gives up Python's lock with each kernel that it queues, and by default waits up to 5 ms to get it
-# back from a thread that is busy with a request.
-_SWITCH_SECONDS = 0.0005
-_THREADS_A_PICTURE = 2
-# glibc gives a picture's buffers back to the system, and faulting them in again takes a third of preprocessing. These
-# are `mallopt`'s M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
-_MALLOC_BYTES = {-1: 2**28, -2: 2**26, -3: 2**25}
 
 
-def tune(device: torch.device) -> None:
-    """Settings of the whole process, which a library would leave alone."""
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    if device.type != "cpu":  # each worker would start a thread for every core, and these spin while they wait
-        torch.set_num_threads(min(_THREADS_A_PICTURE, torch.get_num_threads()))
-    if platform.libc_ver()[0] == "glibc":
-        for option, size in _MALLOC_BYTES.items():
-            ctypes.CDLL(None).mallopt(option, size)
-    gc.collect()
-    gc.freeze()  # a full collection of PyTorch's and transformers' objects would pause every stream
+def prepare(device: torch.device) -> None:
+    take_over_process(device)
     with contextlib.suppress(ImportError, ValueError, OSError):  # each connection is an open file
         import resource
 

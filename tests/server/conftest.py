@@ -64,7 +64,7 @@ def run_command(keenvl_command, monkeypatch):  # noqa: F811
                 visited.append(visit(served))
 
         monkeypatch.setattr(sys.modules["keenvl.cli.serve"], "_check_address", lambda host, port: None)
-        monkeypatch.setattr(process, "tune", lambda device: None)
+        monkeypatch.setattr(process, "prepare", lambda device: None)
         monkeypatch.setattr(process, "run_until_signal", until_visited)
         code, _, errors = keenvl_command("serve", "--served-model-name", NAME, *arguments)
         assert (code, len(visited)) == (0, 1), errors
