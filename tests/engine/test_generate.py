@@ -136,3 +136,9 @@ def test_a_hook_on_the_whole_model_decides_what_runs(ernie):
 
     model.register_forward_pre_hook(shift, with_kwargs=True)
     assert alone(model, [5, 6, 7], max_new_tokens=4) == alone(ernie.model, [6, 7, 8], max_new_tokens=4)
+
+
+def test_the_device_is_that_of_the_first_weight_as_in_transformers(ernie):
+    model = ernie.load()
+    next(it for it in model.modules() if list(it.parameters(recurse=False))).to("meta")
+    assert model.device == next(model.parameters()).device == torch.device("meta")

@@ -197,7 +197,7 @@ def test_a_program_walks_over_many_blocks_of_keys(monkeypatch, width, group, tok
         return ops.attend_paged(query.to(kind), (key.to(kind), value.to(kind)), rotation, None, table, 0, window)
 
     exact, rounded = attend(REFERENCE, torch.float32), attend(REFERENCE, dtype)
-    for processors in (1, 4):
+    for processors in (1, 4, 16):  # no merge, and each way to merge
         card.processors = processors
         out = attend(triton_ops(), dtype)
         assert (out - exact).norm() <= max(1e-5 * exact.norm(), 1.5 * (rounded - exact).norm())

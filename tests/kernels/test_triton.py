@@ -349,6 +349,25 @@ def test_experts_backward(draw, tokens, format, rank):
     check_backward("experts", draw(tokens, 72), draw(tokens, 72), routing, weights)
 
 
+def test_experts_whose_results_are_unread_give_the_same_gradients(draw):
+    x, seed = draw(9, 72).requires_grad_(), draw(9, 72)
+    given = x, draw_routing(9, 5, 2, torch.arange(9, device=DEVICE) > 0), draw_experts(draw, 5, 72, 40)
+    ops, leaves = _choose("triton", x, gradients=True), (x, given[1].weights.requires_grad_())
+    with triton_ops().results_unread():
+        unread = ops.experts(*given)
+    assert unread.isnan().all()
+    expected = torch.autograd.grad(ops.experts(*given), leaves, seed)
+    torch.testing.assert_close(torch.autograd.grad(unread, leaves, seed), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("count", [7, 1000, 1030, 17_000])
+def test_picks_are_sorted_in_their_order_without_those_of_other_groups(count):
+    ids = torch.randint(4, (count,), device=DEVICE)
+    order, counts = triton_ops().sort_picks(ids, 3)
+    assert counts.tolist() == ids.bincount(minlength=4)[:3].tolist()
+    assert order[: counts.sum()].tolist() == ids.argsort(stable=True)[: counts.sum()].tolist()
+
+
 def test_routing_backward():
     logits, seed = torch.randn(9, 12, device=DEVICE), torch.randn(9, 3, device=DEVICE)
     check_backward("route", seed, logits, None, 3, 1e-12, torch.arange(9, device=DEVICE) % 3 > 0)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from keenvl.kernels.fused.attention import VERY_NEGATIVE, keys_in_a_block, softmax_step
 from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, release_next
-from keenvl.kernels.fused.rotary import channels_of, load_paired, load_turn, turned
+from keenvl.kernels.fused.rotary import channels_of, load_gains, load_paired, load_turn, turned
 from keenvl.kernels.fused.slots import LIFT, load_values, scales_of, store_of, write_heads
 from keenvl.kernels.operands import DRAFT_SPAN, PageTable
 
@@ -113,34 +113,38 @@ def _partial_kernel(
         await_previous(OVERLAP)
         queries = tl.load(query + places[:, None] * D + channels, mask=stored, other=0)
     else:
-        turn = load_turn(cos + row * D, sin + row * D, query_norm, D, SPAN, OFFSET, OVERLAP)
+        gains, head = load_gains(query_norm, D, SPAN, OFFSET), kv_head + tl.zeros((1, 1), tl.int32)
+        if key is not None:
+            key_gains, last_page = load_gains(key_norm, D, SPAN, OFFSET), tl.load(pages + end // PAGE, has_new, 0)
+        await_previous(OVERLAP)
+        turn = load_turn(cos + row * D, sin + row * D, gains, D)
         sources = query + row * query_stride + (kv_head * GROUP + members[:, None]) * D
-        queries = turned(load_paired(sources, live[:, None], D, SPAN), turn, query_norm, eps, D)
-        queries = queries.to(query.dtype.element_ty)
+        pair = load_paired(sources, live[:, None], D, SPAN)
+        if key is not None:
+            key_turn = load_turn(cos + row * D, sin + row * D, key_gains, D)
+            key_pair = load_paired(key + row * key_stride + head * D, has_new, D, SPAN)
+            new_value = load_values(value + row * value_stride + head * D, has_new, value_norm, eps, D)
+        queries = turned(pair, turn, query_norm, eps, D).to(query.dtype.element_ty)
 
     peak = tl.full((BLOCK_Q,), VERY_NEGATIVE, tl.float32)
-    state = peak, tl.zeros_like(peak), tl.zeros(queries.shape, tl.float32)
-    own = length - count + members // GROUP if cos is None else None
-    state = _fold(state, queries, early, first + lanes, oldest, stop, own, scale, WINDOW, BYTES)
-    for column in range(first + BLOCK_N, stop, BLOCK_N):
-        block = _load_block(store + (page + column % PAGE) * SLOT, column + lanes < stop, kv_head, G, D, BYTES)
-        page = tl.load(pages + (column + BLOCK_N) // PAGE, mask=column + BLOCK_N < stop, other=0)
-        state = _fold(state, queries, block, column + lanes, oldest, stop, own, scale, WINDOW, BYTES)
-    peak, total, summed = state
-    if BYTES is not None:
-        summed *= 1 / LIFT
-
+    total, summed = tl.zeros_like(peak), tl.zeros(queries.shape, tl.float32)
     if key is not None:  # noqa: SIM102 (the first is decided when compiling)
         if has_new:
-            head = kv_head + tl.zeros((1, 1), tl.int32)
-            target = store + (tl.load(pages + end // PAGE) + end % PAGE) * SLOT + tl.zeros_like(head)
-            key_turn = load_turn(cos + row * D, sin + row * D, key_norm, D, SPAN, OFFSET, False)
-            key_pair = load_paired(key + row * key_stride + head * D, True, D, SPAN)
-            new_value = load_values(value + row * value_stride + head * D, True, value_norm, eps, D)
+            target = store + (last_page + end % PAGE) * SLOT + tl.zeros_like(head)
             new_key = write_heads(target, turned(key_pair, key_turn, key_norm, eps, D), head, G, D)
             score = tl.sum(queries.to(tl.float32) * new_key, axis=1, keep_dims=True)
-            weight, fade, peak, total = softmax_step(score, scale, peak, total)
-            summed = summed * fade + weight * write_heads(target + HALF, new_value, head, G, D)
+            weight, _, peak, total = softmax_step(score, scale, peak, total)
+            summed += weight * write_heads(target + HALF, new_value, head, G, D) * (1 if BYTES is None else LIFT)
+    if first < stop:
+        state, own = (peak, total, summed), length - count + members // GROUP if cos is None else None
+        state = _fold(state, queries, early, first + lanes, oldest, stop, own, scale, WINDOW, BYTES)
+        for column in range(first + BLOCK_N, stop, BLOCK_N):
+            block = _load_block(store + (page + column % PAGE) * SLOT, column + lanes < stop, kv_head, G, D, BYTES)
+            page = tl.load(pages + (column + BLOCK_N) // PAGE, mask=column + BLOCK_N < stop, other=0)
+            state = _fold(state, queries, block, column + lanes, oldest, stop, own, scale, WINDOW, BYTES)
+        peak, total, summed = state
+    if BYTES is not None:
+        summed *= 1 / LIFT
     total = tl.where(total == 0, 1.0, total)  # a draft's early tokens may see none of the last split
     summed /= total[:, None]
     if splits > 1:
@@ -150,26 +154,35 @@ def _partial_kernel(
         tl.store(out + places[:, None] * D + channels, summed, mask=stored)
 
 
+@triton.jit
+def _merge(sums, levels, out, splits, is_real, clears, channels, D: tl.constexpr, BLOCK_S: tl.constexpr):
+    """A token of padding gets zeros if `clears`. Otherwise its place in `out` is a prompt's."""
+    lanes = tl.arange(0, BLOCK_S)[:, None]
+    written = (lanes < splits) & is_real
+    level = tl.load(levels + lanes, mask=written, other=VERY_NEGATIVE)
+    values = tl.load(sums + lanes * D + channels[None, :], mask=written & (channels[None, :] < D), other=0)
+    weights = tl.exp2(level - tl.max(level))
+    weighted = tl.where(level == float("-inf"), 0.0, weights * values)  # an idle split wrote no sum
+    merged = tl.sum(weighted, axis=0) / tl.sum(weights)
+    tl.store(out + channels, merged, mask=(channels < D) & (is_real | (clears > 0)))
+
+
 @triton.jit(do_not_specialize=["row_count", "splits", "clears"])
 def _merge_kernel(
     sums, levels, rows, out, row_count, splits, clears,
-    Q: tl.constexpr, D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+    Q: tl.constexpr, D: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    # A token of padding gets zeros if `clears`. Otherwise its place in `out` is a prompt's.
+    # With FEW splits a program takes a whole head, and otherwise BLOCK_D channels of one.
     release_next(OVERLAP)
     head = tl.program_id(0)
-    lanes = tl.arange(0, BLOCK_S)[:, None]
-    channels = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
-    parts, is_real = head * splits + lanes, head // Q < tl.load(rows + 4 * row_count - 1)
+    is_real = head // Q < tl.load(rows + 4 * row_count - 1)
+    own = sums + head * splits * D, levels + head * splits, out + head * D, splits, is_real, clears
     await_previous(OVERLAP)
-    if not is_real:
-        tl.store(out + head * D + channels, 0.0, mask=(channels < D) & (clears > 0))
-        return
-    level = tl.load(levels + parts, mask=lanes < splits, other=float("-inf"))
-    values = tl.load(sums + parts * D + channels[None, :], mask=(lanes < splits) & (channels[None, :] < D), other=0)
-    weights = tl.exp2(level - tl.max(level))
-    weighted = tl.where(level == float("-inf"), 0.0, weights * values)  # an idle split wrote no sum
-    tl.store(out + head * D + channels, tl.sum(weighted, axis=0) / tl.sum(weights), mask=channels < D)
+    if splits <= FEW:
+        _merge(*own, tl.arange(0, triton.next_power_of_2(D)), D, FEW)
+    else:
+        _merge(*own, tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D), D, MOST)
 
 
 class _Tile(NamedTuple):
@@ -181,7 +194,7 @@ class _Tile(NamedTuple):
 
 _TILE = _Tile(64, 4, 2, 3)
 _BYTES_TILE = _Tile(32, 1, 3, 4)  # one warp needs no barrier to widen the codes, but holds only a few narrow heads
-_MERGED_CHANNELS = 16
+_FEW_SPLITS, _MERGED_CHANNELS = 8, 16
 
 
 def attend_decoding(
@@ -206,7 +219,7 @@ def attend_decoding(
     )  # fmt: skip
     if splits > 1:
         launch(
-            _merge_kernel, (merged * heads, blocks_of(width, _MERGED_CHANNELS)),
-            sums, levels, table.rows, out, rows, splits, clears, heads, width, MAX_SPLITS, _MERGED_CHANNELS,
-            num_warps=1,
+            _merge_kernel, (merged * heads, 1 if splits <= _FEW_SPLITS else blocks_of(width, _MERGED_CHANNELS)),
+            sums, levels, table.rows, out, rows, splits, clears,
+            heads, width, _FEW_SPLITS, MAX_SPLITS, _MERGED_CHANNELS, num_warps=1,
         )  # fmt: skip

@@ -11,8 +11,8 @@ from torch import Tensor
 from keenvl.kernels.byte_cache import heads_in
 from keenvl.kernels.fused.attention import VERY_NEGATIVE, attention_tiles, load_channels, score_scale, softmax_step
 from keenvl.kernels.fused.decode_attention import attend_decoding
-from keenvl.kernels.fused.launch import dot_width, launch, release_next, with_dense_heads
-from keenvl.kernels.fused.rotary import load_paired, load_turn, rotate_token, turned
+from keenvl.kernels.fused.launch import await_previous, dot_width, launch, release_next, with_dense_heads
+from keenvl.kernels.fused.rotary import load_gains, load_paired, load_turn, rotate_token, turned
 from keenvl.kernels.fused.slots import LIFT, load_values, scales_of, store_of, write_heads
 from keenvl.kernels.operands import QUERY_TILE, Norm, PageTable, Rotation
 
@@ -35,12 +35,16 @@ def _rotate_into_kernel(
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     HALF: tl.constexpr = G * D if BYTES is None else BYTES
     if part == 0:
-        turn = load_turn(cos + token * D, sin + token * D, query_norm, D, SPAN, OFFSET, OVERLAP)
+        gains = load_gains(query_norm, D, SPAN, OFFSET)
+        await_previous(OVERLAP)
+        turn = load_turn(cos + token * D, sin + token * D, gains, D)
         rotate_token(query + token * query_stride, turn, query_norm, out + token * Q * D, eps, Q, D, SPAN)
     elif key is not None:
         slot, heads = tl.load(slots + token), tl.arange(0, triton.next_power_of_2(G))[:, None]
         targets = store_of(addresses, layer, query, BYTES) + (2 * slot + part - 1) * HALF + heads * D
-        key_turn = load_turn(cos + token * D, sin + token * D, key_norm, D, SPAN, OFFSET, OVERLAP)
+        key_gains = load_gains(key_norm, D, SPAN, OFFSET)
+        await_previous(OVERLAP)
+        key_turn = load_turn(cos + token * D, sin + token * D, key_gains, D)
         if slot >= 0:
             if part == 1:
                 new = turned(

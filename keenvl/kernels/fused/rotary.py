@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import await_previous, launch, with_dense_heads
+from keenvl.kernels.fused.launch import launch, with_dense_heads
 from keenvl.kernels.operands import Norm, Rotation
 
 
@@ -35,17 +35,21 @@ def load_paired(heads, live, D: tl.constexpr, SPAN: tl.constexpr):
 
 
 @triton.jit
-def load_turn(cos, sin, norm, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr, OVERLAP: tl.constexpr):
-    """What a channel and its partner are multiplied by, the norm's weights included. It awaits the kernel before."""
+def load_gains(norm, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr):
+    """What a norm, if there is one, multiplies each channel and its partner by."""
+    own, other = 1.0, 1.0
     if norm is not None:
-        scales = load_paired(norm, True, D, SPAN)
-    await_previous(OVERLAP)
+        own, other = load_paired(norm, True, D, SPAN)
+        own, other = own + OFFSET, other + OFFSET
+    return own, other
+
+
+@triton.jit
+def load_turn(cos, sin, gains, D: tl.constexpr):
+    """What a channel and its partner are multiplied by, the norm's `gains` included."""
     channels = channels_of(D)
     own = tl.load(cos + channels, mask=channels < D, other=0)
-    other = tl.load(sin + channels, mask=channels < D, other=0)
-    if norm is not None:
-        own, other = own * (scales[0] + OFFSET), other * (scales[1] + OFFSET)
-    return own, other
+    return own * gains[0], tl.load(sin + channels, mask=channels < D, other=0) * gains[1]
 
 
 @triton.jit
@@ -71,7 +75,7 @@ def _rotate_kernel(
     HEADS: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    turn = load_turn(cos + token * D, sin + token * D, norm, D, SPAN, OFFSET, False)
+    turn = load_turn(cos + token * D, sin + token * D, load_gains(norm, D, SPAN, OFFSET), D)
     rotate_token(x + token * x_stride, turn, norm, out + token * HEADS * D, eps, HEADS, D, SPAN)
 
 

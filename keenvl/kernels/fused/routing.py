@@ -11,6 +11,8 @@ from torch import Tensor
 from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, power_of_two, release_next
 from keenvl.kernels.operands import Routing
 
+_SORTED_BLOCKS, _SORTING_WARPS = (512, 8192), 16
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def _score_kernel(
@@ -115,8 +117,8 @@ def route_groups(
     return _route(*first, None, *second, in_second, None, top_k=top_k, floor=floor)
 
 
-@triton.jit(do_not_specialize=["picks"])
-def _sort_kernel(ids, order, counts, picks, BLOCK: tl.constexpr):
+@triton.jit
+def _gather_own(ids, order, counts, picks, BLOCK: tl.constexpr):
     expert = tl.program_id(0)
     lanes = tl.arange(0, BLOCK)
     lower = tl.zeros((BLOCK,), tl.int32)
@@ -131,6 +133,15 @@ def _sort_kernel(ids, order, counts, picks, BLOCK: tl.constexpr):
     tl.store(counts + expert, cursor - first)
 
 
+@triton.jit(do_not_specialize=["picks"])
+def _sort_kernel(ids, order, counts, picks, FEW: tl.constexpr, MANY: tl.constexpr):
+    # Each block waits for its sums, so many picks go in few blocks.
+    if picks <= 2 * FEW:
+        _gather_own(ids, order, counts, picks, FEW)
+    else:
+        _gather_own(ids, order, counts, picks, MANY)
+
+
 class Picks(NamedTuple):
     order: Tensor  # flat indices into the routing's ids, ordered by expert; other groups' picks are left out
     counts: Tensor  # [E]
@@ -138,7 +149,7 @@ class Picks(NamedTuple):
 
 def sort_picks(ids: Tensor, experts: int) -> Picks:
     order, counts = ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(experts, dtype=torch.int32)
-    launch(_sort_kernel, (experts,), ids, order, counts, ids.numel(), 2048, num_warps=8)
+    launch(_sort_kernel, (experts,), ids, order, counts, ids.numel(), *_SORTED_BLOCKS, num_warps=_SORTING_WARPS)
     return Picks(order, counts)
 
 
