@@ -1,8 +1,9 @@
-"""Keys and values in 8 bits. A token's keys, and then its values, are each one run of bytes:
+"""Keys and values in 8 bits. A token's are one run of bytes:
 
-    an int8 for each channel of each head | a float32 scale for each head | zeros, to a multiple of 16 bytes
+    int8 codes [2, G, D] | float32 scales [G, 2] | zeros, to a multiple of 16 bytes
 
-A head's scale is its largest magnitude over 127, so nothing is calibrated and nothing overflows.
+A head's scale is its largest magnitude over 127, so nothing is calibrated and nothing overflows. Its key's lies beside
+its value's, since memory is read 64 bytes at a time.
 """
 
 import torch
@@ -20,24 +21,25 @@ def slot_shape(heads: int, width: int) -> tuple[int, int, int]:
     """In place of [2, G, D], with as many axes."""
     if width < 16 or width % 4:
         raise ValueError(f"An 8-bit KV cache needs heads of 16, 20, 24, ... channels, and this model's have {width}.")
-    return 2, 1, -(-heads * (width + 4) // 16) * 16
+    return 1, 1, -(-2 * heads * (width + 4) // 16) * 16
 
 
 def heads_in(store: Tensor, width: int) -> int:
     """G, for a store of either kind."""
-    return store.shape[-1] // (width + 4) if store.dtype == torch.int8 else store.shape[-2]
+    return store.shape[-1] // (2 * (width + 4)) if store.dtype == torch.int8 else store.shape[-2]
 
 
 def to_bytes(heads: Tensor) -> Tensor:
-    """[..., G, D] to int8 [..., 1, bytes]."""
+    """[..., 2, G, D] to int8 [..., 1, 1, bytes]."""
     wide = heads.detach().float()
-    scales = wide.abs().amax(-1, keepdim=True) * (1 / 127)
-    codes = (wide / scales).nan_to_num(0).round().to(torch.int8)
-    run = torch.cat([codes.flatten(-2), scales.contiguous().view(torch.int8).flatten(-2)], dim=-1)
-    return F.pad(run, (0, slot_shape(*heads.shape[-2:])[2] - run.shape[-1])).unsqueeze(-2)
+    scales = wide.abs().amax(-1) * (1 / 127)
+    codes = (wide / scales[..., None]).nan_to_num(0).round().to(torch.int8)
+    run = torch.cat([codes.flatten(-3), scales.mT.flatten(-2).contiguous().view(torch.int8)], dim=-1)
+    return F.pad(run, (0, slot_shape(*heads.shape[-2:])[2] - run.shape[-1]))[..., None, None, :]
 
 
 def from_bytes(slots: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     heads = heads_in(slots, width)
-    codes, scales = slots[..., 0, : heads * (width + 4)].split([heads * width, 4 * heads], dim=-1)
-    return (codes.unflatten(-1, (heads, width)) * scales.view(torch.float32)[..., None]).to(dtype)
+    codes, scales = slots[..., 0, 0, : 2 * heads * (width + 4)].split([2 * heads * width, 8 * heads], dim=-1)
+    factors = scales.view(torch.float32).unflatten(-1, (heads, 2)).mT
+    return (codes.unflatten(-1, (2, heads, width)) * factors[..., None]).to(dtype)

@@ -57,14 +57,24 @@ def _int4(dtype: torch.dtype) -> str:
     )
 
 
-def _int8(dtype: torch.dtype) -> str:
-    """The low seven bits less the eighth, each put in the mantissa of the same number."""
+def _signed(pair: int, dtype: torch.dtype) -> str:
+    """The low byte of each half of `a`: seven bits less the eighth, each put in the mantissa of the same number."""
     base = _both(_whole_numbers(dtype), dtype)
-    return f".reg .b32 a, b, minus; mov.b32 minus, {_both(-1, dtype)};" + "".join(
-        f"prmt.b32 a, codes, 0, {places}; lop3.b32 b, a, 0x00800080, {base}, 0xea;"
-        f"lop3.b32 a, a, 0x007f007f, {base}, 0xea; {_fma(dtype)} ${pair}, b, minus, a;"
-        for pair, places in enumerate((0x4140, 0x4342))
+    return (
+        f"{{.reg .b32 b, minus; mov.b32 minus, {_both(-1, dtype)}; lop3.b32 b, a, 0x00800080, {base}, 0xea;"
+        f"lop3.b32 a, a, 0x007f007f, {base}, 0xea; {_fma(dtype)} ${pair}, b, minus, a;}}"
     )
+
+
+def _int8(dtype: torch.dtype) -> str:
+    return ".reg .b32 a;" + "".join(
+        f"prmt.b32 a, codes, 0, {places}; {_signed(pair, dtype)}" for pair, places in enumerate((0x4140, 0x4342))
+    )
+
+
+def byte_of_pairs(byte: int, dtype: torch.dtype) -> str:
+    """Widens the first or the second int8 in each half of a register."""
+    return f"{{.reg .b32 a; shr.u32 a, $1, {8 * byte}; {_signed(0, dtype)}}}"
 
 
 def _e4m3(dtype: torch.dtype) -> str:

@@ -15,9 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.attention import VERY_NEGATIVE, keys_in_a_block, softmax_step
+from keenvl.kernels.fused.codes import add_codes, as_integers, score_codes
 from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, release_next
 from keenvl.kernels.fused.rotary import channels_of, load_gains, load_paired, load_turn, turned
-from keenvl.kernels.fused.slots import LIFT, load_values, scales_of, store_of, write_heads
+from keenvl.kernels.fused.slots import LIFT, load_scales, load_values, scale_of, store_of, write_heads
 from keenvl.kernels.operands import DRAFT_SPAN, PageTable
 
 MAX_SPLITS = 64
@@ -26,55 +27,62 @@ _DRAFT_SUMS = 8192  # the queries' running sums that fit in a program's register
 
 @triton.jit
 def _load_block(leading, visible, head, G: tl.constexpr, D: tl.constexpr, BYTES: tl.constexpr):
-    """One head's keys and values from the slots that begin at `leading`, and the scales of each."""
-    HALF: tl.constexpr = G * D if BYTES is None else BYTES
-    keys, channels = leading + tl.arange(0, visible.shape[0]) * (2 * HALF), channels_of(D)
+    """One head's keys and values from the slots that begin at `leading`, and their scales."""
+    keys, channels = leading + tl.arange(0, visible.shape[0]) * (2 * G * D if BYTES is None else BYTES), channels_of(D)
     tile, filled = keys[:, None] + channels, visible[:, None] & (channels < D)
-    key_scales, value_scales = 1.0, 1.0
-    if BYTES is not None:
-        key_scales = tl.load(scales_of(keys, head, G, D), mask=visible, other=0)
-        value_scales = tl.load(scales_of(keys + HALF, head, G, D), mask=visible, other=0)
-    return tl.load(tile, mask=filled, other=0), tl.load(tile + HALF, mask=filled, other=0), key_scales, value_scales
+    if BYTES is None:
+        block = tl.load(tile, mask=filled, other=0), tl.load(tile + G * D, mask=filled, other=0), 1.0
+    else:
+        pairs = tl.arange(0, channels.shape[1] // 2)[None, :]
+        words = (leading + G * D).to(tl.pointer_type(tl.int16))
+        if D % 16 == 0:  # which the cast forgets
+            words = tl.multiple_of(words, 16)
+        words += tl.arange(0, visible.shape[0])[:, None] * (BYTES // 2) + pairs
+        scales = load_scales(keys, head, visible, G, D)
+        block = tl.load(tile, filled, other=0), tl.load(words, visible[:, None] & (pairs < D // 2), other=0), scales
+    return block
 
 
 @triton.jit
-def _fold(state, queries, block, columns, oldest, stop, own, scale, WINDOW: tl.constexpr, BYTES: tl.constexpr):
+def _fold(
+    state, queries, integers, block, columns, oldest, stop, own, scale, WINDOW: tl.constexpr, BYTES: tl.constexpr
+):  # fmt: skip
     """The running softmax after a block of keys at `columns`. With drafts, `own` is each query's column."""
     peak, total, summed = state
-    keys, values, key_scales, value_scales = block
-    scores = tl.dot(queries, keys.to(queries.dtype).T, input_precision="ieee")
+    keys, values, scales = block
+    if integers is None:
+        scores = tl.dot(queries, keys.to(queries.dtype).T, input_precision="ieee")
+    else:
+        scores = score_codes(integers, keys)
     if BYTES is not None:
-        scores *= key_scales[None, :]
+        scores *= scale_of(scales, 0)
     seen = ((columns < stop) & (columns >= oldest))[None, :]
     if own is not None:
         age = own[:, None] - columns[None, :]
         seen &= (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
     weights, fade, peak, total = softmax_step(tl.where(seen, scores, float("-inf")), scale, peak, total)
     if BYTES is not None:
-        weights *= (value_scales * LIFT)[None, :]
-    return (
-        peak,
-        total,
-        tl.dot(weights.to(queries.dtype), values.to(queries.dtype), summed * fade, input_precision="ieee"),
-    )
+        summed = add_codes(summed, fade, (weights * (scale_of(scales, 1) * LIFT)).to(queries.dtype), values)
+    else:
+        summed = tl.dot(weights.to(queries.dtype), values, summed * fade, input_precision="ieee")
+    return peak, total, summed
 
 
 @triton.jit(do_not_specialize=["layer", "splits", "clears"])
 def _partial_kernel(
     query, key, value, cos, sin, query_norm, key_norm, value_norm, addresses, layer,
     query_stride, key_stride, value_stride, eps,
-    rows, pages, sums, levels, out, splits, clears, scale,
+    rows, pages, sums, lse, out, splits, clears, scale,
     G: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    BYTES: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BYTES: tl.constexpr, PAIRING: tl.constexpr, OFFSET: tl.constexpr,
+    INTEGERS: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Without `cos`, rows may have drafts: their queries are already rotated, and their keys stored.
     release_next(OVERLAP)
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     members = tl.arange(0, BLOCK_Q)  # the query heads that share this key-value head, for each token in turn
     channels, lanes = channels_of(D), tl.arange(0, BLOCK_N)
-    HALF: tl.constexpr = G * D if BYTES is None else BYTES
-    SLOT: tl.constexpr = 2 * HALF
+    SLOT: tl.constexpr = 2 * G * D if BYTES is None else BYTES
 
     length, store = tl.load(rows + 4 * row).to(tl.int32), store_of(addresses, layer, query, BYTES) + kv_head * D
     pages += tl.load(rows + 4 * row + 1)
@@ -99,7 +107,7 @@ def _partial_kernel(
     if (first >= stop) & (has_new == 0):
         await_previous(OVERLAP)
         if splits > 1:
-            tl.store(levels + parts, float("-inf"), mask=live)
+            tl.store(lse + parts, float("-inf"), mask=live)
         elif clears:
             tl.store(out + places[:, None] * D + channels, 0.0, mask=stored)
         return
@@ -113,16 +121,16 @@ def _partial_kernel(
         await_previous(OVERLAP)
         queries = tl.load(query + places[:, None] * D + channels, mask=stored, other=0)
     else:
-        gains, head = load_gains(query_norm, D, SPAN, OFFSET), kv_head + tl.zeros((1, 1), tl.int32)
+        gains, head = load_gains(query_norm, D, PAIRING, OFFSET), kv_head + tl.zeros((1, 1), tl.int32)
         if key is not None:
-            key_gains, last_page = load_gains(key_norm, D, SPAN, OFFSET), tl.load(pages + end // PAGE, has_new, 0)
+            key_gains, last_page = load_gains(key_norm, D, PAIRING, OFFSET), tl.load(pages + end // PAGE, has_new, 0)
         await_previous(OVERLAP)
         turn = load_turn(cos + row * D, sin + row * D, gains, D)
         sources = query + row * query_stride + (kv_head * GROUP + members[:, None]) * D
-        pair = load_paired(sources, live[:, None], D, SPAN)
+        pair = load_paired(sources, live[:, None], D, PAIRING)
         if key is not None:
             key_turn = load_turn(cos + row * D, sin + row * D, key_gains, D)
-            key_pair = load_paired(key + row * key_stride + head * D, has_new, D, SPAN)
+            key_pair = load_paired(key + row * key_stride + head * D, has_new, D, PAIRING)
             new_value = load_values(value + row * value_stride + head * D, has_new, value_norm, eps, D)
         queries = turned(pair, turn, query_norm, eps, D).to(query.dtype.element_ty)
 
@@ -131,45 +139,46 @@ def _partial_kernel(
     if key is not None:  # noqa: SIM102 (the first is decided when compiling)
         if has_new:
             target = store + (last_page + end % PAGE) * SLOT + tl.zeros_like(head)
-            new_key = write_heads(target, turned(key_pair, key_turn, key_norm, eps, D), head, G, D)
+            new_key = write_heads(target, 0, turned(key_pair, key_turn, key_norm, eps, D), head, G, D)
             score = tl.sum(queries.to(tl.float32) * new_key, axis=1, keep_dims=True)
             weight, _, peak, total = softmax_step(score, scale, peak, total)
-            summed += weight * write_heads(target + HALF, new_value, head, G, D) * (1 if BYTES is None else LIFT)
+            summed += weight * write_heads(target, 1, new_value, head, G, D)
     if first < stop:
-        state, own = (peak, total, summed), length - count + members // GROUP if cos is None else None
-        state = _fold(state, queries, early, first + lanes, oldest, stop, own, scale, WINDOW, BYTES)
+        so_far = summed if BYTES is None else (summed * LIFT).reshape(BLOCK_Q, summed.shape[1] // 2, 2).split()
+        state, own = (peak, total, so_far), length - count + members // GROUP if cos is None else None
+        integers = as_integers(queries) if INTEGERS else None
+        state = _fold(state, queries, integers, early, first + lanes, oldest, stop, own, scale, WINDOW, BYTES)
         for column in range(first + BLOCK_N, stop, BLOCK_N):
             block = _load_block(store + (page + column % PAGE) * SLOT, column + lanes < stop, kv_head, G, D, BYTES)
             page = tl.load(pages + (column + BLOCK_N) // PAGE, mask=column + BLOCK_N < stop, other=0)
-            state = _fold(state, queries, block, column + lanes, oldest, stop, own, scale, WINDOW, BYTES)
-        peak, total, summed = state
-    if BYTES is not None:
-        summed *= 1 / LIFT
+            state = _fold(state, queries, integers, block, column + lanes, oldest, stop, own, scale, WINDOW, BYTES)
+        peak, total, so_far = state
+        summed = so_far if BYTES is None else tl.interleave(so_far[0], so_far[1]) * (1 / LIFT)
     total = tl.where(total == 0, 1.0, total)  # a draft's early tokens may see none of the last split
     summed /= total[:, None]
     if splits > 1:
-        tl.store(levels + parts, peak + tl.log2(total), mask=live)
+        tl.store(lse + parts, peak + tl.log2(total), mask=live)
         tl.store(sums + parts[:, None] * D + channels, summed, mask=stored)
     else:
         tl.store(out + places[:, None] * D + channels, summed, mask=stored)
 
 
 @triton.jit
-def _merge(sums, levels, out, splits, is_real, clears, channels, D: tl.constexpr, BLOCK_S: tl.constexpr):
+def _merge(sums, lse, out, splits, is_real, clears, channels, D: tl.constexpr, BLOCK_S: tl.constexpr):
     """A token of padding gets zeros if `clears`. Otherwise its place in `out` is a prompt's."""
     lanes = tl.arange(0, BLOCK_S)[:, None]
     written = (lanes < splits) & is_real
-    level = tl.load(levels + lanes, mask=written, other=VERY_NEGATIVE)
+    own_lse = tl.load(lse + lanes, mask=written, other=VERY_NEGATIVE)
     values = tl.load(sums + lanes * D + channels[None, :], mask=written & (channels[None, :] < D), other=0)
-    weights = tl.exp2(level - tl.max(level))
-    weighted = tl.where(level == float("-inf"), 0.0, weights * values)  # an idle split wrote no sum
+    weights = tl.exp2(own_lse - tl.max(own_lse))
+    weighted = tl.where(own_lse == float("-inf"), 0.0, weights * values)  # an idle split wrote no sum
     merged = tl.sum(weighted, axis=0) / tl.sum(weights)
     tl.store(out + channels, merged, mask=(channels < D) & (is_real | (clears > 0)))
 
 
 @triton.jit(do_not_specialize=["row_count", "splits", "clears"])
 def _merge_kernel(
-    sums, levels, rows, out, row_count, splits, clears,
+    sums, lse, rows, out, row_count, splits, clears,
     Q: tl.constexpr, D: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, BLOCK_D: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -177,7 +186,7 @@ def _merge_kernel(
     release_next(OVERLAP)
     head = tl.program_id(0)
     is_real = head // Q < tl.load(rows + 4 * row_count - 1)
-    own = sums + head * splits * D, levels + head * splits, out + head * D, splits, is_real, clears
+    own = sums + head * splits * D, lse + head * splits, out + head * D, splits, is_real, clears
     await_previous(OVERLAP)
     if splits <= FEW:
         _merge(*own, tl.arange(0, triton.next_power_of_2(D)), D, FEW)
@@ -192,6 +201,7 @@ class _Tile(NamedTuple):
     programs: int  # for each processor
 
 
+_USES_INTEGERS = True
 _TILE = _Tile(64, 4, 2, 3)
 _BYTES_TILE = _Tile(32, 1, 3, 4)  # one warp needs no barrier to widen the codes, but holds only a few narrow heads
 _FEW_SPLITS, _MERGED_CHANNELS = 8, 16
@@ -208,18 +218,19 @@ def attend_decoding(
     tile = _BYTES_TILE if size is not None and queries * width * out.element_size() <= 4096 else _TILE
     splits = min(MAX_SPLITS - 1, blocks_of(tile.programs * limits(out.device).processors, rows * kv_heads))
     splits += splits > 1 and inputs[1] is not None  # for the new token
+    integers = _USES_INTEGERS and size is not None and out.element_size() == 2 and width > 16  # the least that `tl.dot` takes
     merged = min(tokens, rows * span) if splits > 1 else 1
     sums = out.new_empty((merged, heads, splits, width), dtype=torch.float32)
-    levels = out.new_empty((merged, heads, splits), dtype=torch.float32)
+    lse = out.new_empty((merged, heads, splits), dtype=torch.float32)
     launch(
         _partial_kernel, (splits * blocks_of(min(span, tokens) * group, queries), kv_heads, rows),
-        *inputs, table.rows, table.pages, sums, levels, out, splits, clears, scale, *constants,
-        queries, min(keys_in_a_block(out, dot_width(width)), table.page_size, tile.keys),
+        *inputs, table.rows, table.pages, sums, lse, out, splits, clears, scale, *constants,
+        integers, queries, min(keys_in_a_block(out, dot_width(width)), table.page_size, tile.keys),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
         launch(
             _merge_kernel, (merged * heads, 1 if splits <= _FEW_SPLITS else blocks_of(width, _MERGED_CHANNELS)),
-            sums, levels, table.rows, out, rows, splits, clears,
+            sums, lse, table.rows, out, rows, splits, clears,
             heads, width, _FEW_SPLITS, MAX_SPLITS, _MERGED_CHANNELS, num_warps=1,
         )  # fmt: skip

@@ -13,14 +13,8 @@ from keenvl.kernels.fused.attention import VERY_NEGATIVE, attention_tiles, load_
 from keenvl.kernels.fused.decode_attention import attend_decoding
 from keenvl.kernels.fused.launch import await_previous, dot_width, launch, release_next, with_dense_heads
 from keenvl.kernels.fused.rotary import load_gains, load_paired, load_turn, rotate_token, turned
-from keenvl.kernels.fused.slots import LIFT, load_values, scales_of, store_of, write_heads
+from keenvl.kernels.fused.slots import LIFT, load_scales, load_values, scale_of, store_of, write_heads
 from keenvl.kernels.operands import QUERY_TILE, Norm, PageTable, Rotation
-
-
-@triton.jit
-def _scaled(scores, codes, head, live, G: tl.constexpr, D: tl.constexpr, FACTOR: tl.constexpr):
-    """Each column of `scores` times FACTOR and the scale of its key or value, which begins at `codes` [N]."""
-    return scores * (tl.load(scales_of(codes, head, G, D), mask=live, other=0) * FACTOR)[None, :]
 
 
 @triton.jit(do_not_specialize=["layer"])
@@ -28,31 +22,31 @@ def _rotate_into_kernel(
     query, key, value, cos, sin, query_norm, key_norm, value_norm, addresses, layer,
     query_stride, key_stride, value_stride, eps,
     slots, out, Q: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BYTES: tl.constexpr,
-    SPAN: tl.constexpr, OFFSET: tl.constexpr, OVERLAP: tl.constexpr,
+    PAIRING: tl.constexpr, OFFSET: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # A token's queries, keys and values have a program each.
     release_next(OVERLAP)
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    HALF: tl.constexpr = G * D if BYTES is None else BYTES
+    SLOT: tl.constexpr = 2 * G * D if BYTES is None else BYTES
     if part == 0:
-        gains = load_gains(query_norm, D, SPAN, OFFSET)
+        gains = load_gains(query_norm, D, PAIRING, OFFSET)
         await_previous(OVERLAP)
         turn = load_turn(cos + token * D, sin + token * D, gains, D)
-        rotate_token(query + token * query_stride, turn, query_norm, out + token * Q * D, eps, Q, D, SPAN)
+        rotate_token(query + token * query_stride, turn, query_norm, out + token * Q * D, eps, Q, D, PAIRING)
     elif key is not None:
         slot, heads = tl.load(slots + token), tl.arange(0, triton.next_power_of_2(G))[:, None]
-        targets = store_of(addresses, layer, query, BYTES) + (2 * slot + part - 1) * HALF + heads * D
-        key_gains = load_gains(key_norm, D, SPAN, OFFSET)
+        targets = store_of(addresses, layer, query, BYTES) + slot * SLOT + heads * D
+        key_gains = load_gains(key_norm, D, PAIRING, OFFSET)
         await_previous(OVERLAP)
         key_turn = load_turn(cos + token * D, sin + token * D, key_gains, D)
         if slot >= 0:
             if part == 1:
                 new = turned(
-                    load_paired(key + token * key_stride + heads * D, heads < G, D, SPAN), key_turn, key_norm, eps, D
+                    load_paired(key + token * key_stride + heads * D, heads < G, D, PAIRING), key_turn, key_norm, eps, D
                 )
             else:
                 new = load_values(value + token * value_stride + heads * D, heads < G, value_norm, eps, D)
-            write_heads(targets, new, heads, G, D)
+            write_heads(targets, part - 1, new, heads, G, D)
 
 
 @triton.jit(do_not_specialize=["layer"])
@@ -66,8 +60,7 @@ def _prompt_kernel(
     count = tl.minimum(tl.load(tile + 1).to(tl.int32) - skipped, BLOCK_M)
     if count <= 0:
         return
-    HALF: tl.constexpr = G * D if BYTES is None else BYTES
-    SLOT: tl.constexpr = 2 * HALF
+    SLOT: tl.constexpr = 2 * G * D if BYTES is None else BYTES
     first, members = tl.load(tile + 2).to(tl.int32) + skipped, tl.arange(0, BLOCK_M)[:, None]
     pages += tl.load(tile + 3)
     keys = store_of(addresses, layer, out, BYTES) + head // GROUP * D
@@ -94,16 +87,16 @@ def _prompt_kernel(
             tile_keys = load_channels(slots, live, 0, BLOCK_D, D, masked).to(queries.dtype)
             scores = tl.dot(queries, tile_keys.T, input_precision="ieee")
             if BYTES is not None:
-                scores = _scaled(scores, leading + lanes * SLOT, head // GROUP, block + lanes < stop, G, D, 1.0)
+                scales = load_scales(leading + lanes * SLOT, head // GROUP, block + lanes < stop, G, D)
+                scores *= scale_of(scales, 0)
             if masked:
                 age = first + members - block - lanes[None, :]
                 seen = (age >= youngest) & (age < WINDOW) if WINDOW else age >= youngest
                 scores = tl.where(seen, scores, float("-inf"))
             weights, fade, peak, total = softmax_step(scores, scale, peak, total)
             if BYTES is not None:
-                firsts = leading + HALF + lanes * SLOT
-                weights = _scaled(weights, firsts, head // GROUP, block + lanes < stop, G, D, LIFT)
-            values = load_channels(slots + HALF, live, 0, BLOCK_D, D, masked).to(queries.dtype)
+                weights *= scale_of(scales, 1) * LIFT
+            values = load_channels(slots + G * D, live, 0, BLOCK_D, D, masked).to(queries.dtype)
             summed = tl.dot(weights.to(values.dtype), values, summed * fade, input_precision="ieee")
 
     channels = tl.arange(0, BLOCK_D)[None, :]

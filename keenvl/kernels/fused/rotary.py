@@ -16,30 +16,30 @@ def channels_of(D: tl.constexpr):
 
 
 @triton.jit
-def load_paired(heads, live, D: tl.constexpr, SPAN: tl.constexpr):
+def load_paired(heads, live, D: tl.constexpr, PAIRING: tl.constexpr):
     """`heads` (pointers, [rows, 1]) as float32 [rows, D or more], and the same with each channel's partner."""
     channels = channels_of(D)
     values = tl.load(heads + channels, mask=live & (channels < D), other=0).to(tl.float32)
-    if SPAN == 2:  # swapped in registers, since loading each partner would read two bytes at a time
+    if PAIRING == 2:  # swapped in registers, since loading each partner would read two bytes at a time
         even, odd = values.reshape(values.shape[0], values.shape[1] // 2, 2).split()
         paired = tl.join(odd, even).reshape(values.shape[0], values.shape[1])
     else:
-        place = channels if SPAN == D else channels % SPAN
-        partners = tl.where(place < SPAN // 2, channels + SPAN // 2, channels - SPAN // 2)
-        if SPAN % 16 == 0:  # the compiler cannot see that these runs allow 16-byte loads
+        place = channels if PAIRING == D else channels % PAIRING
+        partners = tl.where(place < PAIRING // 2, channels + PAIRING // 2, channels - PAIRING // 2)
+        if PAIRING % 16 == 0:  # the compiler cannot see that these runs allow 16-byte loads
             partners = tl.max_contiguous(tl.multiple_of(partners, (1, 8)), (1, 8))
-        elif SPAN % 8 == 0:
+        elif PAIRING % 8 == 0:
             partners = tl.max_contiguous(tl.multiple_of(partners, (1, 4)), (1, 4))
         paired = tl.load(heads + partners, mask=live & (channels < D), other=0).to(tl.float32)
     return values, paired
 
 
 @triton.jit
-def load_gains(norm, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr):
+def load_gains(norm, D: tl.constexpr, PAIRING: tl.constexpr, OFFSET: tl.constexpr):
     """What a norm, if there is one, multiplies each channel and its partner by."""
     own, other = 1.0, 1.0
     if norm is not None:
-        own, other = load_paired(norm, True, D, SPAN)
+        own, other = load_paired(norm, True, D, PAIRING)
         own, other = own + OFFSET, other + OFFSET
     return own, other
 
@@ -62,9 +62,9 @@ def turned(pair, turn, norm, eps, D: tl.constexpr):
 
 
 @triton.jit
-def rotate_token(source, turn, norm, target, eps, HEADS: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr):
+def rotate_token(source, turn, norm, target, eps, HEADS: tl.constexpr, D: tl.constexpr, PAIRING: tl.constexpr):
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-    rotated = turned(load_paired(source + heads * D, heads < HEADS, D, SPAN), turn, norm, eps, D)
+    rotated = turned(load_paired(source + heads * D, heads < HEADS, D, PAIRING), turn, norm, eps, D)
     channels = tl.arange(0, rotated.shape[1])[None, :]
     tl.store(target + heads * D + channels, rotated, mask=(heads < HEADS) & (channels < D))
 
@@ -72,11 +72,11 @@ def rotate_token(source, turn, norm, target, eps, HEADS: tl.constexpr, D: tl.con
 @triton.jit
 def _rotate_kernel(
     x, cos, sin, norm, out, x_stride, eps,
-    HEADS: tl.constexpr, D: tl.constexpr, SPAN: tl.constexpr, OFFSET: tl.constexpr
+    HEADS: tl.constexpr, D: tl.constexpr, PAIRING: tl.constexpr, OFFSET: tl.constexpr
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    turn = load_turn(cos + token * D, sin + token * D, load_gains(norm, D, SPAN, OFFSET), D)
-    rotate_token(x + token * x_stride, turn, norm, out + token * HEADS * D, eps, HEADS, D, SPAN)
+    turn = load_turn(cos + token * D, sin + token * D, load_gains(norm, D, PAIRING, OFFSET), D)
+    rotate_token(x + token * x_stride, turn, norm, out + token * HEADS * D, eps, HEADS, D, PAIRING)
 
 
 def rotate(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:

@@ -1,6 +1,6 @@
 """A token's slot in a paged store, inside a kernel: its keys and then its values.
 
-BYTES is None for a store of floats. For one of 8 bits (`keenvl.kernels.byte_cache`) it is the size of a token's keys.
+BYTES is None for a store of floats. For one of 8 bits (`keenvl.kernels.byte_cache`) it is the size of a slot.
 Their codes go to the tensor cores, and the scales multiply the scores and the softmax's weights.
 """
 
@@ -18,22 +18,37 @@ def store_of(addresses, layer, like, BYTES: tl.constexpr):
 
 
 @triton.jit
-def scales_of(codes, head, G: tl.constexpr, D: tl.constexpr):
-    """From pointers to the first code of head number `head`, those to its scale."""
-    return (codes + ((G - head) * D + 4 * head)).to(tl.pointer_type(tl.float32))
+def _scales_of(keys, head, G: tl.constexpr, D: tl.constexpr):
+    """From pointers to the keys of head number `head`, those to its two scales."""
+    return keys + ((2 * G - head) * D + 8 * head)
 
 
 @triton.jit
-def write_heads(targets, values, heads, G: tl.constexpr, D: tl.constexpr):
-    """Write `values` [n, D or more], the heads numbered `heads` [n, 1], at `targets` [n, 1]. Gives what was kept."""
-    channels = tl.arange(0, values.shape[1])[None, :]
+def load_scales(keys, head, live, G: tl.constexpr, D: tl.constexpr):
+    """Both scales of each of `keys`, in one word."""
+    return tl.load(_scales_of(keys, head, G, D).to(tl.pointer_type(tl.int64)), mask=live, other=0)
+
+
+@triton.jit
+def scale_of(scales, PART: tl.constexpr):
+    """As a row: the keys' if PART is 0, and the values' if it is 1."""
+    return (scales >> 32 * PART).to(tl.int32).to(tl.float32, bitcast=True)[None, :]
+
+
+@triton.jit
+def write_heads(keys, part, values, heads, G: tl.constexpr, D: tl.constexpr):
+    """Write `values` [n, D or more] as the keys or values of `heads` [n, 1], whose keys lie at `keys`.
+
+    Gives what was kept.
+    """
+    channels, targets = tl.arange(0, values.shape[1])[None, :], keys + part * G * D
     inside = (heads < G) & (channels < D)
     if targets.dtype.element_ty == tl.int8:
         wide = tl.where(inside, values.to(tl.float32), 0.0)
         # The sum keeps a NaN, which a maximum passes over.
         scales = tl.max(tl.abs(wide), axis=1, keep_dims=True) * (1 / 127) + tl.sum(wide * 0, axis=1, keep_dims=True)
         codes = tl.floor(wide / tl.where(scales > 0, scales, 1.0) + 0.5)
-        tl.store(scales_of(targets, heads, G, D), scales, mask=heads < G)
+        tl.store(_scales_of(keys, heads, G, D).to(tl.pointer_type(tl.float32)) + part, scales, mask=heads < G)
         tl.store(targets + channels, codes.to(tl.int8), mask=inside)
         kept = codes * scales
     else:
