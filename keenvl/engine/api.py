@@ -21,7 +21,7 @@ from keenvl.engine.lockstep import Follower
 from keenvl.engine.loop import Loop
 from keenvl.engine.model import Prompt
 from keenvl.engine.params import SETTING_NAMES, SamplingParams, Settings, whole
-from keenvl.engine.pulse import watched
+from keenvl.engine.pulse import with_pulse
 from keenvl.engine.request import Request, Result
 from keenvl.engine.runner import Runner
 from keenvl.engine.steering import Constraint, Offsets, Steering, thought_after
@@ -85,7 +85,7 @@ class Engine:
         self._numbers, self._seeding = itertools.count(), threading.Lock()
         if self._lasts:
             lockstep = self._loop.lockstep
-            with watched(self._runner.model.peers):  # only now can the ranks capture together, so for drafts too
+            with with_pulse(self._runner.model.peers):  # only now can the ranks capture together, so for drafts too
                 self._warm_up(adapter=None, drafts=lockstep is not None)
             self._worker = Worker(self._loop) if not lockstep or lockstep.leads else Follower(lockstep, self._runner)
             self._close = weakref.finalize(self, self._worker.close)  # at exit too, where a thread in C would crash

@@ -54,8 +54,8 @@ def is_dry_run() -> bool:
     return _is_dry_run.get()
 
 
-def forbid_captures() -> None:
-    """For a thread in the background. During a capture, `torch.cuda.synchronize()` fails in any other thread."""
+def enter_background() -> None:
+    """This thread never captures: during a capture, `torch.cuda.synchronize()` fails in any other thread."""
     _is_in_background.set(True)
 
 
@@ -123,7 +123,7 @@ class Graphs:
         self.layout: Hashable = None
         self.graphs: OrderedDict[Any, CudaGraph] = OrderedDict()
         self.misses: Counter[Hashable] = Counter()  # how often each was wanted while it was missing
-        self.prepared: set[Hashable] = set()  # what was captured or compiled ahead of its use
+        self.prepared: set[Hashable] = set()  # what was captured ahead of its use
         self.kept: set[Hashable] = set()  # their keys. An engine's thread could not capture one again
         self._facts: dict[Hashable, Any] = {}
         self._buffers: dict[Hashable, Tensor] = {}

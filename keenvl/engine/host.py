@@ -24,5 +24,4 @@ def take_over_process(device: torch.device) -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, size in _MALLOC_BYTES.items():
             ctypes.CDLL(None).mallopt(option, size)
-    gc.collect()
     gc.freeze()  # a full collection of PyTorch's and transformers' objects would pause every stream

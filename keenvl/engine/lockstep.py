@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed
 
 from keenvl.engine.batch import Batch
-from keenvl.engine.graphs import current_device, forbid_captures
+from keenvl.engine.graphs import current_device, enter_background
 from keenvl.engine.model import StateSpec
 from keenvl.engine.peers import Peers, RankFailure
 from keenvl.engine.pulse import Pulse
@@ -130,7 +130,7 @@ class Follower:
 
     def _work(self, runner: Runner) -> None:
         try:
-            forbid_captures()  # as rank 0's thread does
+            enter_background()  # as rank 0's thread does
             next(self._lockstep.follow(runner), None)
         except RankFailure as error:
             self._error = error

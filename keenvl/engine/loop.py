@@ -195,9 +195,9 @@ class Loop:
         batch = self._batch(chunks)
         batch.features, batch.feature = self._features.gather(chunks, model, version.weights) or (None, None)
         sampling = [it for it in chunks if it.request.computed + it.tokens == it.request.length]
-        reader = functools.partial(_pool, sampling) if any(it.request.params.embeds for it in sampling) else None
+        on_hidden = functools.partial(_pool, sampling) if any(it.request.params.embeds for it in sampling) else None
         with self.lockstep.leading(batch) if self.lockstep else contextlib.nullcontext():
-            logits = runner.run(batch, shapes_vary=True, reader=reader)[:, 0]
+            logits = runner.run(batch, shapes_vary=True, on_hidden=on_hidden)[:, 0]
         if not sampling:
             return None
         return Choices(logits.to(model.device), sampling, model.ops, self._in_flight, at_once=self.runs_ahead)

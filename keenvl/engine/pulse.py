@@ -61,7 +61,7 @@ class Pulse:
 
 
 @contextlib.contextmanager
-def watched(peers: Peers | None) -> Iterator[None]:
+def with_pulse(peers: Peers | None) -> Iterator[None]:
     """For a call that every rank makes. An error that all raise at the same point leaves the model usable."""
     if peers is None or peers.has_pulse:
         yield

@@ -21,7 +21,7 @@ from keenvl.kernels.backends import triton_ops
 from keenvl.kernels.operands import DRAFT_SPAN, DrawParams, pinned, upload
 from keenvl.kernels.recurrence import NO_SLOT
 
-Reader = Callable[[Tensor], None]
+OnHidden = Callable[[Tensor], None]
 GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
 VERSION_AGE = 0.02  # seconds; looking at every weight takes half as long as a small model's step
 _CHEAP_TOKENS = 1024  # a step of so many takes about as long as launching any step eagerly
@@ -37,12 +37,12 @@ class Runner:
     version: Version
     caches_bytes: bool | None = None  # in place of the model's setting
 
-    def agree(self, peers: Peers, is_observed: bool) -> None:
+    def agree(self, peers: Peers, needs_forward: bool) -> None:
         """Run as all ranks can. One may have a hook that the others lack, or have dropped its graphs for a change."""
         graphs, own = self.graphs, self.version
         with step_lock:
             graphs.follow(own.layout, self.model.device)
-        obstacles = is_observed or own.is_observed, not own.replays_decoding, not own.replays_prompts
+        obstacles = needs_forward or own.is_observed, not own.replays_decoding, not own.replays_prompts
         table = peers.gather(*obstacles, len(graphs.graphs), graphs.misses.total(), len(graphs.prepared))
         is_observed, no_decoding, no_prompts = (any(row[index] for row in table) for index in range(3))
         if any(row[3:] != table[0][3:] for row in table):
@@ -66,23 +66,25 @@ class Runner:
         self.version = new
 
     def run(
-        self, batch: Batch, rows: int | None = None, shapes_vary: bool = False, reader: Reader | None = None
+        self, batch: Batch, rows: int | None = None, shapes_vary: bool = False, on_hidden: OnHidden | None = None
     ) -> Tensor:
         """The logits [rows, wanted / rows, V] of the wanted tokens; by default each is a row.
 
-        Where `shapes_vary` from step to step, a larger graph that is at hand does for a while. A `reader` is shown
+        Where `shapes_vary` from step to step, a larger graph that is at hand does for a while. `on_hidden` is shown
         their hidden states [wanted, H], and must copy what it keeps.
         """
         replays = self.version.replays_prompts if batch.shape.tiles else self.version.replays_decoding
         if replays and not torch.is_autocast_enabled("cuda"):  # accelerate turns that on inside `forward`
             with step_lock:
                 if (hidden := self._replay(batch, shapes_vary)) is not None:
-                    return self._logits(batch, hidden[: len(batch.wanted)], rows, "cuda_graph", reader)
-        return self._logits(batch, self.run_eagerly(batch), rows, "eager", reader)
+                    return self._logits(batch, hidden[: len(batch.wanted)], rows, "cuda_graph", on_hidden)
+        return self._logits(batch, self.run_eagerly(batch), rows, "eager", on_hidden)
 
-    def _logits(self, batch: Batch, hidden: Tensor, rows: int | None, backend: str, reader: Reader | None) -> Tensor:
-        if reader is not None:
-            reader(hidden)
+    def _logits(
+        self, batch: Batch, hidden: Tensor, rows: int | None, backend: str, on_hidden: OnHidden | None
+    ) -> Tensor:
+        if on_hidden is not None:
+            on_hidden(hidden)
         if batch.shape.rows and not batch.shape.tiles:
             self.model.record_decoding(backend)
         if not len(hidden):
@@ -237,13 +239,14 @@ class Runner:
 
         def compile_all() -> None:
             with triton_ops().warm_up(model.device), dry_run():
+                # The kernels that take longest come first.
+                if drafts and not model.is_recurrent:
+                    self.run_eagerly(replace(self.blank_batch([2]), wanted=range(2), decoding=1))
+                for tokens, is_visual in ((15, False), (127, False), (127, True)):
+                    self.run_eagerly(self.blank_batch([1, tokens], is_visual))
                 if visuals:
                     model.encode(visuals[:1])
                 scores = model.logits(self.run_eagerly(self.blank_batch([1]))[None])[0].float()
                 model.ops.draw(scores, model.ops.exponential_noise([0], scores), [DrawParams()])
-                for tokens, is_visual in ((15, False), (127, False), (127, True)):
-                    self.run_eagerly(self.blank_batch([1, tokens], is_visual))
-                if drafts and not model.is_recurrent:
-                    self.run_eagerly(replace(self.blank_batch([2]), wanted=range(2), decoding=1))
 
         self.graphs.recall(self.version.layout, kind, compile_all)

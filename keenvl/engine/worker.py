@@ -6,7 +6,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from keenvl.engine.answer import Answer, wake
-from keenvl.engine.graphs import forbid_captures
+from keenvl.engine.graphs import enter_background
 from keenvl.engine.loop import Loop
 from keenvl.engine.request import Request
 
@@ -60,7 +60,7 @@ class Worker:
     def _work(self) -> None:
         error = None
         try:
-            forbid_captures()
+            enter_background()
             while self._follow_orders():
                 self._step()
         except BaseException as caught:

@@ -192,7 +192,8 @@ def _read_config(files: Repository) -> dict:
     for setting in _UNMERGEABLE:
         if config.get(setting):
             raise ValueError(f"The adapter {files.name} sets {setting}, which cannot be merged into the weights.")
-    if (init := config.get("init_lora_weights", True)) not in _PLAIN_INITS:
+    init = config.get("init_lora_weights", True)
+    if (init.lower() if isinstance(init, str) else init) not in _PLAIN_INITS:
         raise ValueError(
             f"The adapter {files.name} has init_lora_weights={init!r}, so it is relative to altered base weights. "
             "Merge it with PEFT and export the result."

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from keenvl.kernels.operands import product_dtype
 from keenvl.kernels.ops import Ops
 from keenvl.kernels.reference import REFERENCE
 
@@ -58,8 +59,7 @@ def _choose(backend: str, x: Tensor, gradients: bool) -> Ops:
         raise RuntimeError(f"The Triton back end was asked for, but {obstacle}.")
     if obstacle:
         return REFERENCE
-    casts = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype
-    return _differentiable_ops() if gradients or casts else triton_ops()
+    return _differentiable_ops() if gradients or product_dtype(x.device, x.dtype) != x.dtype else triton_ops()
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """Making sure that an adapter is applied whole, and choosing one without changing the model."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -15,6 +16,20 @@ from keenvl.modeling.watch import is_adapter_layer
 
 NO_ADAPTER = "__base__"  # as PEFT names it
 Module = TypeVar("Module", bound=nn.Module)
+
+
+@contextlib.contextmanager
+def forgetting_a_refused_adapter(model: Any) -> Iterator[None]:
+    """transformers would go on listing it, and a request that chose it would get the base model."""
+    had_any, known = model._hf_peft_config_loaded, set(getattr(model, "peft_config", ()))
+    try:
+        yield
+    except Exception:
+        placed = {name for it in model.modules() if is_adapter_layer(it) for name in it._all_available_adapter_names()}
+        for name in set(getattr(model, "peft_config", ())) - known - placed:
+            del model.peft_config[name]
+        model._hf_peft_config_loaded = had_any or bool(placed and model._hf_peft_config_loaded)
+        raise
 
 
 def refuse_unplaced(names: Iterable[str]) -> None:

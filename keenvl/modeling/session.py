@@ -12,6 +12,7 @@ from keenvl.engine.batch import PAGE_SIZE, Batch, Pages
 from keenvl.engine.cache import adopt, commit, ledger_of, reserve
 from keenvl.engine.runner import Runner
 from keenvl.engine.tokens import text_tokens
+from keenvl.kernels.operands import product_dtype
 from keenvl.modeling.inputs.prompt import PromptLayout
 
 
@@ -45,9 +46,8 @@ class Session:
 
     def can_run(self, ids: Tensor, cache: Cache, logits_to_keep: object) -> bool:
         """Only real tokens run, so each row needs as many of them as logits are wanted."""
-        kind, past = self._runner.model.device.type, cache.get_seq_length()
-        is_cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != self._dtype
-        if is_cast or past < self._first_column:
+        past = cache.get_seq_length()
+        if product_dtype(self._runner.model.device, self._dtype) != self._dtype or past < self._first_column:
             return False
         end = past + ids.shape[1]
         return isinstance(logits_to_keep, int) and 0 < logits_to_keep <= min(ids.shape[1], end - self._padding)

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from keenvl.modeling.watch import is_adapter_layer
+
 _OURS = "|(?#the towers)"  # in `exclude_modules`, after the user's own part
 
 
@@ -27,7 +29,7 @@ def _linear_layers(model: nn.Module, part: nn.Module) -> list[str]:
 
 
 def _adapter_layers(part: nn.Module) -> list[Any]:
-    return [module for module in part.modules() if hasattr(module, "set_adapter")]
+    return list(filter(is_adapter_layer, part.modules()))
 
 
 def keep_off_towers(model: Any, config: Any) -> None:

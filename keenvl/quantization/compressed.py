@@ -41,7 +41,7 @@ def _block(weights: Mapping[str, Any]) -> Block:
 
 
 def _pattern(modules: str) -> str:
-    return f"^{modules[3:]}" if modules.startswith("re:") else f"^{re.escape(modules)}$"
+    return f"^(?:{modules[3:]})" if modules.startswith("re:") else f"^{re.escape(modules)}$"
 
 
 def _is_class(target: str) -> bool:

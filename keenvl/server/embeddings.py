@@ -12,7 +12,7 @@ from keenvl.server.conversation import Conversation, Message, for_template
 from keenvl.server.fields import Count, Fields, Length, Sampling
 from keenvl.server.generation import Generation
 from keenvl.server.limits import MAX_CHOICES
-from keenvl.server.prompts import Prompt
+from keenvl.server.prompts import RawPrompt
 from keenvl.server.service import Job
 
 # Whatever the checkpoint's own generation config says.
@@ -46,14 +46,14 @@ class EmbeddingRequest(Fields):
         sampling = Sampling.model_validate({"model": self.model, "generation_config": _GREEDY})
         return Job(sampling, prompts, 1, 1, None, embeds=True, dimensions=self.dimensions)
 
-    def _of_input(self, given: str | list[int]) -> Prompt:
+    def _of_input(self, given: str | list[int]) -> RawPrompt:
         return (
             self._prompt([Message.model_validate({"role": "user", "content": given})])
             if isinstance(given, str)
             else given
         )
 
-    def _prompt(self, messages: list[Message]) -> Prompt:
+    def _prompt(self, messages: list[Message]) -> RawPrompt:
         system = (
             []
             if self.instruction is None

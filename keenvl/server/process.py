@@ -1,6 +1,7 @@
 """The server as a process: its settings, its signals and uvicorn."""
 
 import contextlib
+import gc
 import signal
 from typing import Any
 
@@ -15,6 +16,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, or it may re
 
 
 def prepare(device: torch.device) -> None:
+    gc.collect()  # or what loading left would be kept for good
     take_over_process(device)
     with contextlib.suppress(ImportError, ValueError, OSError):  # each connection is an open file
         import resource

@@ -11,7 +11,7 @@ from keenvl.processing.grid import GridProcessor
 from keenvl.server.conversation import Conversation
 from keenvl.server.limits import MAX_CHARACTERS_A_TOKEN, MAX_RESIZED_PIXELS
 
-Prompt = Conversation | str | list[int]
+RawPrompt = Conversation | str | list[int]
 VIDEO_FRAMES = 32
 _SLICE_CHARACTERS = 2**15
 _CUT_TOKENS = 8  # that cutting a text in two may add
@@ -32,7 +32,7 @@ class PromptReader:
         self._processor, self._tokenizer, self._context = processor, processor.tokenizer, context
         self._most_pixels = min(MAX_RESIZED_PIXELS, processor.limits.max_pixels)
 
-    def read(self, prompt: Prompt) -> dict[str, Any]:
+    def read(self, prompt: RawPrompt) -> dict[str, Any]:
         if isinstance(prompt, Conversation):
             inputs = self._read_conversation(prompt)
         elif isinstance(prompt, str):

@@ -19,7 +19,7 @@ from keenvl.server.conversation import Conversation
 from keenvl.server.errors import ApiError
 from keenvl.server.fields import Sampling
 from keenvl.server.generation import Choice, Generation
-from keenvl.server.prompts import Prompt, PromptReader, ids_of
+from keenvl.server.prompts import PromptReader, RawPrompt, ids_of
 from keenvl.server.reply import Markup
 from keenvl.server.searches import NO_SEARCH, Searches
 
@@ -31,7 +31,7 @@ READ_AHEAD = 16
 @dataclass(frozen=True)
 class Job:
     sampling: Sampling
-    prompts: Sequence[Prompt]
+    prompts: Sequence[RawPrompt]
     n: int
     max_tokens: int | None
     logprobs: int | None

@@ -46,6 +46,7 @@ def train(model, folder, config=None, **settings):
     [
         ("gemma2", {"target_modules": "all-linear", "use_dora": True}),
         ("gemma2", {"target_modules": ATTENTION, "init_lora_weights": "nora"}),
+        ("gemma2", {"target_modules": ATTENTION, "init_lora_weights": "Gaussian"}),
         ("gemma3_text", {"target_modules": ["q_proj"], "modules_to_save": ["input_layernorm", "lm_head"]}),
         ("gemma4_moe", {"target_modules": [], "target_parameters": [*EXPERTS, "router.proj.weight"]}),
         ("qwen3_vl_moe", {"target_modules": ATTENTION, "target_parameters": EXPERTS[::-1], "use_rslora": True}),

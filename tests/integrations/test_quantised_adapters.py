@@ -107,6 +107,21 @@ def test_a_model_inside_a_users_own_is_checked_too(ernie):
         get_peft_model(torch.nn.Sequential(quantised(ernie)), LoraConfig(**TARGETS, use_dora=True))
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_refused_adapter_leaves_no_trace_and_may_be_tried_again(ernie, tmp_path, is_first, is_stored):
+    model, dora = quantised(ernie), LoraConfig(**TARGETS, use_dora=True)
+    get_peft_model(ernie.load(), dora).save_pretrained(tmp_path)
+    if not is_first:
+        model.add_adapter(LoraConfig(**TARGETS))
+    with pytest.raises(ValueError, match="DoRA does not work"):
+        model.load_adapter(str(tmp_path), "new") if is_stored else model.add_adapter(dora, "new")
+    with pytest.raises(ValueError, match="'new'"):
+        model.generate_batch([[20, 21]], adapter="new")
+    model.add_adapter(LoraConfig(**TARGETS), "new")
+    assert model.active_adapters() == ["new"]
+
+
 def test_a_layer_that_is_adapted_already_is_checked_too(ernie):
     tuned = get_peft_model(quantised(ernie), LoraConfig(**TARGETS))
     with pytest.raises(ValueError, match="DoRA does not work"):

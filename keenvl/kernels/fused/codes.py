@@ -35,9 +35,9 @@ def score_codes(integers, keys):
 
 @triton.jit
 def _widened(pairs, BYTE: tl.constexpr, DTYPE: tl.constexpr):
-    if DTYPE == tl.float32:
+    if tl.float32 == DTYPE:
         numbers = (pairs >> 8 * BYTE).to(tl.int8).to(DTYPE)
-    elif DTYPE == tl.bfloat16:
+    elif tl.bfloat16 == DTYPE:
         numbers = tl.inline_asm_elementwise(_ODD_BF16 if BYTE else _EVEN_BF16, "=r,r", [pairs], tl.bfloat16, True, 2)
     else:
         numbers = tl.inline_asm_elementwise(_ODD_FP16 if BYTE else _EVEN_FP16, "=r,r", [pairs], tl.float16, True, 2)

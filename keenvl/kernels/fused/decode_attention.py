@@ -198,12 +198,13 @@ class _Tile(NamedTuple):
     keys: int  # at most, in a block
     warps: int
     stages: int
-    programs: int  # for each processor
+    programs: int  # that a processor runs at once
+    rounds: int  # of those in a large batch, so that the last ones leave little of the GPU idle
 
 
 _USES_INTEGERS = True
-_TILE = _Tile(64, 4, 2, 3)
-_BYTES_TILE = _Tile(32, 1, 3, 4)  # one warp needs no barrier to widen the codes, but holds only a few narrow heads
+_TILE = _Tile(64, 4, 2, 3, 3)
+_BYTES_TILE = _Tile(32, 1, 2, 8, 4)  # one warp needs no barrier to widen the codes, but holds only a few narrow heads
 _FEW_SPLITS, _MERGED_CHANNELS = 8, 16
 
 
@@ -216,9 +217,13 @@ def attend_decoding(
     if table.has_drafts:
         span, queries = DRAFT_SPAN, max(16, min(dot_width(8 * group), _DRAFT_SUMS // dot_width(width)))
     tile = _BYTES_TILE if size is not None and queries * width * out.element_size() <= 4096 else _TILE
-    splits = min(MAX_SPLITS - 1, blocks_of(tile.programs * limits(out.device).processors, rows * kv_heads))
+    at_once = tile.programs * limits(out.device).processors
+    filling, evening = (blocks_of(rounds * at_once, rows * kv_heads) for rounds in (1, tile.rounds))
+    splits = min(MAX_SPLITS - 1, max(filling, min(evening, _FEW_SPLITS - 1)))
     splits += splits > 1 and inputs[1] is not None  # for the new token
-    integers = _USES_INTEGERS and size is not None and out.element_size() == 2 and width > 16  # the least that `tl.dot` takes
+    integers = (
+        _USES_INTEGERS and size is not None and out.element_size() == 2 and width > 16
+    )  # the least that `tl.dot` takes
     merged = min(tokens, rows * span) if splits > 1 else 1
     sums = out.new_empty((merged, heads, splits, width), dtype=torch.float32)
     lse = out.new_empty((merged, heads, splits), dtype=torch.float32)

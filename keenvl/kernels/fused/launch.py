@@ -80,6 +80,7 @@ def warm_up(device: torch.device) -> Iterator[None]:
         with _loading, torch.cuda.device(device):
             if _uses_internals:
                 with _Compilers(2 * (os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
+                    ThreadPoolExecutor.submit(pool, triton.runtime.cache.triton_key)  # half a second of hashing
                     yield
             else:  # one by one
                 yield

@@ -11,7 +11,7 @@ from torch import Tensor
 from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, power_of_two, release_next
 from keenvl.kernels.operands import Routing
 
-_SORTED_BLOCKS, _SORTING_WARPS = (512, 8192), 16
+_SORTED_BLOCKS, _SORTING_WARPS = (256, 4096), 8  # the best of five settings on an H100
 
 
 @triton.jit(do_not_specialize=["tokens"])

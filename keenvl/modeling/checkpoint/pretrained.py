@@ -20,7 +20,7 @@ from keenvl.configuration.as_read import was_changed_in_depth
 from keenvl.configuration.description import Unsupported
 from keenvl.kernels.byte_cache import means_bytes
 from keenvl.kernels.packing import Packed, stored, unpack
-from keenvl.modeling.adapters import refuse_unplaced
+from keenvl.modeling.adapters import forgetting_a_refused_adapter, refuse_unplaced
 from keenvl.modeling.checkpoint.fallback import stock_class_for
 from keenvl.modeling.checkpoint.former_names import with_current_names
 from keenvl.modeling.checkpoint.layout import Layout, Stored, without_prefix
@@ -202,7 +202,13 @@ class StoredAsPublished(PreTrainedModel):
     ) -> Any:
         """See `transformers.PreTrainedModel.load_adapter`."""
         self._adapter_being_loaded = adapter_name or "default"  # which its loader is not told
-        return super().load_adapter(peft_model_id, adapter_name, *args, **kwargs)
+        with forgetting_a_refused_adapter(self):
+            return super().load_adapter(peft_model_id, adapter_name, *args, **kwargs)
+
+    def add_adapter(self, adapter_config: Any, adapter_name: str | None = None) -> None:
+        """See `transformers.PreTrainedModel.add_adapter`."""
+        with forgetting_a_refused_adapter(self):
+            super().add_adapter(adapter_config, adapter_name)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Also takes what `save_pretrained` wrote, whole or a shard at a time, as `Trainer` passes it to resume."""

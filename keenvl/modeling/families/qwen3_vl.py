@@ -32,7 +32,7 @@ class QwenBackbone(GridBackbone):
 
     @property
     def feature_levels(self) -> int:
-        return 1 + len(set(self.visual.taps))
+        return 1 + len(self.visual.blocks.within_depth(self.visual.taps))
 
     def blocks_of(self, frames: int, rows: int, columns: int) -> tuple[Grid, ...]:
         """Each of a video's frames is a block of its own, with a timestamp in text before it."""

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 from transformers.distributed import DistributedConfig
 
 from keenvl.engine.peers import NO_TRAINING, Peers
-from keenvl.engine.pulse import watched
+from keenvl.engine.pulse import with_pulse
 from keenvl.engine.runner import Runner
 from keenvl.kernels.packing import stored
 from keenvl.modeling.checkpoint.pretrained import StoredAsPublished
@@ -74,7 +74,7 @@ class Splittable(Generating, StoredAsPublished):
         """See `transformers.GenerationMixin.generate`."""
         if (peers := self.model.peers) is None:
             return super().generate(*args, **kwargs)
-        with watched(peers), drawing_alike(peers):
+        with with_pulse(peers), drawing_alike(peers):
             return super().generate(*args, **kwargs)
 
     def _runner(self, needs_forward: bool = False) -> Runner:
@@ -95,7 +95,7 @@ class Splittable(Generating, StoredAsPublished):
 
     # Refusals
 
-    add_adapter = _only_when_whole(Generating.add_adapter, NO_ADAPTERS)
+    add_adapter = _only_when_whole(StoredAsPublished.add_adapter, NO_ADAPTERS)
     load_adapter = _only_when_whole(StoredAsPublished.load_adapter, NO_ADAPTERS)
     load_state_dict = _only_when_whole(StoredAsPublished.load_state_dict, NO_NEW_WEIGHTS)
     resize_token_embeddings = _only_when_whole(Generating.resize_token_embeddings, NO_NEW_WEIGHTS)

@@ -23,6 +23,10 @@ class BlockStack(nn.ModuleList):
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
         super().__init__(blocks)
         self._watch, self._graphs = Watch(), Graphs()
+        self._compiled_for: int | None = None  # a layout
+
+    def within_depth(self, taps: Sequence[int]) -> set[int]:
+        return set(taps) & set(range(len(self)))
 
     def run(
         self, x: Tensor, record: Recording, plan: AttentionPlan, rotation: Rotation | None, taps: Sequence[int] = ()
@@ -59,7 +63,7 @@ class BlockStack(nn.ModuleList):
         count, seats = x.shape[:-1].numel(), 1 if len(plan.spans) == 1 else _MOST_SPANS
         padded = count + -count % _STEP
         graphs.follow(self._watch.layout, device)
-        levels = 1 + len(set(taps) & set(range(len(self))))
+        levels = 1 + len(self.within_depth(taps))
         states = graphs.buffer("states", (levels, GRAPH_PATCHES, width), x.dtype, device)
         spans = graphs.buffer("spans", (_MOST_SPANS, 3), torch.int32, device)
         head_width = 0 if rotation is None else rotation.cos.shape[1]
@@ -73,8 +77,8 @@ class BlockStack(nn.ModuleList):
                 state[:padded] = output[0]
             return states
 
-        if "kernels" not in graphs.prepared:  # the first pass is eager, and so compiles them
-            graphs.prepared.add("kernels")
+        if self._compiled_for != self._watch.layout:  # the first pass is eager, and so compiles the kernels
+            self._compiled_for = self._watch.layout
             return None
         if (graph := graphs.obtain((padded, seats, taps, x.dtype), work, device)) is None:
             return None

@@ -23,7 +23,7 @@ _object_of_page, _object_of_form = quick(raw.FPDFPage_GetObject), quick(raw.FPDF
 _kind_of = quick(raw.FPDFPageObj_GetType)
 
 
-class Picture(NamedTuple):
+class ImageObject(NamedTuple):
     handle: Any
     box: Box
     texts_below: int  # How many of the page's texts are drawn before it.
@@ -34,7 +34,7 @@ class Objects:
 
     def __init__(self, count: int, get: Callable[[int], Any]) -> None:
         self.texts: list[Any] = []
-        self.pictures: list[Picture] = []
+        self.pictures: list[ImageObject] = []
         self.forms = 0
         self._add(count, get, PdfMatrix())
 
@@ -53,7 +53,7 @@ class Objects:
                 self.texts.append(item)
             elif kind == raw.FPDF_PAGEOBJ_IMAGE:
                 self.pictures.append(
-                    Picture(item, _matrix(item).multiply(to_page).on_rect(0, 0, 1, 1), len(self.texts))
+                    ImageObject(item, _matrix(item).multiply(to_page).on_rect(0, 0, 1, 1), len(self.texts))
                 )
             elif kind == raw.FPDF_PAGEOBJ_FORM:
                 self.forms += 1

@@ -9,7 +9,7 @@ import pypdfium2
 from PIL import Image
 from pypdfium2 import raw
 
-from keenvl.processing.media.pdf.objects import Box, Objects, Picture, share_of
+from keenvl.processing.media.pdf.objects import Box, ImageObject, Objects, share_of
 
 MIN_SHARE = 0.005  # Of the page. A smaller picture is an icon.
 FULL_SHARE = 0.8  # Of the page, for a scan of it.
@@ -40,11 +40,11 @@ def texts_under_a_scan(page: Any, objects: Objects) -> int:
     return 0
 
 
-def _wrapped(page: Any, picture: Picture) -> Any:
+def _wrapped(page: Any, picture: ImageObject) -> Any:
     return pypdfium2.PdfObject(picture.handle, page=page, pdf=page.pdf)
 
 
-def _is_opaque(page: Any, picture: Picture) -> bool:
+def _is_opaque(page: Any, picture: ImageObject) -> bool:
     """A watermark may be as large as a scan. The picture is drawn at the size of its matrix, so shrink that."""
     wrapped = _wrapped(page, picture)
     matrix = wrapped.get_matrix()
