@@ -7,7 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import await_previous, blocks_of, launch, power_of_two, release_next, with_dense_rows
+from keenvl.kernels.fused.launch import (
+    await_previous,
+    blocks_of,
+    launch,
+    power_of_two,
+    release_next,
+    take_turn,
+    with_dense_rows,
+)
 from keenvl.kernels.operands import Norm
 
 # Activations of the form x * sigmoid(slope * x). PyTorch's GELUs are single kernels already.
@@ -27,7 +35,10 @@ def rms_normed(values, scale, eps, H: tl.constexpr):
 
 
 @triton.jit
-def _rms_norm_kernel(x, weight, out, eps, H: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr):
+def _rms_norm_kernel(
+    x, weight, out, eps, H: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr, OVERLAP: tl.constexpr
+):  # fmt: skip
+    take_turn(OVERLAP)
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * H + columns
     values = tl.load(x + offsets, mask=columns < H, other=0).to(tl.float32)
@@ -105,7 +116,10 @@ def add_and_layer_norm(x: Tensor, added: Tensor | None, norm: Norm, bias: Tensor
 
 
 @triton.jit
-def _activation_kernel(x, factor, out, x_stride, factor_stride, slope, W: tl.constexpr, BLOCK: tl.constexpr):
+def _activation_kernel(
+    x, factor, out, x_stride, factor_stride, slope, W: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):  # fmt: skip
+    take_turn(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + token * x_stride + columns, mask=columns < W, other=0).to(tl.float32)

@@ -13,7 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.gates import activated
-from keenvl.kernels.fused.launch import blocks_of, dot_width, is_warming_up, launch, power_of_two, stages_that_fit
+from keenvl.kernels.fused.launch import (
+    blocks_of,
+    dot_width,
+    is_warming_up,
+    launch,
+    power_of_two,
+    stages_that_fit,
+    take_turn,
+)
 from keenvl.kernels.fused.routing import Picks
 
 
@@ -102,7 +110,9 @@ def _product_kernel(
     E: tl.constexpr, REPEATS: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr,
     OUT_STRIDE: tl.constexpr, IN_STRIDE: tl.constexpr, GATE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, LOWEST: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    take_turn(OVERLAP)
     expert, order, left = find_tile(
         tl.program_id(0) // tl.cdiv(OUT, BLOCK_N), order, counts, group, E, BLOCK_E, BLOCK_M
     )
@@ -206,8 +216,10 @@ def grouped_outer(left: Tensor, right: Tensor, picks: Picks, like: Tensor) -> Te
 
 @triton.jit
 def _sum_picks_kernel(
-    results, ids, shares, shared, residual, out, E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr
+    results, ids, shares, shared, residual, out,
+    E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    take_turn(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -156,3 +156,10 @@ def await_previous(OVERLAP: tl.constexpr):
     """A kernel that takes OVERLAP must pass this before it reads an activation or writes anything."""
     if OVERLAP:
         gdc_wait()
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr):
+    """For a kernel with nothing to fetch early. Only its launch overlaps with the kernel before."""
+    await_previous(OVERLAP)
+    release_next(OVERLAP)

@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, power_of_two, release_next
+from keenvl.kernels.fused.launch import (
+    await_previous,
+    blocks_of,
+    dot_width,
+    launch,
+    power_of_two,
+    release_next,
+    take_turn,
+)
 from keenvl.kernels.operands import Routing
 
 _SORTED_BLOCKS, _SORTING_WARPS = (256, 4096), 8  # the best of five settings on an H100
@@ -134,8 +142,9 @@ def _gather_own(ids, order, counts, picks, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["picks"])
-def _sort_kernel(ids, order, counts, picks, FEW: tl.constexpr, MANY: tl.constexpr):
+def _sort_kernel(ids, order, counts, picks, FEW: tl.constexpr, MANY: tl.constexpr, OVERLAP: tl.constexpr):
     # Each block waits for its sums, so many picks go in few blocks.
+    take_turn(OVERLAP)
     if picks <= 2 * FEW:
         _gather_own(ids, order, counts, picks, FEW)
     else:
