@@ -269,7 +269,7 @@ def test_each_weight_that_the_tensor_cores_get_is_within_three_roundings(format,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [2, 3, 8, 13, 16])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 13, 16])
 def test_a_few_tokens_on_the_tensor_cores(tokens):
     def draw(*shape, std=1.0):
         return (torch.randn(shape, device=DEVICE) * std).bfloat16()

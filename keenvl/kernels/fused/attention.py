@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keenvl.kernels.fused.intrinsics import exp2
 from keenvl.kernels.fused.launch import blocks_of, dot_width, launch, limits, stages_that_fit, with_dense_heads
 from keenvl.kernels.operands import AttentionPlan
 
@@ -23,8 +24,8 @@ def score_scale(head_width: int, scale: float | None = None) -> float:
 def softmax_step(scores, scale, peak, total):
     """Fold a block of scores into a running softmax. `fade` rescales what was summed before."""
     new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
+    weights = exp2(scores * scale - new_peak[:, None])
+    fade = exp2(peak - new_peak)
     return weights, fade[:, None], new_peak, total * fade + tl.sum(weights, axis=1)
 
 

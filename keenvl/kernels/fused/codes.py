@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 from keenvl.kernels.fused.assembly import byte_of_pairs
+from keenvl.kernels.fused.intrinsics import floor
+from keenvl.kernels.fused.slots import scale_for_codes
 
 _EVEN_BF16, _ODD_BF16, _EVEN_FP16, _ODD_FP16 = (
     tl.constexpr(byte_of_pairs(byte, dtype)) for dtype in (torch.bfloat16, torch.float16) for byte in (0, 1)
@@ -20,11 +22,10 @@ _FINE = tl.constexpr(254)  # the second integer's steps in one of the first
 def as_integers(queries):
     """Two int8 tiles that together hold 16 bits of each channel, and each row's unit."""
     wide = queries.to(tl.float32)
-    # The sum keeps a NaN, which a maximum passes over.
-    unit = tl.max(tl.abs(wide), axis=1, keep_dims=True) * (1 / 127) + tl.sum(wide * 0, axis=1, keep_dims=True)
+    unit = scale_for_codes(wide)
     wide *= 1 / tl.where(unit > 0, unit, 1.0)
-    coarse = tl.floor(wide + 0.5)
-    return coarse.to(tl.int8), tl.floor((wide - coarse) * _FINE + 0.5).to(tl.int8), unit * (1 / _FINE)
+    coarse = floor(wide + 0.5)
+    return coarse.to(tl.int8), floor((wide - coarse) * _FINE + 0.5).to(tl.int8), unit * (1 / _FINE)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from keenvl.kernels.fused.attention import VERY_NEGATIVE, keys_in_a_block, softmax_step
 from keenvl.kernels.fused.codes import add_codes, as_integers, score_codes
+from keenvl.kernels.fused.intrinsics import exp2, log2
 from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, release_next
 from keenvl.kernels.fused.rotary import channels_of, load_gains, load_paired, load_turn, turned
 from keenvl.kernels.fused.slots import LIFT, load_scales, load_values, scale_of, store_of, write_heads
@@ -157,7 +158,7 @@ def _partial_kernel(
     total = tl.where(total == 0, 1.0, total)  # a draft's early tokens may see none of the last split
     summed /= total[:, None]
     if splits > 1:
-        tl.store(lse + parts, peak + tl.log2(total), mask=live)
+        tl.store(lse + parts, peak + log2(total), mask=live)
         tl.store(sums + parts[:, None] * D + channels, summed, mask=stored)
     else:
         tl.store(out + places[:, None] * D + channels, summed, mask=stored)
@@ -170,7 +171,7 @@ def _merge(sums, lse, out, splits, is_real, clears, channels, D: tl.constexpr, B
     written = (lanes < splits) & is_real
     own_lse = tl.load(lse + lanes, mask=written, other=VERY_NEGATIVE)
     values = tl.load(sums + lanes * D + channels[None, :], mask=written & (channels[None, :] < D), other=0)
-    weights = tl.exp2(own_lse - tl.max(own_lse))
+    weights = exp2(own_lse - tl.max(own_lse))
     weighted = tl.where(own_lse == float("-inf"), 0.0, weights * values)  # an idle split wrote no sum
     merged = tl.sum(weighted, axis=0) / tl.sum(weights)
     tl.store(out + channels, merged, mask=(channels < D) & (is_real | (clears > 0)))
@@ -202,9 +203,8 @@ class _Tile(NamedTuple):
     rounds: int  # of those in a large batch, so that the last ones leave little of the GPU idle
 
 
-_USES_INTEGERS = True
 _TILE = _Tile(64, 4, 2, 3, 3)
-_BYTES_TILE = _Tile(32, 1, 2, 8, 4)  # one warp needs no barrier to widen the codes, but holds only a few narrow heads
+_BYTES_TILE = _Tile(64, 2, 2, 4, 3)  # the best of four on an H100, but it holds only a few narrow heads
 _FEW_SPLITS, _MERGED_CHANNELS = 8, 16
 
 
@@ -221,9 +221,7 @@ def attend_decoding(
     filling, evening = (blocks_of(rounds * at_once, rows * kv_heads) for rounds in (1, tile.rounds))
     splits = min(MAX_SPLITS - 1, max(filling, min(evening, _FEW_SPLITS - 1)))
     splits += splits > 1 and inputs[1] is not None  # for the new token
-    integers = (
-        _USES_INTEGERS and size is not None and out.element_size() == 2 and width > 16
-    )  # the least that `tl.dot` takes
+    integers = size is not None and out.element_size() == 2 and width > 16  # `tl.dot` takes 32 int8 or more
     merged = min(tokens, rows * span) if splits > 1 else 1
     sums = out.new_empty((merged, heads, splits, width), dtype=torch.float32)
     lse = out.new_empty((merged, heads, splits), dtype=torch.float32)

@@ -11,12 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.assembly import reader_of
+from keenvl.kernels.fused.intrinsics import HAS_ASSEMBLY
 from keenvl.kernels.fused.launch import blocks_of, launch
 from keenvl.kernels.packing import Weight, levels_on
 
-_HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
-
-if _HAS_ASSEMBLY:
+if HAS_ASSEMBLY:
 
     @triton.jit
     def _look_up(codes, PACKING: tl.constexpr):
@@ -56,7 +55,7 @@ def _levels(codes, PACKING: tl.constexpr):
 def _load(pointers, IN_PLACE: tl.constexpr):
     """`IN_PLACE` loads into the threads that use the values. `tl.load` would choose others, and then move them."""
     dtype: tl.constexpr = pointers.dtype.element_ty
-    if not (IN_PLACE and _HAS_ASSEMBLY):
+    if not (IN_PLACE and HAS_ASSEMBLY):
         values = tl.load(pointers)
     elif dtype == tl.uint8:
         values = tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [pointers], tl.int32, False, 1)
@@ -191,7 +190,7 @@ def load_tile(rows, start, BLOCK: tl.constexpr, dtype: tl.constexpr, PACKING: tl
     else:
         codes = tl.load(pointers)
     scales, zeros = _load_spans(rows, start, BLOCK // SPAN, SPAN, PACKING)
-    if _HAS_ASSEMBLY and dtype != tl.float32:
+    if HAS_ASSEMBLY and dtype != tl.float32:
         weights = _in_16_bits(codes, scales, zeros, dtype, PACKING)
     else:
         codes = codes.to(tl.int32)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keenvl.kernels.fused.intrinsics import rsqrt
 from keenvl.kernels.fused.launch import (
     await_previous,
     blocks_of,
@@ -31,7 +32,7 @@ def load_scale(weights, inside, OFFSET: tl.constexpr):
 
 @triton.jit
 def rms_normed(values, scale, eps, H: tl.constexpr):
-    return values * tl.rsqrt(tl.sum(values * values) / H + eps) * scale
+    return values * rsqrt(tl.sum(values * values) / H + eps) * scale
 
 
 @triton.jit
@@ -102,7 +103,7 @@ def _layer_norm_kernel(x, added, weight, bias, total, out, eps, H: tl.constexpr,
         values += tl.load(added + offsets, mask=inside, other=0).to(tl.float32)
         tl.store(total + offsets, values, mask=inside)
     centred = tl.where(inside, values - tl.sum(values) / H, 0.0)
-    scale = tl.rsqrt(tl.sum(centred * centred) / H + eps) * tl.load(weight + columns, mask=inside, other=0)
+    scale = rsqrt(tl.sum(centred * centred) / H + eps) * tl.load(weight + columns, mask=inside, other=0)
     tl.store(out + offsets, centred * scale + tl.load(bias + columns, mask=inside, other=0), mask=inside)
 
 

@@ -1,4 +1,4 @@
-"""Projections of 2 to 16 tokens in bfloat16, with the norm before them and the gate or the residual after.
+"""Projections of up to 16 tokens in bfloat16, with the norm before them and the gate or the residual after.
 
 Reading the weights is still the whole cost. So a program takes only 8 of their rows, its warps share the columns, and
 weights go to the tensor cores in the registers that they were loaded into. `tl.dot` would pass them through shared
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from keenvl.kernels.fused import matvec
 from keenvl.kernels.fused.gates import activated
+from keenvl.kernels.fused.intrinsics import rsqrt
 from keenvl.kernels.fused.launch import await_previous, launch, release_next
 from keenvl.kernels.operands import DRAFT_SPAN, DenseWeights, ExpertWeights, LowRank, Norm, Routing
 from keenvl.kernels.packing import Weight
@@ -123,7 +124,7 @@ def _few_rows_kernel(
     if norm is not None:
         square = _over_warps((squares[0], squares[1], lower_squares[2], lower_squares[3]))
         square = tl.sum(tl.sum(tl.where(token % ROWS == output, square, 0.0), 2, keep_dims=True), 1, keep_dims=True)
-        scale = tl.rsqrt(square / IN + eps)
+        scale = rsqrt(square / IN + eps)
         result *= scale
         if GATE is not None:
             result = activated(result, GATE) * _over_warps(up_sums) * scale
@@ -138,7 +139,7 @@ def _is_readable(x: Weight) -> bool:
 
 
 def suits(x: Tensor, norm: Norm | None, weights: Sequence[Weight], adapters: Sequence[LowRank | None] = ()) -> bool:
-    if not 1 < len(x) <= DRAFT_SPAN or x.stride(0) % 8 or any(adapters) or (norm is not None and norm.offset):
+    if not 0 < len(x) <= DRAFT_SPAN or x.stride(0) % 8 or any(adapters) or (norm is not None and norm.offset):
         return False
     has_whole_tiles = all(weight.shape[0] % ROWS.value == 0 for weight in weights)
     return has_whole_tiles and all(map(_is_readable, (x, *weights, *([norm.weight] if norm else []))))
@@ -169,8 +170,8 @@ def project(
     dtype: torch.dtype | None = None,
     adapters: Sequence[LowRank | None] = (),
 ) -> Tensor:
-    """`matvec.project`, on this kernel where it `suits`."""
-    if dtype is None and suits(x, norm, weights, adapters):
+    """`matvec.project`, on this kernel where it `suits`. One token gains only where a block ends."""
+    if dtype is None and (len(x) > 1 or residual is not None) and suits(x, norm, weights, adapters):
         return _project(x, weights, norm, residual)
     return matvec.project(x, weights, norm, residual, dtype, adapters)
 
@@ -186,5 +187,8 @@ def feed_forward(
     """`matvec.feed_forward`, on this kernel for a dense MLP that it `suits`."""
     if dense is None or routed is not None or dense_gate is not None or not suits(x, norm, dense.matrices):
         return matvec.feed_forward(x, norm, dense, routed, adds_input, dense_gate)
-    inner = _project(x, [dense.gate, dense.up], norm, gate=dense.activation)
+    if len(x) == 1:
+        inner = matvec.gate_up(x, norm, dense)
+    else:
+        inner = _project(x, [dense.gate, dense.up], norm, gate=dense.activation)
     return _project(inner, [dense.down], None, x if adds_input else None)

@@ -118,7 +118,8 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: An
             options["launch_pdl"] = True
     with _loading:
         run = kernel[grid] if warmed is None else functools.partial(kernel.warmup, grid=grid)
-        compiled = run(*arguments, **options)
+        # Triton builds its checks of overflow even where it then drops them, which takes a fifth of its Python's time.
+        compiled = run(*arguments, **options, sanitize_overflow=triton.knobs.runtime.debug)
     if warmed is not None:
         warmed.append(compiled)
     elif index >= 0 and _uses_internals:

@@ -7,7 +7,7 @@ find them in the L2 cache. Matrices that one kernel reads side by side must be i
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,6 +17,7 @@ from torch import Tensor
 from keenvl.kernels.fused.assembly import reader_of
 from keenvl.kernels.fused.dequantize import load_factors, load_runs, multiply_runs
 from keenvl.kernels.fused.gates import activated
+from keenvl.kernels.fused.intrinsics import rsqrt
 from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
 from keenvl.kernels.operands import DenseWeights, ExpertWeights, LowRank, Norm, Routing
 from keenvl.kernels.packing import Packed, Weight, format_of, stored
@@ -83,7 +84,7 @@ def _reduce(total, x, norm, eps, IN: tl.constexpr, BLOCK: tl.constexpr):
             columns = start + tl.arange(0, BLOCK)[None, :]
             values = tl.load(x + columns, mask=columns < IN, other=0).to(tl.float32)
             squares += values * values
-        scale = tl.rsqrt(tl.sum(squares) / IN + eps)
+        scale = rsqrt(tl.sum(squares) / IN + eps)
     return tl.sum(total, axis=1) * scale
 
 
@@ -250,6 +251,44 @@ def feed_forward(
     return _feed_forward(x, norm, dense, routed, residual, dense_gate)
 
 
+class _Parts(NamedTuple):
+    """A part that is absent has size zero, and any pointer of the right type stands in for it."""
+
+    dense: DenseWeights
+    experts: ExpertWeights
+    routing: Routing
+    widths: tuple[int, int, int, int]  # the kernels' H, DENSE, K and W
+
+    @classmethod
+    def of(cls, x: Tensor, dense: DenseWeights | None, routed: tuple[ExpertWeights, Routing] | None) -> "_Parts":
+        if routed is None:
+            assert dense is not None
+            routed, top_k = (ExpertWeights(dense.gate, dense.down, activation=dense.activation), Routing(x, x)), 0
+        else:
+            top_k = routed[1].ids.shape[1]
+        experts, dense_width = routed[0], 0 if dense is None else dense.up.shape[0]
+        dense = dense or DenseWeights(experts.gate_up, experts.gate_up, experts.down)
+        return cls(dense, *routed, (x.shape[1], dense_width, top_k, experts.down.shape[-1]))
+
+
+def gate_up(
+    x: Tensor, norm: Norm, dense: DenseWeights | None, routed: tuple[ExpertWeights, Routing] | None = None
+) -> Tensor:
+    """The first half of `feed_forward`: each token's inner vectors, end to end."""
+    dense, experts, routing, widths = _Parts.of(x, dense, routed)
+    (_, dense_width, top_k, expert_width), tokens = widths, len(x)
+    gate, up, gates_ups = map(stored, (dense.gate, dense.up, experts.gate_up))
+    inner = x.new_empty((tokens, dense_width + top_k * expert_width))
+    aligned = not (gate.data_ptr() | up.data_ptr() | gates_ups.data_ptr() | gate.shape[-1] * gate.element_size()) % 16
+    tiles = _tiles(2, [dense_width, expert_width], experts.gate_up)
+    launch(
+        _gate_up_kernel, (inner.numel() // tiles["ROWS"],),
+        x, norm.weight, gate, up, gates_ups, routing.ids, inner, tokens, norm.eps, norm.offset,
+        *widths, gates_ups.shape[-1], experts.activation, aligned, **tiles,
+    )  # fmt: skip
+    return inner
+
+
 def _feed_forward(
     x: Tensor,
     norm: Norm,
@@ -258,32 +297,12 @@ def _feed_forward(
     residual: Tensor | None,
     dense_gate: Tensor | None,
 ) -> Tensor:
-    tokens, width = x.shape
-    # A part that is absent has size zero, and any pointer of the right type stands in for it.
-    if routed is None:
-        assert dense is not None
-        experts, routing, top_k = ExpertWeights(dense.gate, dense.down, activation=dense.activation), Routing(x, x), 0
-    else:
-        (experts, routing), top_k = routed, routed[1].ids.shape[1]
-    dense_width, expert_width = 0 if dense is None else dense.up.shape[0], experts.down.shape[-1]
-    dense = dense or DenseWeights(experts.gate_up, experts.gate_up, experts.down)
-    gate, up, down, gates_ups, downs = map(stored, (*dense.matrices, *experts.matrices))
-    shape = width, dense_width, top_k, expert_width
-
-    inner = x.new_empty((tokens, dense_width + top_k * expert_width))
-    aligned = not (gate.data_ptr() | up.data_ptr() | gates_ups.data_ptr() | gate.shape[-1] * gate.element_size()) % 16
-    tiles = _tiles(2, [dense_width, expert_width], experts.gate_up)
-    launch(
-        _gate_up_kernel, (inner.numel() // tiles["ROWS"],),
-        x, norm.weight, gate, up, gates_ups, routing.ids, inner, tokens, norm.eps, norm.offset,
-        *shape, gates_ups.shape[-1], experts.activation, aligned, **tiles,
-    )  # fmt: skip
-
-    out = torch.empty_like(x)
-    tiles = _tiles(2, [width], experts.down)
+    inner, out = gate_up(x, norm, dense, routed), torch.empty_like(x)
+    dense, experts, routing, widths = _Parts.of(x, dense, routed)
+    down, downs, tiles = stored(dense.down), stored(experts.down), _tiles(2, [x.shape[1]], experts.down)
     launch(
         _down_kernel, (out.numel() // tiles["ROWS"],),
-        inner, down, downs, *routing, dense_gate, residual, out, tokens,
-        *shape, down.shape[-1], downs.shape[-1], DENSE_PACKING=reader_of(dense.down), **tiles,
+        inner, down, downs, *routing, dense_gate, residual, out, len(x),
+        *widths, down.shape[-1], downs.shape[-1], DENSE_PACKING=reader_of(dense.down), **tiles,
     )  # fmt: skip
     return out

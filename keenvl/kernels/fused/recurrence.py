@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from keenvl.kernels.fused.chunked_recurrence import run_chunks, sequence_at, softplus
+from keenvl.kernels.fused.intrinsics import rsqrt
 from keenvl.kernels.fused.launch import await_previous, blocks_of, launch, power_of_two, release_next, with_dense_rows
 from keenvl.kernels.recurrence import UNIT_EPS, DeltaWeights, StateTable
 
@@ -45,7 +46,7 @@ def _convolve_kernel(
             factor = tl.load(weight + channels * TAPS + tap, mask=inside, other=0).to(tl.float32)
             total += factor * _input_at(places + (tap + 1 - TAPS), x, source, reads, live, STRIDE, C, TAPS)
         total *= tl.sigmoid(total)
-        total *= tl.where(is_value, 1.0, tl.rsqrt(tl.sum(total * total, axis=1, keep_dims=True) + eps))
+        total *= tl.where(is_value, 1.0, rsqrt(tl.sum(total * total, axis=1, keep_dims=True) + eps))
         tl.store(out + places.to(tl.int64) * C, total, mask=live)
     if writes & (count > 0) & (tl.program_id(2) == 0):
         kept = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
@@ -120,7 +121,7 @@ def _gated_norm_kernel(
     channels, inside = heads * D + lanes, (heads < HEADS) & (lanes < D)
     values = tl.load(x + token * HEADS * D + channels, mask=inside, other=0).to(tl.float32)
     gates = tl.load(gate + token * STRIDE + channels, mask=inside, other=0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / D + eps) * scale
+    values *= rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / D + eps) * scale
     tl.store(out + token * HEADS * D + channels, values * gates * tl.sigmoid(gates), mask=inside)
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keenvl.kernels.fused.intrinsics import rsqrt
 from keenvl.kernels.fused.launch import launch, with_dense_heads
 from keenvl.kernels.operands import Norm, Rotation
 
@@ -57,7 +58,7 @@ def turned(pair, turn, norm, eps, D: tl.constexpr):
     """No load moves ahead of a sum's barrier, so all have come first."""
     rotated = pair[0] * turn[0] + pair[1] * turn[1]
     if norm is not None:
-        rotated *= tl.rsqrt(tl.sum(pair[0] * pair[0], axis=1, keep_dims=True) / D + eps)
+        rotated *= rsqrt(tl.sum(pair[0] * pair[0], axis=1, keep_dims=True) / D + eps)
     return rotated
 
 

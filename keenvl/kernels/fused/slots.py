@@ -7,6 +7,7 @@ Their codes go to the tensor cores, and the scales multiply the scores and the s
 import triton
 import triton.language as tl
 
+from keenvl.kernels.fused.intrinsics import floor, rsqrt
 from keenvl.kernels.fused.rotary import channels_of
 
 LIFT = tl.constexpr(128.0)  # keeps a softmax's weight times a value's scale within float16's range
@@ -36,6 +37,12 @@ def scale_of(scales, PART: tl.constexpr):
 
 
 @triton.jit
+def scale_for_codes(rows):
+    """The sum keeps a NaN, which a maximum passes over."""
+    return tl.max(tl.abs(rows), axis=1, keep_dims=True) * (1 / 127) + tl.sum(rows * 0, axis=1, keep_dims=True)
+
+
+@triton.jit
 def write_heads(keys, part, values, heads, G: tl.constexpr, D: tl.constexpr):
     """Write `values` [n, D or more] as the keys or values of `heads` [n, 1], whose keys lie at `keys`.
 
@@ -45,9 +52,8 @@ def write_heads(keys, part, values, heads, G: tl.constexpr, D: tl.constexpr):
     inside = (heads < G) & (channels < D)
     if targets.dtype.element_ty == tl.int8:
         wide = tl.where(inside, values.to(tl.float32), 0.0)
-        # The sum keeps a NaN, which a maximum passes over.
-        scales = tl.max(tl.abs(wide), axis=1, keep_dims=True) * (1 / 127) + tl.sum(wide * 0, axis=1, keep_dims=True)
-        codes = tl.floor(wide / tl.where(scales > 0, scales, 1.0) + 0.5)
+        scales = scale_for_codes(wide)
+        codes = floor(wide / tl.where(scales > 0, scales, 1.0) + 0.5)
         tl.store(_scales_of(keys, heads, G, D).to(tl.pointer_type(tl.float32)) + part, scales, mask=heads < G)
         tl.store(targets + channels, codes.to(tl.int8), mask=inside)
         kept = codes * scales
@@ -64,5 +70,5 @@ def load_values(heads, live, norm, eps, D: tl.constexpr):
     values = tl.load(heads + channels, mask=live & (channels < D), other=0).to(tl.float32)
     if norm is not None:
         scales = tl.load(norm + channels, mask=channels < D, other=0).to(tl.float32)
-        values *= tl.rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / D + eps) * scales
+        values *= rsqrt(tl.sum(values * values, axis=1, keep_dims=True) / D + eps) * scales
     return values

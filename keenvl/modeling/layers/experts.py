@@ -136,9 +136,11 @@ class SparseMLP(ExpertGroup):
     def shared(self) -> MLP | None:
         return self.shared_expert if self.gates_shared else self.shared_experts
 
-    def _run_shared(self, x: Tensor, context: Context) -> Tensor:
-        assert self.shared is not None
-        out = self.shared(x, context)
+    def _run_shared(self, x: Tensor, context: Context, before_norm: tuple[Tensor, RMSNorm] | None = None) -> Tensor:
+        mlp = self.shared
+        assert mlp is not None
+        out = mlp.fused(*before_norm, context, adds_input=False) if before_norm and is_bare(mlp, MLP) else None
+        out = mlp(x, context) if out is None else out
         return out * self.shared_expert_gate(x).sigmoid() if self.gates_shared else out
 
     @property
@@ -202,11 +204,13 @@ class SparseMLP(ExpertGroup):
                 return None
 
         normed = ops.rms_norm(hidden, norm_operand)
-        x, mlp = normed.flatten(0, 1), self.shared
+        x = normed.flatten(0, 1)
         scores = [(router.score(x, context), router.offsets()) for router, _ in parts]
         routing = ops.route_groups(scores, spec.top_k, spec.weight_floor, context.is_visual)
         context.backends.record("experts", "triton")
-        shared = None if mlp is None else lambda: self._run_shared(normed, context).expand_as(hidden).contiguous()
-        return ops.run_groups(
-            x, parts[0][1].own(routing, len(parts)), groups, shared, hidden if adds_input else None
-        ).view_as(hidden)
+
+        def shared() -> Tensor:
+            return self._run_shared(normed, context, (hidden, norm)).expand_as(hidden).contiguous()
+
+        routing, residual = parts[0][1].own(routing, len(parts)), hidden if adds_input else None
+        return ops.run_groups(x, routing, groups, None if self.shared is None else shared, residual).view_as(hidden)
