@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from transformers import AutoModelForImageTextToText
 from typer.testing import CliRunner
 
@@ -71,6 +72,31 @@ def test_bundles_run_and_save_again_without_keenvl_and_then_beside_it(tiny_of, t
         assert result["tokens"] == tiny.stock.generate(**tiny.inputs([turn(item)]), max_new_tokens=4)[0].tolist()
     assert [module.partition(".")[0] for module in together["modules"]] == ["transformers_modules", "keenvl"]
     assert together["tokens"][0] == together["tokens"][1]
+
+
+ON_TRITON = """
+import importlib, pathlib, sys
+sys.modules["keenvl"] = None
+import torch
+from transformers import AutoModelForImageTextToText
+
+folder, device = pathlib.Path(sys.argv[1]), "cuda" if torch.cuda.is_available() else "cpu"
+model = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=True, attn_implementation="triton")
+tokens = model.to(device).generate(torch.arange(20, 26, device=device)[None], max_new_tokens=2)
+for file in folder.glob("keenvl__kernels*.py"):  # some are imported only by their first use
+    importlib.import_module(f"..{file.stem}", type(model).__module__)
+print([tokens.tolist(), model.backends_used()["attention"]])
+"""
+
+
+@(pytest.mark.gpu if torch.cuda.is_available() else lambda test: test)
+def test_a_bundle_runs_on_the_kernels(ernie, tmp_path):
+    ernie.model.save_pretrained(tmp_path / "bundle", bundle_code=True)
+    command, env = [sys.executable, "-c", ON_TRITON, tmp_path / "bundle"], {"HF_MODULES_CACHE": str(tmp_path)}
+    run = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    expected = ernie.model.generate(torch.arange(20, 26)[None], max_new_tokens=2)
+    assert run.stdout.splitlines()[-1] == str([expected.tolist(), ["triton"]])
 
 
 def test_a_bundle_asks_for_no_optional_package_and_stays_a_plain_checkpoint(tiny_of, tmp_path):

@@ -16,10 +16,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keenvl.kernels.fused import matvec
 from keenvl.kernels.fused.gates import activated
 from keenvl.kernels.fused.intrinsics import rsqrt
 from keenvl.kernels.fused.launch import await_previous, launch, release_next
+from keenvl.kernels.fused.matvec import feed_forward as matvec_feed_forward
+from keenvl.kernels.fused.matvec import gate_up
+from keenvl.kernels.fused.matvec import project as matvec_project
 from keenvl.kernels.operands import DRAFT_SPAN, DenseWeights, ExpertWeights, LowRank, Norm, Routing
 from keenvl.kernels.packing import Weight
 
@@ -173,7 +175,7 @@ def project(
     """`matvec.project`, on this kernel where it `suits`. One token gains only where a block ends."""
     if dtype is None and (len(x) > 1 or residual is not None) and suits(x, norm, weights, adapters):
         return _project(x, weights, norm, residual)
-    return matvec.project(x, weights, norm, residual, dtype, adapters)
+    return matvec_project(x, weights, norm, residual, dtype, adapters)
 
 
 def feed_forward(
@@ -186,9 +188,6 @@ def feed_forward(
 ) -> Tensor:
     """`matvec.feed_forward`, on this kernel for a dense MLP that it `suits`."""
     if dense is None or routed is not None or dense_gate is not None or not suits(x, norm, dense.matrices):
-        return matvec.feed_forward(x, norm, dense, routed, adds_input, dense_gate)
-    if len(x) == 1:
-        inner = matvec.gate_up(x, norm, dense)
-    else:
-        inner = _project(x, [dense.gate, dense.up], norm, gate=dense.activation)
+        return matvec_feed_forward(x, norm, dense, routed, adds_input, dense_gate)
+    inner = gate_up(x, norm, dense) if len(x) == 1 else _project(x, dense.matrices[:2], norm, gate=dense.activation)
     return _project(inner, [dense.down], None, x if adds_input else None)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from keenvl.kernels.fused import few_rows
 from keenvl.kernels.fused.attention import attend
 from keenvl.kernels.fused.dequantize import unpack
 from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, add_and_layer_norm, add_normed, rms_norm
 from keenvl.kernels.fused.experts import experts, results_unread, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
+from keenvl.kernels.fused.few_rows import feed_forward, project, suits
 from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.packed import MOST_DENSE_TOKENS, WIDEST_TILE, dense_product
 from keenvl.kernels.fused.paged_attention import attend_paged
@@ -27,9 +27,9 @@ class TritonOps(ReferenceOps):
     fuses = True
 
     # Fusions of several reference operations, for decoding.
-    project = staticmethod(few_rows.project)
-    feed_forward = staticmethod(few_rows.feed_forward)
-    suits_few_rows = staticmethod(few_rows.suits)
+    project = staticmethod(project)
+    feed_forward = staticmethod(feed_forward)
+    suits_few_rows = staticmethod(suits)
     add_normed = staticmethod(add_normed)
     route_scaled = staticmethod(route_scaled)
     # And for prompts.
