@@ -18,17 +18,33 @@ NO_ADAPTER = "__base__"  # as PEFT names it
 Module = TypeVar("Module", bound=nn.Module)
 
 
+def _adapters_in(model: nn.Module) -> set[str]:
+    layers: Iterable[Any] = filter(is_adapter_layer, model.modules())
+    return {name for layer in layers for name in layer._get_available_adapters()}
+
+
 @contextlib.contextmanager
 def forgetting_a_refused_adapter(model: Any) -> Iterator[None]:
-    """transformers would go on listing it, and a request that chose it would get the base model."""
-    had_any, known = model._hf_peft_config_loaded, set(getattr(model, "peft_config", ()))
+    """transformers would leave it listed, or active with only a part of its layers or weights."""
+    had_any, known = model._hf_peft_config_loaded, _adapters_in(model) | set(getattr(model, "peft_config", ()))
+    children = [(module._modules, dict(module._modules)) for module in model.modules()]
+    active = [(layer, vars(layer)["_active_adapter"]) for layer in filter(is_adapter_layer, model.modules())]
+    trained = [(weight, weight.requires_grad) for weight in model.parameters()]
     try:
         yield
     except Exception:
-        placed = {name for it in model.modules() if is_adapter_layer(it) for name in it._all_available_adapter_names()}
-        for name in set(getattr(model, "peft_config", ())) - known - placed:
-            del model.peft_config[name]
-        model._hf_peft_config_loaded = had_any or bool(placed and model._hf_peft_config_loaded)
+        from peft.functional import delete_adapter
+
+        for layer, names in active:
+            layer._active_adapter = names
+        for name in (_adapters_in(model) | set(configs := getattr(model, "peft_config", {}))) - known:
+            delete_adapter(model, name, prefix="lora_")
+            configs.pop(name, None)
+        for held, before in children:  # which takes new wrappers off
+            held.update(before)
+        for weight, flag in trained:
+            weight.requires_grad = flag
+        model._hf_peft_config_loaded = had_any
         raise
 
 

@@ -72,6 +72,8 @@ SIGNATURES = {
     "peft:PeftModel._get_base_model_class": "self is_prompt_tuning",
     "peft:IA3Model._check_target_module_feedforward": "ia3_config key",
     "peft.tuners.tuners_utils:BaseTuner._check_target_module_compatiblity": "self peft_config model target_name",
+    "peft.tuners.tuners_utils:BaseTunerLayer._get_available_adapters": "self",
+    "peft.utils.other:AuxiliaryTrainingWrapper._get_available_adapters": "self",
     "peft.tuners.tuners_utils:BaseTuner._check_target_module_exists": "peft_config key",
     f"{SFT}:SFTTrainer._prepare_dataset": "self dataset processing_class args packing formatting_func dataset_name",
     "trl:DPOTrainer._prepare_dataset": "self dataset processing_class args dataset_name",

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from peft import IA3Config, LoHaConfig, LoraConfig, get_peft_model, get_peft_model_state_dict, inject_adapter_in_model
+from safetensors.torch import load_file, save_file
 
 from keenvl.integrations import quantised_adapters
 from keenvl.integrations.quantised_adapters import METHODS
@@ -108,16 +109,31 @@ def test_a_model_inside_a_users_own_is_checked_too(ernie):
 
 
 @pytest.mark.parametrize("is_first", [True, False])
-@pytest.mark.parametrize("is_stored", [True, False])
-def test_a_refused_adapter_leaves_no_trace_and_may_be_tried_again(ernie, tmp_path, is_first, is_stored):
-    model, dora = quantised(ernie), LoraConfig(**TARGETS, use_dora=True)
-    get_peft_model(ernie.load(), dora).save_pretrained(tmp_path)
+@pytest.mark.parametrize("fault", ["DoRA", "stored DoRA", "a norm", "a stray weight", "a misshapen weight"])
+def test_a_refused_adapter_leaves_no_trace_and_may_be_tried_again(ernie, tmp_path, is_first, fault):
+    model, ids = quantised(ernie), torch.arange(20, 26)[None]
+    config = LoraConfig(**TARGETS, use_dora="DoRA" in fault, init_lora_weights=False)
+    get_peft_model(ernie.load(), config).save_pretrained(tmp_path)
+    weights = load_file(file := tmp_path / "adapter_model.safetensors")
+    if fault == "a norm":
+        config.target_modules = {"q_proj", "post_attention_layernorm"}
+    elif "weight" in fault:
+        name = max(weights).replace("q_proj", "z_proj") if "stray" in fault else max(weights)
+        save_file(weights | {name: torch.zeros(3, 3)}, file)
     if not is_first:
-        model.add_adapter(LoraConfig(**TARGETS))
-    with pytest.raises(ValueError, match="DoRA does not work"):
-        model.load_adapter(str(tmp_path), "new") if is_stored else model.add_adapter(dora, "new")
+        model.add_adapter(LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+
+    def describe():
+        return model(ids).logits.tolist(), {name: it.requires_grad for name, it in model.named_parameters()}
+
+    before = describe()
+    with pytest.raises((ValueError, RuntimeError)):
+        model.add_adapter(config, "new") if fault in ("DoRA", "a norm") else model.load_adapter(str(tmp_path), "new")
+    assert describe() == before
     with pytest.raises(ValueError, match="'new'"):
         model.generate_batch([[20, 21]], adapter="new")
+    model.save_pretrained(tmp_path / "saved")
+    assert (tmp_path / "saved" / "config.json").exists() == is_first
     model.add_adapter(LoraConfig(**TARGETS), "new")
     assert model.active_adapters() == ["new"]
 
