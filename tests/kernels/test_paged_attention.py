@@ -14,19 +14,33 @@ from keenvl.kernels.byte_cache import from_bytes, to_bytes
 from keenvl.kernels.reference import REFERENCE
 from tests.kernels.test_triton import DEVICE, check, draw, draw_norm, draw_rotation, widen  # noqa: F401 (a fixture)
 
+decode_attention = pytest.importorskip("keenvl.kernels.fused.decode_attention")
 PAGE = 64
 # Each sequence's new tokens and length.
 BATCHES = {
     "decoding": [(1, 201), (1, 1), (1, 64), (1, 65), (1, 65)],
     "prompts": [(140, 140), (37, 150), (1, 70)],
     "mixed": [(1, 130), (1, 3), (5, 129), (2, 2)],
-    "many": [(1, 3 + row) for row in range(9)],  # which leave the keys unsplit
+    "many": [(1, 3 + row) for row in range(9)],
     "drafts": [(1, 130), (16, 135), (3, 65), (8, 8)],
     "a draft": [(7, 194)],
     "many drafts": [(1 + row, 60 + row) for row in range(7)],
     "drafts and prompts": [(1, 70), (6, 131), (5, 129), (1, 9)],
 }
 DECODING = {"drafts": 4, "a draft": 1, "many drafts": 7, "drafts and prompts": 2}
+
+
+@pytest.fixture
+def fill_the_card(monkeypatch):
+    """Call it to have decoding split its keys among about so many programs in all."""
+
+    def fill(programs):
+        card = SimpleNamespace(processors=programs)
+        monkeypatch.setattr(decode_attention, "limits", lambda device: card)
+        for name in ("_TILE", "_BYTES_TILE"):
+            monkeypatch.setattr(decode_attention, name, getattr(decode_attention, name)._replace(programs=1, rounds=1))
+
+    return fill
 
 
 @pytest.mark.parametrize(
@@ -46,7 +60,18 @@ DECODING = {"drafts": 4, "a draft": 1, "many drafts": 7, "drafts and prompts": 2
     ],
 )
 @pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_new_tokens_are_stored_and_only_a_sequences_own_are_read(draw, backend, name, width, normed, window, is_padded):  # noqa: F811
+def test_new_tokens_are_stored_and_only_a_sequences_own_are_read(
+    draw,  # noqa: F811
+    fill_the_card,
+    backend,
+    name,
+    width,
+    normed,
+    window,
+    is_padded,
+):
+    if name.startswith("many"):  # as in a large batch, the keys are not split
+        fill_the_card(1)
     (counts, lengths), ops = zip(*BATCHES[name], strict=True), triton_ops() if backend == "triton" else REFERENCE
     shuffled = iter(np.random.default_rng(0).permutation(16) * PAGE)
     pages = [np.array([next(shuffled) for _ in range(-(-length // PAGE))]) for length in lengths]
@@ -161,6 +186,7 @@ def test_a_store_of_8_bits_gives_what_its_floats_give(draw, name, width, window)
     ("width", "group", "tokens", "in_bytes", "window"),
     [
         (16, 2, 1, True, 150),
+        (32, 2, 1, True, None),
         *(
             pytest.param(*it, marks=pytest.mark.gpu)
             for it in (
@@ -174,11 +200,9 @@ def test_a_store_of_8_bits_gives_what_its_floats_give(draw, name, width, window)
         ),
     ],
 )
-def test_a_program_walks_over_many_blocks_of_keys(monkeypatch, width, group, tokens, in_bytes, window):
+def test_a_program_walks_over_many_blocks_of_keys(fill_the_card, width, group, tokens, in_bytes, window):
     """As in a large batch. For a few rows, a GPU has a program for each block."""
-    card = SimpleNamespace(processors=4)
-    monkeypatch.setattr("keenvl.kernels.fused.decode_attention.limits", lambda device: card)
-    dtype = torch.bfloat16 if width > 16 else torch.float32
+    dtype = {16: torch.float32, 32: torch.float16}.get(width, torch.bfloat16)
     floats = torch.randn(24 * PAGE, 2, 2, width, device=DEVICE).to(dtype)
     query, key, value = (
         torch.randn(2 * tokens, 2 * group + 4, width, device=DEVICE).to(dtype).split([2 * group, 2, 2], 1)
@@ -197,7 +221,7 @@ def test_a_program_walks_over_many_blocks_of_keys(monkeypatch, width, group, tok
         return ops.attend_paged(query.to(kind), (key.to(kind), value.to(kind)), rotation, None, table, 0, window)
 
     exact, rounded = attend(REFERENCE, torch.float32), attend(REFERENCE, dtype)
-    for processors in (1, 4, 16):  # no merge, and each way to merge
-        card.processors = processors
+    for programs in (1, 12, 48):  # no merge, and each way to merge
+        fill_the_card(programs)
         out = attend(triton_ops(), dtype)
         assert (out - exact).norm() <= max(1e-5 * exact.norm(), 1.5 * (rounded - exact).norm())

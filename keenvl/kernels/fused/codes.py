@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from keenvl.kernels.fused.assembly import byte_of_pairs
-from keenvl.kernels.fused.intrinsics import floor
+from keenvl.kernels.fused.intrinsics import HAS_ASSEMBLY, floor
 from keenvl.kernels.fused.slots import scale_for_codes
 
 _EVEN_BF16, _ODD_BF16, _EVEN_FP16, _ODD_FP16 = (
@@ -36,7 +36,7 @@ def score_codes(integers, keys):
 
 @triton.jit
 def _widened(pairs, BYTE: tl.constexpr, DTYPE: tl.constexpr):
-    if tl.float32 == DTYPE:
+    if not HAS_ASSEMBLY or tl.float32 == DTYPE:
         numbers = (pairs >> 8 * BYTE).to(tl.int8).to(DTYPE)
     elif tl.bfloat16 == DTYPE:
         numbers = tl.inline_asm_elementwise(_ODD_BF16 if BYTE else _EVEN_BF16, "=r,r", [pairs], tl.bfloat16, True, 2)

@@ -187,7 +187,7 @@ class SparseMLP(ExpertGroup):
             x, [router.weight, *(it.weight for it in gates)], norm.operand, dtype=torch.float32
         )
         if gates:
-            logits, gate = logits[:, :-1].contiguous(), logits[:, -1].contiguous()
+            logits, gate = logits[:, :-1].contiguous(), logits[:, -1].clone()
         context.backends.record("experts", "triton")
         with experts.on_device(experts.own(router.pick(logits, context), is_dense=True), context) as routed:
             return context.triton.feed_forward(x, norm.operand, shared, routed, adds_input, gate).view_as(hidden)
