@@ -17,7 +17,6 @@ from torch import Tensor
 from keenvl.kernels.fused.assembly import reader_of
 from keenvl.kernels.fused.dequantize import load_factors, load_runs, multiply_runs
 from keenvl.kernels.fused.gates import activated
-from keenvl.kernels.fused.intrinsics import rsqrt
 from keenvl.kernels.fused.launch import await_previous, launch, power_of_two, release_next
 from keenvl.kernels.operands import DenseWeights, ExpertWeights, LowRank, Norm, Routing
 from keenvl.kernels.packing import Packed, Weight, format_of, stored
@@ -84,7 +83,7 @@ def _reduce(total, x, norm, eps, IN: tl.constexpr, BLOCK: tl.constexpr):
             columns = start + tl.arange(0, BLOCK)[None, :]
             values = tl.load(x + columns, mask=columns < IN, other=0).to(tl.float32)
             squares += values * values
-        scale = rsqrt(tl.sum(squares) / IN + eps)
+        scale = tl.rsqrt(tl.sum(squares) / IN + eps)  # `intrinsics.rsqrt` would too, at a width of 2,560
     return tl.sum(total, axis=1) * scale
 
 
