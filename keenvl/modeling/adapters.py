@@ -12,15 +12,14 @@ from torch import nn
 from keenvl.modeling.checkpoint.former_names import with_current_names
 from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.tower_adapters import adapt_towers_for
-from keenvl.modeling.watch import is_adapter_layer
+from keenvl.modeling.watch import adapter_layers, is_adapter_layer
 
 NO_ADAPTER = "__base__"  # as PEFT names it
 Module = TypeVar("Module", bound=nn.Module)
 
 
 def _adapters_in(model: nn.Module) -> set[str]:
-    layers: Iterable[Any] = filter(is_adapter_layer, model.modules())
-    return {name for layer in layers for name in layer._get_available_adapters()}
+    return {name for layer in adapter_layers(model) for name in layer._get_available_adapters()}
 
 
 @contextlib.contextmanager
@@ -28,7 +27,7 @@ def forgetting_a_refused_adapter(model: Any) -> Iterator[None]:
     """transformers would leave it listed, or active with only a part of its layers or weights."""
     had_any, known = model._hf_peft_config_loaded, _adapters_in(model) | set(getattr(model, "peft_config", ()))
     children = [(module._modules, dict(module._modules)) for module in model.modules()]
-    active = [(layer, vars(layer)["_active_adapter"]) for layer in filter(is_adapter_layer, model.modules())]
+    active = [(layer, layer._active_adapter) for layer in adapter_layers(model)]
     trained = [(weight, weight.requires_grad) for weight in model.parameters()]
     try:
         yield

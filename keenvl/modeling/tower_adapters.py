@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from keenvl.modeling.watch import is_adapter_layer
+from keenvl.modeling.watch import adapter_layers
 
 _OURS = "|(?#the towers)"  # in `exclude_modules`, after the user's own part
 
@@ -26,10 +26,6 @@ def _linear_layers(model: nn.Module, part: nn.Module) -> list[str]:
     inside = set(part.modules())
     names = [name for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear)]
     return [name.removesuffix(".base_layer") for name in names if ".lora_" not in name]
-
-
-def _adapter_layers(part: nn.Module) -> list[Any]:
-    return list(filter(is_adapter_layer, part.modules()))
 
 
 def keep_off_towers(model: Any, config: Any) -> None:
@@ -79,9 +75,9 @@ def adapt_towers_for(model: Any, adapter: str, weights: Iterable[str], config: A
     towers = nn.ModuleDict({name: it for name, it in backbone.named_children() if it is not backbone.decoder})
     trainable = {weight: weight.requires_grad for weight in towers.parameters()}
     like: Any = next(it for it in backbone.decoder.modules() if adapter in getattr(it, "lora_A", ()))
-    choices = {layer: layer.active_adapters for layer in _adapter_layers(towers)}
+    choices = {layer: layer.active_adapters for layer in adapter_layers(towers)}
     inject_adapter_in_model(part, nn.ModuleDict({"model": towers}), adapter)
-    for layer in _adapter_layers(towers):
+    for layer in adapter_layers(towers):
         layer.set_adapter(choices.get(layer, like.active_adapters))
     factor = like.lora_A[adapter].weight
     for weight in towers.parameters():

@@ -39,6 +39,10 @@ def is_adapter_layer(module: nn.Module) -> bool:
     return "_active_adapter" in vars(module)
 
 
+def adapter_layers(model: nn.Module) -> list[Any]:
+    return list(filter(is_adapter_layer, model.modules()))
+
+
 def _adapter_state(layer: Any) -> object:
     state = vars(layer)
     choice = str(state["_active_adapter"]), state.get("_disable_adapters"), *state.get("merged_adapters", ())

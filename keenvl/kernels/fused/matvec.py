@@ -270,11 +270,14 @@ class _Parts(NamedTuple):
         return cls(dense, *routed, (x.shape[1], dense_width, top_k, experts.down.shape[-1]))
 
 
-def gate_up(
-    x: Tensor, norm: Norm, dense: DenseWeights | None, routed: tuple[ExpertWeights, Routing] | None = None
-) -> Tensor:
-    """The first half of `feed_forward`: each token's inner vectors, end to end."""
-    dense, experts, routing, widths = _Parts.of(x, dense, routed)
+def gate_up(x: Tensor, norm: Norm, dense: DenseWeights) -> Tensor:
+    """The first half of a dense `feed_forward`."""
+    return _gate_up(x, norm, _Parts.of(x, dense, None))
+
+
+def _gate_up(x: Tensor, norm: Norm, parts: _Parts) -> Tensor:
+    """Each token's inner vectors, end to end."""
+    dense, experts, routing, widths = parts
     (_, dense_width, top_k, expert_width), tokens = widths, len(x)
     gate, up, gates_ups = map(stored, (dense.gate, dense.up, experts.gate_up))
     inner = x.new_empty((tokens, dense_width + top_k * expert_width))
@@ -296,8 +299,8 @@ def _feed_forward(
     residual: Tensor | None,
     dense_gate: Tensor | None,
 ) -> Tensor:
-    inner, out = gate_up(x, norm, dense, routed), torch.empty_like(x)
-    dense, experts, routing, widths = _Parts.of(x, dense, routed)
+    dense, experts, routing, widths = parts = _Parts.of(x, dense, routed)
+    inner, out = _gate_up(x, norm, parts), torch.empty_like(x)
     down, downs, tiles = stored(dense.down), stored(experts.down), _tiles(2, [x.shape[1]], experts.down)
     launch(
         _down_kernel, (out.numel() // tiles["ROWS"],),
