@@ -38,7 +38,7 @@ def kept_a_step(results: Sequence[Result]) -> float:
 def share_to_spoil(kept_with: Callable[[float], float]) -> float:
     """By bisection, the least that keeps no more than `KEPT_A_STEP`."""
     low, high = 0.0, 0.5
-    for _ in range(6):
+    for _ in range(9):
         middle = (low + high) / 2
         low, high = (middle, high) if kept_with(middle) > KEPT_A_STEP else (low, middle)
     return high

@@ -244,8 +244,6 @@ class Runner:
                     self.run_eagerly(replace(self.blank_batch([2]), wanted=range(2), decoding=1))
                 for tokens, is_visual in ((15, False), (127, False), (127, True)):
                     self.run_eagerly(self.blank_batch([1, tokens], is_visual))
-                if model.is_recurrent:  # whose kernels read their input at another stride from 5 rows on
-                    self.run_eagerly(self.blank_batch([1] * 8))
                 if visuals:
                     model.encode(visuals[:1])
                 scores = model.logits(self.run_eagerly(self.blank_batch([1]))[None])[0].float()

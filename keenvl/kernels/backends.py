@@ -22,6 +22,9 @@ ATTENTION_NAMES = {"auto": "auto", "triton": "triton", "sdpa": "torch", "eager":
 
 @functools.cache
 def triton_ops() -> "TritonOps":
+    from keenvl.kernels.fused.launch import start_compiler
+
+    start_compiler()  # while the kernels' source is parsed, and the first input is read
     from keenvl.kernels.fused.ops import TritonOps
 
     return TritonOps()

@@ -1,6 +1,6 @@
-"""From documents to pages. One thread renders them, a second processes them, and the caller's runs the model.
+"""From documents to pages. One thread renders them, a few process them, and the caller's runs the model.
 
-With drafts, an H100 reads a page in 80 ms, so no two of these stages can share a thread.
+With drafts, an H100 reads a page in 70 ms. Beside a busy engine, one thread can take longer than that to process it.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from keenvl.engine.budget import MEMORY_SHARE, free_bytes
 from keenvl.engine.drafter import draft_of
-from keenvl.engine.read_ahead import ReadAhead
+from keenvl.engine.read_ahead import ReadAhead, side_by_side
 from keenvl.modeling.checkpoint.placement import GIB
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.ocr.escaping import fenced
@@ -28,10 +28,11 @@ from keenvl.ocr.options import Options
 from keenvl.ocr.output import EMPTY, FAILED, LOOP, TOKEN_LIMIT, UNCONVERTED, UNDRAWN, Box, Page
 from keenvl.ocr.recipes import Recipe, crop, without_thought
 from keenvl.processing.any_model import chat_inputs
+from keenvl.processing.base import Processor
 from keenvl.processing.media.document import load_pages
 from keenvl.processing.media.limits import MediaError
 
-RENDER_AHEAD, _PROCESS_AHEAD = 8, 2
+RENDER_AHEAD, _PROCESSED_AT_ONCE = 8, 4
 _FIRST_TRY = {"stop_when": is_looping}
 # It runs to its end: a large empty table looks like a loop, and text may follow it.
 _SECOND_TRY = {"do_sample": True, "temperature": 0.7, "top_p": 0.95}
@@ -102,22 +103,24 @@ class Reader:
         def requests(rendered: Iterator[None]) -> Iterator[dict[str, Any]]:
             indices, awaited = itertools.count(), 1  # a signal for each request, and one for the end of rendering
             while awaited:
-                if (item := inbox.get()) is _Signal.CLOSED:
+                taken = [inbox.get() for _ in range(max(1, min(at_once, inbox.qsize())))]
+                if _Signal.CLOSED in taken:
                     return
-                if isinstance(item, _Signal):
-                    awaited -= 1
-                    continue
-                if not (isinstance(item, _Task) and item.is_second_try):
-                    next(rendered)  # which makes room for another
-                running[f"req_{next(indices)}"], request = self._request(item)
-                awaited += 1
-                yield request
+                items = [item for item in taken if not isinstance(item, _Signal)]
+                awaited += len(items) - (len(taken) - len(items))
+                for item in items:
+                    if not (isinstance(item, _Task) and item.is_second_try):
+                        next(rendered)  # which makes room for another
+                for item, request in side_by_side("process", self._request, items):
+                    running[f"req_{next(indices)}"] = item
+                    yield request
             next(rendered, None)  # raises what `jobs` raised
 
         run = self._batched if isinstance(self.model, VisionLanguageModel) else self._one_by_one
+        at_once = _PROCESSED_AT_ONCE if isinstance(self.processor, Processor) else 1  # only ours are thread-safe
         with (
             closing(ReadAhead(render(), RENDER_AHEAD)) as rendered,
-            closing(ReadAhead(requests(iter(rendered)), _PROCESS_AHEAD)) as processed,
+            closing(ReadAhead(requests(iter(rendered)), at_once)) as processed,
             closing(run(iter(processed))) as outputs,
         ):
             try:

@@ -19,7 +19,7 @@ from keenvl.kernels.fused.codes import add_codes, as_integers, score_codes
 from keenvl.kernels.fused.intrinsics import exp2, log2
 from keenvl.kernels.fused.launch import await_previous, blocks_of, dot_width, launch, limits, release_next
 from keenvl.kernels.fused.rotary import channels_of, load_gains, load_paired, load_turn, turned
-from keenvl.kernels.fused.slots import LIFT, load_scales, load_values, scale_of, store_of, write_heads
+from keenvl.kernels.fused.slots import LIFT, load_slot_scales, load_values, scale_of, store_of, write_heads
 from keenvl.kernels.operands import DRAFT_SPAN, PageTable
 
 MAX_SPLITS = 64
@@ -39,7 +39,7 @@ def _load_block(leading, visible, head, G: tl.constexpr, D: tl.constexpr, BYTES:
         if D % 16 == 0:  # which the cast forgets
             words = tl.multiple_of(words, 16)
         words += tl.arange(0, visible.shape[0])[:, None] * (BYTES // 2) + pairs
-        scales = load_scales(keys, head, visible, G, D)
+        scales = load_slot_scales(keys, head, visible, G, D)
         block = tl.load(tile, filled, other=0), tl.load(words, visible[:, None] & (pairs < D // 2), other=0), scales
     return block
 

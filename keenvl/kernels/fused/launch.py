@@ -58,6 +58,20 @@ def is_warming_up() -> bool:
     return _warmed.get() is not None
 
 
+def start_compiler() -> None:
+    """Before its first kernel, Triton hashes itself and builds its driver: half a second each, without Python's lock."""
+
+    def load_driver() -> object:
+        with _loading:
+            return triton.runtime.driver.active
+
+    if _uses_internals and torch.cuda.is_initialized():
+        pool = ThreadPoolExecutor(2, "keenvl-compiler")  # which drops an error, for the first kernel to raise again
+        pool.submit(triton.runtime.cache.triton_key)
+        pool.submit(load_driver)
+        pool.shutdown(wait=False)
+
+
 class _Compilers(ThreadPoolExecutor):
     """Each also builds its kernel's launcher, which takes as long as compiling did, and needs no lock of Python's."""
 
@@ -80,7 +94,6 @@ def warm_up(device: torch.device) -> Iterator[None]:
         with _loading, torch.cuda.device(device):
             if _uses_internals:
                 with _Compilers(2 * (os.cpu_count() or 1)) as pool, triton.AsyncCompileMode(pool):
-                    ThreadPoolExecutor.submit(pool, triton.runtime.cache.triton_key)  # half a second of hashing
                     yield
             else:  # one by one
                 yield

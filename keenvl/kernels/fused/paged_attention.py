@@ -13,7 +13,7 @@ from keenvl.kernels.fused.attention import VERY_NEGATIVE, attention_tiles, load_
 from keenvl.kernels.fused.decode_attention import attend_decoding
 from keenvl.kernels.fused.launch import await_previous, dot_width, launch, release_next, with_dense_heads
 from keenvl.kernels.fused.rotary import load_gains, load_paired, load_turn, rotate_token, turned
-from keenvl.kernels.fused.slots import LIFT, load_scales, load_values, scale_of, store_of, write_heads
+from keenvl.kernels.fused.slots import LIFT, load_slot_scales, load_values, scale_of, store_of, write_heads
 from keenvl.kernels.operands import QUERY_TILE, Norm, PageTable, Rotation
 
 
@@ -87,7 +87,7 @@ def _prompt_kernel(
             tile_keys = load_channels(slots, live, 0, BLOCK_D, D, masked).to(queries.dtype)
             scores = tl.dot(queries, tile_keys.T, input_precision="ieee")
             if BYTES is not None:
-                scales = load_scales(leading + lanes * SLOT, head // GROUP, block + lanes < stop, G, D)
+                scales = load_slot_scales(leading + lanes * SLOT, head // GROUP, block + lanes < stop, G, D)
                 scores *= scale_of(scales, 0)
             if masked:
                 age = first + members - block - lanes[None, :]

@@ -18,16 +18,16 @@ _FEWEST_IN_CHUNKS = 8  # tokens
 
 
 @triton.jit
-def _input_at(places, x, tail, has_tail, live, STRIDE: tl.constexpr, C: tl.constexpr, TAPS: tl.constexpr):
+def _input_at(places, x, tail, has_tail, live, stride, C: tl.constexpr, TAPS: tl.constexpr):
     """The convolution's inputs. Those before the sequence's first token are in the state's `tail`."""
-    new = tl.load(x + places.to(tl.int64) * STRIDE, mask=live & (places >= 0), other=0).to(tl.float32)
+    new = tl.load(x + places.to(tl.int64) * stride, mask=live & (places >= 0), other=0).to(tl.float32)
     return new + tl.load(tail + (places + TAPS - 1) * C, mask=live & (places < 0) & has_tail, other=0)
 
 
 @triton.jit(do_not_specialize=["layer"])
 def _convolve_kernel(
-    x, weight, out, sequences, addresses, layer, eps,
-    STRIDE: tl.constexpr, C: tl.constexpr, TAPS: tl.constexpr, SIZE: tl.constexpr, KEY_HEADS: tl.constexpr,
+    x, weight, out, sequences, addresses, layer, eps, stride,
+    C: tl.constexpr, TAPS: tl.constexpr, SIZE: tl.constexpr, KEY_HEADS: tl.constexpr,
     DK: tl.constexpr, DV: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # A program takes one head of the queries, the keys or the values, and every so-manieth block of tokens.
@@ -37,21 +37,21 @@ def _convolve_kernel(
     is_value = head >= 2 * KEY_HEADS
     channels = tl.where(is_value, 2 * KEY_HEADS * (DK - DV) + head * DV, head * DK) + lanes
     inside = lanes < tl.where(is_value, DV, DK)
-    x, out, source = x + first * STRIDE + channels, out + first * C + channels, source + channels
+    x, out, source = x + first * stride + channels, out + first * C + channels, source + channels
     await_previous(OVERLAP)
     for start in range(tl.program_id(2) * TOKENS, count, tl.num_programs(2) * TOKENS):
         places = start + tl.arange(0, TOKENS)[:, None]
         live, total = inside & (places < count), tl.zeros((TOKENS, BLOCK), tl.float32)
         for tap in tl.static_range(TAPS):
             factor = tl.load(weight + channels * TAPS + tap, mask=inside, other=0).to(tl.float32)
-            total += factor * _input_at(places + (tap + 1 - TAPS), x, source, reads, live, STRIDE, C, TAPS)
+            total += factor * _input_at(places + (tap + 1 - TAPS), x, source, reads, live, stride, C, TAPS)
         total *= tl.sigmoid(total)
         total *= tl.where(is_value, 1.0, rsqrt(tl.sum(total * total, axis=1, keep_dims=True) + eps))
         tl.store(out + places.to(tl.int64) * C, total, mask=live)
     if writes & (count > 0) & (tl.program_id(2) == 0):
         kept = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
         is_kept = inside & (kept < TAPS - 1)
-        last = _input_at(count + kept + (1 - TAPS), x, source, reads, is_kept, STRIDE, C, TAPS)
+        last = _input_at(count + kept + (1 - TAPS), x, source, reads, is_kept, stride, C, TAPS)
         tl.store(target + kept * C + channels, last, mask=is_kept)
 
 

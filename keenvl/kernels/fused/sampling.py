@@ -115,7 +115,9 @@ def draw(scores: Tensor, noise: Tensor, params: Sequence[DrawParams]) -> Tensor:
 @triton.jit
 def _noise_kernel(seeds, out, V: tl.constexpr, BLOCK: tl.constexpr):
     row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    uniform = tl.rand(tl.load(seeds + row), tokens) + 2.0**-32
+    # Philox's rounds are most of the time, and each counter gives four numbers.
+    a, b, c, d = tl.rand4x(tl.load(seeds + row), tl.program_id(1) * (BLOCK // 4) + tl.arange(0, BLOCK // 4))
+    uniform = tl.join(tl.join(a, b), tl.join(c, d)).reshape(BLOCK) + 2.0**-32
     # Small values decide the race, and `1 - uniform` would round them away.
     noise = tl.where(uniform < 1e-3, uniform + uniform * uniform / 2, -tl.log(1 - tl.maximum(uniform, 1e-3)))
     tl.store(out + row * V + tokens, noise, mask=tokens < V)

@@ -25,7 +25,7 @@ def _scales_of(keys, head, G: tl.constexpr, D: tl.constexpr):
 
 
 @triton.jit
-def load_scales(keys, head, live, G: tl.constexpr, D: tl.constexpr):
+def load_slot_scales(keys, head, live, G: tl.constexpr, D: tl.constexpr):
     """Both scales of each of `keys`, in one word."""
     return tl.load(_scales_of(keys, head, G, D).to(tl.pointer_type(tl.int64)), mask=live, other=0)
 
