@@ -25,6 +25,8 @@ from keenvl.modeling.layers.experts import Experts
 from keenvl.modeling.losses import capped
 
 PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
+# cuBLAS has a kernel for every 8 rows, and waits for the GPU to load each. Padding is free while weights are the cost.
+_HEAD_ROWS = 64
 _FETCHING = 40  # times as long as reading, for an offloaded expert that is on the GPU about half of the time
 
 
@@ -161,11 +163,14 @@ class Runnable:
         return hidden if batch.wanted is None else hidden[batch.wanted.to(hidden.device)]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head, is_one = self._model.lm_head, hidden.shape[0] * hidden.shape[1] == 1
+        head, count = self._model.lm_head, hidden.shape[0] * hidden.shape[1]
         if self.adapter is not None:
             head = under_adapter(head, self.adapter)
-        if is_one and self.ops.fuses and is_bare(head, nn.Linear) and hidden.device == head.weight.device:
+        is_plain = self.ops.fuses and is_bare(head, nn.Linear) and hidden.device == head.weight.device
+        if is_plain and count == 1:
             logits = triton_ops().project(hidden[0].contiguous(), [head.weight])[None]
+        elif is_plain and count > _HEAD_ROWS // 4 and (padding := -count % _HEAD_ROWS):
+            logits = head(F.pad(hidden.flatten(0, 1), (0, 0, 0, padding)))[:count].unflatten(0, hidden.shape[:2])
         else:
             logits = head(hidden)
         return capped(logits, self._spec)
