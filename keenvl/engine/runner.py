@@ -23,7 +23,7 @@ from keenvl.kernels.recurrence import NO_SLOT
 
 OnHidden = Callable[[Tensor], None]
 GRAPH_TOKENS = 4096  # beyond this the GPU is slower than the host, and a graph would only hold memory
-VERSION_AGE = 0.02  # seconds; looking at every weight takes half as long as a small model's step
+VERSION_AGE = 0.1  # seconds; looking at every weight takes longer than a small model's step
 _CHEAP_TOKENS = 1024  # a step of so many takes about as long as launching any step eagerly
 _LEAST_SEQUENCES, _MISSES_TO_EARN = 64, 16
 _AHEAD_TOKENS = 128, 256, 512, 1024, 1536, 2048, 3072, GRAPH_TOKENS

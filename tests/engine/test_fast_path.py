@@ -131,6 +131,13 @@ class TestSamplingFromNaN:
         assert [name for name, *_ in streamer.method_calls] == ["put", "put", "end"]
 
 
+@pytest.mark.parametrize("shape", [(17, 1), (3, 7), (64, 1)], ids=str)
+def test_the_heads_padding_reaches_no_caller(ernie, shape):
+    fast = load_fast(ernie)
+    hidden = torch.randn(*shape, fast.lm_head.in_features, device=DEVICE)
+    torch.testing.assert_close(Runnable(fast).logits(hidden), fast.lm_head(hidden))
+
+
 def test_hooks_may_return_any_layout(ernie):
     fast, plain = load_fast(ernie), ernie.load()
     for module in fast.modules():

@@ -35,6 +35,7 @@ def packed(name, *shape):
 
 def launch_at_ernies_widths():
     from keenvl.kernels.fused import few_rows
+    from keenvl.kernels.fused.joint import joint_product
     from keenvl.kernels.fused.packed import experts_product
     from keenvl.kernels.fused.training import DifferentiableOps
 
@@ -49,6 +50,7 @@ def launch_at_ernies_widths():
     ops.router_logits(x, blank(64, 2560))
     ops.rotate(heads[0], rotation)
     few_rows._project(x.bfloat16(), blank(2, 64, 2560).bfloat16(), Norm(norm.weight.bfloat16(), 1e-5), gate="silu")
+    joint_product(x, blank(2, 512, 2560))
     for width, causal in ((128, True), (80, False)):
         ops.attend(*blank(3, 1, 256, 16, width), AttentionPlan([Span(0, 0, 256)], causal))
     table = PageTable([blank(64, 2, 4, 128)], 64, [], None, *[integers] * 3, *[integers[None]] * 2)

@@ -102,5 +102,6 @@ def test_noise_is_exponential_and_follows_each_rows_seed(ops):
     noise = ops.exponential_noise([7, 2**62, 7], torch.empty(3, 20_001, device=DEVICE))
     assert torch.equal(noise[0], noise[2])
     assert abs(torch.corrcoef(noise)[0, 1]) < 0.03
+    assert torch.corrcoef(noise[0, :-1].view(-1, 8).T).triu(1).abs().max() < 0.08  # neighbours share a counter
     uniform = (-noise[:2]).exp().sort().values.cpu()
     assert (uniform - torch.linspace(0, 1, 20_001)).abs().max() < 0.015

@@ -258,6 +258,44 @@ def test_packed_matrices_side_by_side(draw, format, tokens):
     check(torch.cat(triton_ops().linears(x, weights), dim=-1), reference, x, weights)
 
 
+def draw_16_bits(*shape, std=1.0):
+    return (torch.randn(shape, device=DEVICE) * std).to(torch.bfloat16 if DEVICE == "cuda" else torch.float16)
+
+
+@pytest.mark.parametrize("heights", [(256, 128, 384), (128, 256)], ids=str)
+@pytest.mark.parametrize("tokens", [70, *(pytest.param(count, marks=pytest.mark.gpu) for count in (17, 64, 256))])
+def test_plain_matrices_side_by_side(monkeypatch, tokens, heights):
+    monkeypatch.setattr("keenvl.kernels.fused.joint._STAGES", 2)  # which any card holds
+    x, weights = draw_16_bits(1, tokens, 768)[..., :640], [draw_16_bits(height, 640) for height in heights]
+    for out, weight in zip(triton_ops().joint_linears(x, weights), weights, strict=True):
+        check(out, F.linear, x, weight)
+
+    odd = [weights[0][:100], weights[0].float(), weights[0][:, :512]]
+    assert not any(triton_ops().joint_linears(x, [weights[0], other]) for other in odd)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1024, 2048])
+def test_the_widths_that_have_tiles_of_their_own(width):
+    x, norm, ops = draw_16_bits(1, width), draw_norm(draw_16_bits, width), triton_ops()
+    weights, experts = (
+        [draw_16_bits(height, width) for height in (1024, 40, 8)],
+        draw_experts(draw_16_bits, 4, width, 256),
+    )
+    dense, routing = DenseWeights(*draw_16_bits(2, 72, width, std=0.03), draw_16_bits(width, 72)), draw_routing(1, 4, 2)
+
+    def projected(x, norm, weights):
+        return F.linear(REFERENCE.rms_norm(x, norm), torch.cat(weights))
+
+    def fed_forward(x, norm, dense, experts):
+        normed = REFERENCE.rms_norm(x, norm)
+        shared = F.linear(F.silu(F.linear(normed, dense.gate)) * F.linear(normed, dense.up), dense.down)
+        return x + shared + REFERENCE.experts(normed, routing, experts)
+
+    check(ops.project(x, weights, norm), projected, x, norm, weights)
+    check(ops.feed_forward(x, norm, dense, (experts, routing)), fed_forward, x, norm, dense, experts)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("format", PACKINGS)
@@ -271,9 +309,7 @@ def test_each_weight_that_the_tensor_cores_get_is_within_three_roundings(format,
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 2, 3, 8, 13, 16])
 def test_a_few_tokens_on_the_tensor_cores(tokens):
-    def draw(*shape, std=1.0):
-        return (torch.randn(shape, device=DEVICE) * std).bfloat16()
-
+    draw = draw_16_bits
     x, residual, norm, ops = draw(tokens, 1208), draw(tokens, 48), draw_norm(draw, 1208), triton_ops()
     x *= 1 + torch.arange(tokens, device=DEVICE)[:, None]
     weights = [draw(height, 1208, std=0.03) for height in (24, 8, 16)]

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import keenvl
-from benchmarks.workloads import SHAPES, build, make_config, make_inputs
+from benchmarks.workloads import SHAPES, build, make_config, make_inputs, make_text
 from tests.support.tiny import randomise
 
 pytestmark = pytest.mark.gpu
@@ -42,9 +42,9 @@ def test_no_further_from_float32_than_transformers_is(shape, dtype, monkeypatch)
         kind = type(AutoModelForImageTextToText.from_config(config))
     ours = kind.from_pretrained(None, config=config, state_dict=stock.state_dict(), dtype=dtype, device_map="cuda")
 
-    # Matrix-vector kernels at 1 and 3 rows and grouped ones at 8; then the first graph again, for another prompt.
-    for rows, text_tokens, scale in ((1, 32, 0.5), (3, 9, 0.25), (8, 20, 0.25), (1, 300, 0.25)):
-        inputs = make_inputs(stock, rows, text_tokens, scale)
+    # Each range of rows has its own kernels; then the first graph again, for another prompt.
+    for rows, text_tokens, scale in ((1, 32, 0.5), (3, 9, 0.25), (8, 20, 0.25), (20, 8, 0), (1, 300, 0.25)):
+        inputs = make_inputs(stock, rows, text_tokens, scale) if scale else make_text(stock, rows, text_tokens)
         inputs["attention_mask"][1:, :3] = 0
         tokens = torch.randint(1000, 49000, (rows, STEPS), device="cuda")
         reference = logits_along(exact, inputs, tokens)

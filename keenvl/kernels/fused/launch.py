@@ -59,7 +59,7 @@ def is_warming_up() -> bool:
 
 
 def start_compiler() -> None:
-    """Before its first kernel, Triton hashes itself and builds its driver: half a second each, without Python's lock."""
+    """Triton first hashes itself and builds its driver. Each takes half a second, without Python's lock."""
 
     def load_driver() -> object:
         with _loading:

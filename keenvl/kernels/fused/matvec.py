@@ -192,6 +192,16 @@ def _tiles(rows: int, heights: list[int], weight: Weight, step: int = 512) -> di
     return {"ROWS": math.gcd(rows, *heights), "BLOCK": block, "PACKING": reader, "num_warps": warps}
 
 
+# By a layer's width, where a search within whole decode steps on an H100 found better for 16-bit weights: 1 to 3% each.
+_PROJECTION_TILES, _GATE_UP_TILES = {1024: (2, 512), 2048: (8, 1024)}, {2048: (2, 1024)}
+_EXPERTS_DOWN = {"ROWS": 1, "BLOCK": 256, "num_warps": 1, "maxnreg": 96}  # for experts that are whole steps wide
+_LAYER_ROWS = 2**15  # a matrix with more is a head, which takes the GPU many rounds
+
+
+def _is_16_bits(weight: Weight) -> bool:
+    return isinstance(weight, Tensor) and weight.element_size() == 2
+
+
 def _lora_arguments(x: Tensor, norm: Norm | None, adapters: Sequence[LowRank | None]) -> tuple[object, ...]:
     """`_project_kernel`'s arguments from `lows` to `RANKS`. A matrix without a LoRA has one of rank zero."""
     if not any(adapters):
@@ -219,8 +229,10 @@ def project(
     if isinstance(first, Packed) and first.packing.ordered:  # and so the only one
         x, norm = x[:, first.order], norm and norm._replace(weight=norm.weight[first.order])
     # A router or a LoRA factor costs latency, not bandwidth. Read in one step, its rows are in before the input is.
-    step = 4096 if sum(heights) <= 256 and isinstance(first, Tensor) else 512
-    tiles = _tiles(4 if sum(heights) > 1024 else 1, heights, first, step)
+    rows, step = 4 if sum(heights) > 1024 else 1, 4096 if sum(heights) <= 256 and isinstance(first, Tensor) else 512
+    if 1024 < sum(heights) <= _LAYER_ROWS and _is_16_bits(first):
+        rows, step = _PROJECTION_TILES.get(width, (rows, step))
+    tiles = _tiles(rows, heights, first, step)
     norm_weight, eps, offset = norm or (None, 0.0, 0.0)
     matrices = [stored(weight) for weight in (*weights, *weights, *weights)[:3]]
     launch(
@@ -282,7 +294,8 @@ def _gate_up(x: Tensor, norm: Norm, parts: _Parts) -> Tensor:
     gate, up, gates_ups = map(stored, (dense.gate, dense.up, experts.gate_up))
     inner = x.new_empty((tokens, dense_width + top_k * expert_width))
     aligned = not (gate.data_ptr() | up.data_ptr() | gates_ups.data_ptr() | gate.shape[-1] * gate.element_size()) % 16
-    tiles = _tiles(2, [dense_width, expert_width], experts.gate_up)
+    rows, step = _GATE_UP_TILES.get(x.shape[1], (2, 512)) if _is_16_bits(experts.gate_up) else (2, 512)
+    tiles = _tiles(rows, [dense_width, expert_width], experts.gate_up, step)
     launch(
         _gate_up_kernel, (inner.numel() // tiles["ROWS"],),
         x, norm.weight, gate, up, gates_ups, routing.ids, inner, tokens, norm.eps, norm.offset,
@@ -302,6 +315,8 @@ def _feed_forward(
     dense, experts, routing, widths = parts = _Parts.of(x, dense, routed)
     inner, out = _gate_up(x, norm, parts), torch.empty_like(x)
     down, downs, tiles = stored(dense.down), stored(experts.down), _tiles(2, [x.shape[1]], experts.down)
+    if routed is not None and _is_16_bits(experts.down) and experts.down.shape[-1] % _EXPERTS_DOWN["BLOCK"] == 0:
+        tiles |= _EXPERTS_DOWN
     launch(
         _down_kernel, (out.numel() // tiles["ROWS"],),
         inner, down, downs, *routing, dense_gate, residual, out, len(x),

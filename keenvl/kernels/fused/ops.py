@@ -10,6 +10,7 @@ from keenvl.kernels.fused.elementwise import SIGMOID_SLOPES, activate, add_and_l
 from keenvl.kernels.fused.experts import experts, results_unread, run_groups
 from keenvl.kernels.fused.fetching import assign_slots, copy_experts
 from keenvl.kernels.fused.few_rows import feed_forward, project, suits
+from keenvl.kernels.fused.joint import joint_product, suits_joint
 from keenvl.kernels.fused.launch import warm_up
 from keenvl.kernels.fused.packed import MOST_DENSE_TOKENS, WIDEST_TILE, dense_product
 from keenvl.kernels.fused.paged_attention import attend_paged
@@ -90,6 +91,13 @@ class TritonOps(ReferenceOps):
             return self.linears(x, weights[:half]) + self.linears(x, weights[half:])
         out = dense_product(x.reshape(-1, x.shape[-1]).to(weights[0].dtype).contiguous(), weights)
         return list(out.to(x.dtype).view(*x.shape[:-1], -1).split_with_sizes(heights, dim=-1))
+
+    def joint_linears(self, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor] | None:
+        """The same for matrices that are not quantised; None if they are best multiplied one by one."""
+        if not suits_joint(tokens := x.reshape(-1, x.shape[-1]), weights):
+            return None
+        out = joint_product(tokens, weights).view(*x.shape[:-1], -1)
+        return list(out.split_with_sizes(list(map(len, weights)), dim=-1))
 
     def experts(self, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
         return experts(x, routing, weights, gradients=False)

@@ -96,11 +96,14 @@ def projection_of(module: Any) -> Projection | None:
 
 
 def run_projections(x: Tensor, modules: Sequence[nn.Module], ops: Ops) -> list[Tensor]:
-    """Each module's output. Where all are quantised, or all frozen and with LoRA, one operation does their work."""
+    """Each module's output. Where all are plain, all quantised, or all frozen with LoRA, one operation may do."""
     if ops.fuses and all(is_bare(module, PackedLinear) and module.weight.dtype == torch.uint8 for module in modules):
         return cast("TritonOps", ops).linears(
             x, [Packed(it.weight, it.packings["weight"]) for it in cast(Any, modules)]
         )
+    are_plain = ops.fuses and len(modules) > 1 and all(is_bare(module, nn.Linear) for module in modules)
+    if are_plain and (outputs := cast("TritonOps", ops).joint_linears(x, [it.weight for it in cast(Any, modules)])):
+        return outputs
     if all(map(is_plain_lora, modules)):
         found = [projection for projection in map(projection_of, modules) if projection is not None]
         loras = [lora for weight, lora in found if lora is not None and not stored(weight).requires_grad]
