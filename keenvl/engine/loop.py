@@ -156,8 +156,10 @@ class Loop:
     # A step
 
     def _plan(self) -> list[Chunk]:
-        scheduler, weights, group = self.scheduler, self._runner.version.weights, self._group()
-        scheduler.follow(weights)
+        scheduler, version, group = self.scheduler, self._runner.version, self._group()
+        scheduler.follow(weights := None if version.is_hooked else version.weights)
+        if version.is_hooked:
+            self._features.clear()
         if group is None:
             scheduler.admit(weights, self._tokens)
         ready = [request for request in scheduler.running if request.pending and (group is None or request in group)]

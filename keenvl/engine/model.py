@@ -68,6 +68,7 @@ class Version(NamedTuple):
     is_observed: bool  # a hook or a replaced `forward` would see whatever is run
     replays_decoding: bool  # a graph may stand in for a step of one token a sequence
     replays_prompts: bool  # and for any other
+    is_hooked: bool  # what a hook does may change unseen, so no request's work is another's
 
 
 class Model(Protocol):

@@ -3,8 +3,9 @@
 import copy
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
@@ -49,7 +50,7 @@ SETTING_NAMES = CONFIG_FIELDS | _OWN_DEFAULTS.keys()
 _LEAVE_PROCESSORS_ALONE = {"max_new_tokens", *_OWN_DEFAULTS} - {"logits_processor"}
 _COUNTS = {  # and the least of each
     **dict.fromkeys(("max_new_tokens", "prefill_chunk_size", "max_matching_ngram_size"), 1),
-    **dict.fromkeys(("seed", "logprobs", "prompt_lookup_num_tokens"), 0),
+    **dict.fromkeys(("seed", "logprobs", "prompt_lookup_num_tokens", "max_length"), 0),
 }
 _LARGEST_OFFSET = 1e30  # sums of these stay within float32
 
@@ -85,8 +86,11 @@ def room_in_context(prompt_length: int, context: int) -> int:
     return context - prompt_length
 
 
-def _token_list(tokens: Any) -> list[int]:
-    return torch.as_tensor(() if tokens is None else tokens).flatten().tolist()
+def _token_list(name: str, tokens: Any) -> list[int]:
+    ids = np.ravel(() if tokens is None else _plain(tokens))
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be token ids, not {tokens!r:.60}.")
+    return ids.tolist()
 
 
 def _plain(value: Any) -> Any:
@@ -158,6 +162,8 @@ class Settings:
     """A model's generation config with a caller's changes, checked once for any number of requests."""
 
     def __init__(self, model: Any, given: GenerationConfig | None, changes: Mapping[str, Any], device: torch.device):
+        if not isinstance(given, GenerationConfig | None):
+            raise TypeError(f"generation_config must be a GenerationConfig, not {given!r:.60}. Settings are keywords.")
         self._model, self._given, self._changes, self._device = model, given, dict(changes), device
         self._vocabulary = model.config.get_text_config().vocab_size
         self.own: dict[str, Any] = {
@@ -180,28 +186,37 @@ class Settings:
         self.own["draft"] = self._read_draft(self.own["draft"])
         self._check(self.own | {name: getattr(config, name, None) for name in _COUNTS if name in CONFIG_FIELDS})
         strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or ()
-        if not all(isinstance(string, str) and string for string in strings):
+        if not (isinstance(strings, Collection) and all(isinstance(string, str) and string for string in strings)):
             raise ValueError(f"stop_strings must be text, and none of them empty, not {config.stop_strings!r}.")
         self.stop_strings = tuple(strings)
-        ends = _token_list(config.eos_token_id)
+        ends = _token_list("eos_token_id", config.eos_token_id)
         self._stop_tokens = frozenset(ends)
         config._eos_token_tensor = upload(ends, device) if ends else None
 
         if config.exponential_decay_length_penalty and not ends:
             raise ValueError("exponential_decay_length_penalty needs an eos_token_id, whose score it raises.")
-        indexing = ["forced_bos_token_id", "forced_eos_token_id"]  # out of range, they would be fatal to a CUDA device
-        for name in [*indexing, "eos_token_id"] if config.exponential_decay_length_penalty else indexing:
-            if not all(0 <= token < self._vocabulary for token in _token_list(getattr(config, name))):
-                raise ValueError(f"{name}={getattr(config, name)} is outside the vocabulary of {self._vocabulary}.")
 
         custom = self.own["logits_processor"] or ()
         if not isinstance(custom, Sequence) or not all(map(callable, custom)):
             raise TypeError(f"logits_processor must be a list of callables, not {custom!r:.60}.")
         own, self._shared, self._draw = split_processors(self._processors([0], limit=1), bool(config.do_sample))
         self._own_count = len(own)
+        self._check_indices(ends)
         if self._shared and not custom:
             key = device, *map(type, self._shared), repr([_plain(getattr(config, name)) for name in _THEIR_FIELDS])
             self._shared = _shared_in_use.setdefault(key, _Shared(self._shared))
+
+    def _check_indices(self, ends: list[int]) -> None:
+        """Out of range, these would fail only in a step, and some be fatal to a CUDA device."""
+        config, biased = self.config, self.config.sequence_bias or {}
+        sequences = biased if isinstance(biased, dict) else [tokens for tokens, _ in biased]
+        given = {name: getattr(config, name) for name in ("forced_bos_token_id", "forced_eos_token_id")}
+        given["eos_token_id"] = ends if config.exponential_decay_length_penalty else None
+        given["bad_words_ids"] = [*chain.from_iterable(config.bad_words_ids or ())]
+        given["sequence_bias"] = [*chain.from_iterable(sequences)]
+        for name, tokens in given.items():
+            if not all(0 <= token < self._vocabulary for token in _token_list(name, tokens)):
+                raise ValueError(f"{name}={getattr(config, name)} is outside the vocabulary of {self._vocabulary}.")
 
     def _check(self, values: Mapping[str, Any]) -> None:
         for name, least in _COUNTS.items():
@@ -245,6 +260,9 @@ class Settings:
 
     def for_request(self, prompt: list[int], changes: Mapping[str, Any], context: int, fills: bool) -> SamplingParams:
         """With no length set, an answer `fills` the context, or else has the default length of `generate`."""
+        if "continuous_batching_config" in changes:
+            raise TypeError("continuous_batching_config is the whole batch's, and not one request's.")
+        changes = {name: it for name, it in changes.items() if name != "max_new_tokens" or it is not None}
         if changes.keys() - _LEAVE_PROCESSORS_ALONE:
             merged = self._changes | dict(changes)
             if "max_length" in changes and "max_new_tokens" not in changes:

@@ -61,7 +61,7 @@ class Request:
 
     computed: int = 0  # tokens whose state the layers hold
     sampled: int = 0  # new tokens; the last may not have reached the host
-    weights: Hashable = None  # that all its state was computed with; None once they have changed
+    weights: Hashable = None  # that all its state was computed with; None once they have changed, or if hooks run
     has_run: bool = False
     stops: set[int] = field(default_factory=set)  # where a chunk of its prompt ends, to leave a snapshot for others
     features: dict[bytes, tuple[Hashable, Tensor]] = field(default_factory=dict)  # of a picture that is part done

@@ -15,6 +15,7 @@ from keenvl.integrations.wrapping import Wrappers
 from keenvl.modeling.checkpoint.former_names import current_adapter_settings, with_current_names
 from keenvl.modeling.ranks import is_sharded
 from keenvl.modeling.tower_adapters import adapt_towers_for, keep_off_towers
+from keenvl.modeling.watch import note_hidden_write
 from keenvl.saving import replacing
 
 _MODEL_CARD = "README.md"
@@ -153,14 +154,28 @@ def _checking_packed_layers(check: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def _outdating_caches(change: Callable[..., Any]) -> Callable[..., Any]:
+    """An adapter can be swapped, or added and merged away, and leave every module and address as it was."""
+
+    @functools.wraps(change)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        try:
+            return change(*args, **options)
+        finally:
+            note_hidden_write()
+
+    return wrapped
+
+
 PEFT_WRAPPERS: Wrappers = {
     "peft": {"set_peft_model_state_dict": _reading_weights},
     "peft.auto": {"check_import_allowlist": _allowing_the_auto_class},
     "peft.tuners.lora.model": {"LoraModel.add_weighted_adapter": _combining_whole_adapters},
     "peft.tuners.tuners_utils": {
-        "BaseTuner.inject_adapter": lambda inject: _choosing_layers(_owing_a_check(inject)),
+        "BaseTuner.inject_adapter": lambda inject: _outdating_caches(_choosing_layers(_owing_a_check(inject))),
         "BaseTuner._check_target_module_compatiblity": _checking_packed_layers,
     },
+    "peft.utils.hotswap": {"hotswap_adapter_from_state_dict": _outdating_caches},
     "peft.peft_model": {
         "set_peft_model_state_dict": _reading_weights,
         "PeftModel.add_adapter": _refusing_batches,

@@ -209,7 +209,8 @@ class Backbone(Encoding):
         with_prompts = replays and not (self.decoder.spec.has_experts and backends.may_take_hub(probe.device))
         with_prompts &= not backends.offloads_experts
         weights = (watch.weights, towers.weights) if keeps_state else None
-        return Version(watch.layout, weights, watch.is_observed, replays, with_prompts)
+        is_hooked = watch.is_hooked or towers.is_hooked
+        return Version(watch.layout, weights, watch.is_observed, replays, with_prompts, is_hooked)
 
     @torch.compiler.disable
     @can_return_tuple

@@ -38,6 +38,7 @@ from keenvl.modeling.layers.router import CorrectionBias, NormedRouter, Router
 from keenvl.modeling.losses import capped, next_token_loss, router_losses
 from keenvl.modeling.parallel.limits import refuse_loss
 from keenvl.modeling.parallel.model import Splittable
+from keenvl.modeling.watch import note_hidden_write
 
 
 @dataclass
@@ -84,6 +85,7 @@ class VisionLanguageModel(Splittable):
         self.loss_type = "ForCausalLM"
         self._adapter_checked = False
         self.register_load_state_dict_pre_hook(check_adapter_fits)
+        self.register_load_state_dict_post_hook(note_hidden_write)
         self.set_attn_implementation({name: part._attn_implementation for name, part in self._configs.items()})
         self.set_experts_implementation(config.text_config._experts_implementation)
         self.post_init()

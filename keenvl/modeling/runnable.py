@@ -48,6 +48,8 @@ def _one_row(inputs: Mapping[str, Any]) -> dict[str, Any]:
     if ids.ndim != 2 or len(ids) != 1 or not ids.numel() or ids.is_floating_point():
         raise ValueError(f"A request is one row of one or more token ids, not {ids.dtype} {list(ids.shape)}.")
     if (mask := tensors.pop("attention_mask", None)) is not None:
+        if odd := [name for name in PER_TOKEN if name in tensors and tensors[name].shape != mask.shape]:
+            raise ValueError(f"attention_mask is {list(mask.shape)}, and {odd[0]} is {list(tensors[odd[0]].shape)}.")
         tensors |= {name: tensors[name][:, mask[0].bool()] for name in PER_TOKEN if name in tensors}
     return tensors
 

@@ -34,6 +34,19 @@ def optimizer_steps() -> int:
     return _optimizer_steps()[0]
 
 
+_last_hidden_write = [0]
+
+
+def note_hidden_write(*unused: object) -> None:
+    """For writes that leave no mark: PEFT's go through `.data`, and a weight made in inference mode counts none."""
+    _last_hidden_write[0] = uuid.uuid4().int
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """Other than accelerate's, which replace `forward` and only move tensors."""
+    return is_observed(module) and bool(module._forward_pre_hooks or module._forward_hooks)
+
+
 def is_adapter_layer(module: nn.Module) -> bool:
     """Whether `module` is one of PEFT's wrappers, which choose among adapters."""
     return "_active_adapter" in vars(module)
@@ -59,7 +72,7 @@ def _is_capturable(module: nn.Module) -> bool:
 
 class Watch:
     """Gives a new `layout` after any change of modules, hooks, adapters or weights' addresses, and new `weights` also
-    after a write to a weight. A write through `.data`, which PyTorch does not record, goes unseen.
+    after a write to a weight. PyTorch does not record one through `.data`, which needs `note_hidden_write`.
 
     Walking a tree of modules takes milliseconds. So it keeps flat lists of their dictionaries, and walks again only
     when what those hold has changed. It holds the model itself nowhere, which would keep that from being freed.
@@ -79,7 +92,7 @@ class Watch:
         self._seen: tuple[object, ...] = ()
         self._writes: list[int] = []
         self.layout = self.weights = 0
-        self.is_observed = self.is_capturable = False
+        self.is_observed = self.is_hooked = self.is_capturable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, (self._names,)
@@ -99,7 +112,7 @@ class Watch:
                 writes = list(map(attrgetter("_version"), weights))
             except RuntimeError:  # a weight made in inference mode counts none
                 writes = [0 if weight.is_inference() else weight._version for weight in weights]
-            if (writes := writes + _optimizer_steps()) != self._writes:
+            if (writes := writes + _optimizer_steps() + _last_hidden_write) != self._writes:
                 self._writes, self.weights = writes, uuid.uuid4().int
             self._looked_at = now
 
@@ -142,4 +155,5 @@ class Watch:
         self._storages = weakref.WeakSet(weight.untyped_storage() for weight in lasting)
         self._storage_count = len(self._storages)
         self.is_observed = any(map(is_observed, (model, *modules)))
+        self.is_hooked = any(map(_has_hooks, (model, *modules)))
         self.is_capturable = all(map(_is_capturable, (model, *modules)))

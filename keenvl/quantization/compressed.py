@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -40,12 +39,17 @@ def _block(weights: Mapping[str, Any]) -> Block:
     return None if strategy == "tensor" else 1, weights["group_size"] if "group" in strategy else None
 
 
-def _pattern(modules: str) -> str:
-    return f"^(?:{modules[3:]})" if modules.startswith("re:") else f"^{re.escape(modules)}$"
+def _pattern(target: str) -> re.Pattern[str]:
+    return re.compile(target[3:] if target.startswith("re:") else f"{re.escape(target)}$")
 
 
 def _is_class(target: str) -> bool:
     return target.isidentifier() and target[0].isupper()
+
+
+def _is_linear(target: str) -> bool:
+    """Quantisers have classes of their own for experts and such."""
+    return _is_class(target) and "Embedding" not in target
 
 
 class _Scheme(NamedTuple):
@@ -86,18 +90,18 @@ class CompressedTensors(WeightFormat):
             self.schemes.append(_Scheme(kind, _block(weights), symmetric, ordered))
             targets |= dict.fromkeys(group.get("targets") or ["Linear"], self.schemes[-1])
         # The library takes a module's own name first, then patterns in alphabetical order, then its class.
-        self._named = {it: targets[it] for it in targets if not _is_class(it) and not it.startswith("re:")}
-        self._patterns = {it: targets[it] for it in sorted(targets) if it.startswith("re:")}
-        self._usual = targets.get("Linear") or next((targets[it] for it in targets if _is_class(it)), None)
-        self.usual = self._usual.packing if self._usual else None
-        self.targeted = {_pattern(target): it.packing for target, it in (self._named | self._patterns).items()}
-        self.skipped = list(map(_pattern, settings.get("ignore") or ()))
+        in_order = sorted((it for it in targets if not _is_class(it)), key=lambda it: (it.startswith("re:"), it))
+        self._targets = [(_pattern(it), targets[it]) for it in in_order]
+        self._usual = next((targets[it] for it in ("Linear", *targets) if it in targets and _is_linear(it)), None)
+        self._ignored = list(map(_pattern, settings.get("ignore") or ()))
 
-    def _scheme_of(self, modules: Sequence[str]) -> _Scheme | None:
+    def _scheme_of(self, names: Sequence[str]) -> _Scheme | None:
         """The one that the config gives a module, which goes by any of these names."""
-        named = (self._named[it] for it in modules if it in self._named)
-        matched = (it for target, it in self._patterns.items() if any(re.match(target[3:], name) for name in modules))
-        return next(chain(named, matched), self._usual)
+        return next((scheme for target, scheme in self._targets if any(map(target.match, names))), self._usual)
+
+    def packing_of(self, names: Sequence[str]) -> dict[str, Any] | None:
+        is_ignored = any(pattern.match(name) for pattern in self._ignored for name in names)
+        return None if is_ignored or (scheme := self._scheme_of(names)) is None else scheme.packing
 
     def _blocks(self, fields: Fields, kind: str) -> list[Block]:
         if blocks := [it.block for it in self.schemes if it.kind == kind]:

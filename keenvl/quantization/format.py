@@ -1,6 +1,8 @@
 """What a format of other libraries' checkpoints has to say, and what all of them share in reading one."""
 
+import functools
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -147,7 +149,7 @@ class WeightFormat(ABC):
     """How one library stores quantised weights. Which of them are quantised, the tensors tell: skip lists mislead."""
 
     method: ClassVar[str]  # its `quant_method`
-    # For an estimate from the config alone: `Packing`'s fields for most matrices, or None if they are floats; those for
+    # For `packing_of`: `Packing`'s fields for most matrices, or None if they are floats; those for
     # the modules that the config singles out, by pattern; and patterns of the modules left out.
     usual: dict[str, Any] | None
     targeted: Mapping[str, dict[str, Any]] = {}
@@ -160,3 +162,13 @@ class WeightFormat(ABC):
     @abstractmethod
     def open(self, name: str, tensors: Mapping[str, Any]) -> Opened | None:
         """The weight whose codes the tensor `name` holds, if it holds any."""
+
+    def packing_of(self, names: Sequence[str]) -> dict[str, Any] | None:
+        """As far as the config tells, `Packing`'s fields for the module that goes by these names. None means floats."""
+        return next((fields for pattern, fields in self._rules if any(map(pattern.search, names))), self.usual)
+
+    @functools.cached_property
+    def _rules(self) -> list[tuple[re.Pattern[str], dict[str, Any] | None]]:
+        """There may be more than `re` keeps compiled."""
+        skipped = [(re.compile(pattern), None) for pattern in self.skipped]
+        return [*skipped, *((re.compile(pattern), fields) for pattern, fields in self.targeted.items())]

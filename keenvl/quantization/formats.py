@@ -41,7 +41,7 @@ def format_for(settings: Mapping[str, Any]) -> WeightFormat:
         raise UnreadFormat(f"keenvl does not read weights that were quantised with {method}.")
     try:
         return kind(settings)
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, re.error) as error:
         raise ValueError(f"This quantization_config for {method} has a wrong or missing value: {error!r}.") from None
 
 

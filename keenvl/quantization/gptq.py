@@ -77,8 +77,9 @@ class Gptq(WeightFormat):
             return unsigned(read(zeros, (), device) + ones, bits).T
 
         # A symmetric grid's zero point is its middle. Some checkpoints store it in the other version than they name.
-        found = points("cpu")
-        has_zeros = bool((found != (found[0, 0] if self.may_be_symmetric else 1 << bits - 1)).any())
+        found, middle = points("cpu"), 1 << bits - 1
+        is_misnamed = self.may_be_symmetric and abs(int(found[0, 0]) - middle) == 1
+        has_zeros = bool((found != (found[0, 0] if is_misnamed else middle)).any())
 
         def parts(index: Index, device: Device) -> Parts:
             levels = unsigned(read(codes, (), device).T, bits)

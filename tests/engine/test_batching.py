@@ -136,6 +136,11 @@ def test_end_tokens_and_processors_that_read_the_history(ernie, with_and_without
     assert lengths[0] == [4, 1]
 
 
+def test_a_request_without_a_length_has_the_calls(ernie):
+    requests = [{"input_ids": [5], "max_new_tokens": None, **more} for more in ({}, {"repetition_penalty": 1.1})]
+    assert list(map(len, tokens(ernie.model.generate_batch(requests, max_new_tokens=3)))) == [3, 3]
+
+
 def test_an_answer_ends_with_the_context(ernie):
     results = ernie.model.generate_batch([[5] * 2045, [5] * 2048], max_new_tokens=9)
     assert len(results["req_0"].generated_tokens) == 3

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft.utils.hotswap import hotswap_adapter
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, LightOnOcrConfig, LightOnOcrForConditionalGeneration
 
 import keenvl
@@ -150,6 +152,41 @@ class TestChangingModels:
             engine._loop.step()
         randomise(model.model.towers[0])
         assert run(engine, inputs)[0].generated_tokens == alone(model, inputs, max_new_tokens=4)
+
+    @pytest.fixture
+    def saved(self, ernie, tmp_path):
+        """Two adapters of one shape."""
+        for name in "ab":
+            config = LoraConfig(target_modules=["v_proj"], lora_alpha=64, init_lora_weights=False)
+            get_peft_model(ernie.load(), config).save_pretrained(tmp_path / name)
+        return str(tmp_path / "a"), str(tmp_path / "b")
+
+    def assert_noticed(self, model, change, prompt=LONG):
+        (before,) = run(engine := keenvl.Engine(model), prompt)
+        change()
+        (after,) = run(engine, prompt)
+        assert before.generated_tokens != after.generated_tokens == alone(model, prompt, max_new_tokens=4)
+        assert after.cached_tokens == 0
+
+    def test_an_adapter_that_is_merged_away_at_once_is_noticed(self, ernie, saved):
+        self.assert_noticed(
+            model := ernie.load(), lambda: PeftModel.from_pretrained(model, saved[0]).merge_and_unload()
+        )
+
+    def test_a_swapped_adapter_is_noticed(self, ernie, saved):
+        tuned = PeftModel.from_pretrained(ernie.load(), saved[0])
+        self.assert_noticed(tuned, lambda: hotswap_adapter(tuned, saved[1], "default"))
+
+    @torch.inference_mode()
+    def test_weights_loaded_in_inference_mode_are_noticed(self, ernie, saved):
+        tuned, other = PeftModel.from_pretrained(ernie.load(), saved[0]), f"{saved[1]}/adapter_model.safetensors"
+        self.assert_noticed(tuned, lambda: set_peft_model_state_dict(tuned, load_file(other)))
+
+    @pytest.mark.parametrize("part", ["model.language_model.layers.0", "model.resampler_model"])
+    def test_nothing_is_shared_across_a_hook_that_may_change(self, ernie, part):
+        model, factor = ernie.load(), torch.ones(())
+        model.get_submodule(part).register_forward_hook(lambda module, given, out: out * factor)
+        self.assert_noticed(model, lambda: factor.fill_(-9), dict(ernie.inputs([turn(picture(120, 90))])))
 
     def test_a_cast_is_refused(self, ernie):
         engine = keenvl.Engine(model := ernie.load())

@@ -261,6 +261,14 @@ def test_symmetric_gptq_whose_config_names_the_other_version(make, tmp_path, byt
     assert_is_its_twin(pair, folder=pair.changed(tmp_path, store, checkpoint_format=version))
 
 
+def test_gptq_keeps_a_constant_zero_point_that_is_far_from_the_middle(make, tmp_path):
+    pair, layer = make("qwen3_vl", "gptq"), "model.language_model.layers.0.mlp.down_proj"
+    folder = pair.changed(tmp_path, lambda tensors: tensors[f"{layer}.qzeros"].fill_(0x33333333))
+    moved, middle = (load(it).dequantize().get_submodule(layer).weight for it in (folder, pair.folder))
+    scales = tensors_in(folder)[f"{layer}.scales"].T.float().repeat_interleave(32, dim=1)
+    torch.testing.assert_close(moved, middle + 4 * scales)
+
+
 def test_gptq_of_either_version_with_zero_points_of_0_and_idle_biases(make, tmp_path):
     pair, layer = make("qwen3_vl", "gptq-ordered"), "model.language_model.layers.0.mlp.down_proj"
 
@@ -496,6 +504,8 @@ ALGORITHMS = {f"{LAYER}.self_attn.q_proj": {"quant_algo": "FP8"}, f"{LAYER}.mlp.
         ("nvfp4", {"config_groups": GROUPS}, ["e4m3", None, "e2m1"]),
         ("modelopt", {"quant_algo": "MIXED_PRECISION", "quantized_layers": ALGORITHMS}, ["e4m3", None, "e2m1"]),
         ("nvfp4", {"ignore": [r"re:.*experts\.\d+\.down_proj$"]}, ["e2m1", "e2m1", None]),
+        ("nvfp4", {"ignore": ["re:(?i).*O_PROJ", r"re:.*experts\.0\.down"]}, ["e2m1", None, None]),
+        ("nvfp4", {"config_groups": {"a": group_for("nvfp4", "Embedding")}}, [None, None, None]),
         ("bnb-nf4", {}, ["nf4", "nf4", None]),
     ],
 )
@@ -504,6 +514,11 @@ def test_an_estimate_follows_what_the_config_singles_out(tiny_of, format, change
     names = "self_attn.q_proj.weight", "self_attn.o_proj.weight", "mlp.experts.down_proj"
     packings = [settings.packing(f"{LAYER}.{name}", 64, torch.bfloat16) for name in names]
     assert [packing and packing.kind for packing in packings] == expected
+
+
+def test_a_target_that_is_no_pattern_is_named():
+    with pytest.raises(ValueError, match=r"compressed-tensors has a wrong or missing value.*nothing to repeat"):
+        format_for(FORMATS["int4"].settings | {"ignore": ["re:*proj"]})
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -125,14 +124,11 @@ def survey(
 def estimate(model: Any, format: WeightFormat) -> PackingConfig:
     """What `survey` would find, as far as the config tells."""
     parameters, packings = model.state_dict(), {}
-    # The first that matches holds. There may be more than `re` keeps compiled.
-    rules = [
-        (re.compile(it), fields) for it, fields in (*((it, None) for it in format.skipped), *format.targeted.items())
-    ]
     for name in packable(model):
-        stored = {name, *(layout(name, parameters[name])[0].name for layout in (*model.layouts, store_by_expert))}
-        modules = {it.removesuffix(".weight") for it in stored}
-        fields = next((fields for pattern, fields in rules if any(map(pattern.search, modules))), format.usual)
-        if fields is not None:
+        # A stack's matrices must agree. Its first and its last expert stand for all.
+        layouts = [layout(name, parameters[name]) for layout in (*model.layouts, store_by_expert)]
+        names = [[name, *(stored[at % len(stored)].name for stored in layouts)] for at in (0, 1, -2, -1)]
+        fields, *others = (format.packing_of([it.removesuffix(".weight") for it in own]) for own in names)
+        if fields is not None and all(other == fields for other in others):
             packings[name] = Packing(width=parameters[name].shape[-1], dtype=torch.bfloat16, **fields)
     return PackingConfig.of(format.method, packings)
