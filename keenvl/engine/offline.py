@@ -1,12 +1,10 @@
 """The engine behind `stream_batch` and `generate_batch`."""
 
-import atexit
 import hashlib
 import itertools
-import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 from transformers import GenerationConfig
@@ -15,8 +13,8 @@ from keenvl.engine.api import Engine
 from keenvl.engine.lockstep import Lockstep
 from keenvl.engine.model import Prompt
 from keenvl.engine.params import SamplingParams
-from keenvl.engine.peers import RankFailure, other_input
-from keenvl.engine.read_ahead import ReadAhead, side_by_side
+from keenvl.engine.peers import other_input
+from keenvl.engine.read_ahead import ReadAhead, closed_at_exit, side_by_side
 from keenvl.engine.request import Request, Result, Token
 
 READ_AHEAD = 16  # requests; a page's pixels are 20 MB
@@ -24,15 +22,6 @@ READ_AHEAD = 16  # requests; a page's pixels are 20 MB
 _GATHERING_SECONDS = 0.05
 _READERS = 8
 _END = b"end"
-_streams: weakref.WeakSet[Generator[Result]] = weakref.WeakSet()  # of split models
-
-
-@atexit.register
-def _close_streams() -> None:
-    """Python itself would close them too late, when the ranks can no longer tell each other."""
-    for stream in list(_streams):
-        with suppress(ValueError, RankFailure):  # another thread is in it, or no rank is left to tell
-            stream.close()
 
 
 class OfflineEngine(Engine):
@@ -66,10 +55,9 @@ class OfflineEngine(Engine):
         are_at_hand = isinstance(inputs, list | tuple)
         requests, lockstep = read_side_by_side() if are_at_hand else map(read, items), self._loop.lockstep
         if lockstep is None:
-            return self._drive(requests, are_at_hand, tell=lambda news: None)
+            return closed_at_exit(self._drive(requests, are_at_hand, tell=lambda news: None))
         results = self._lead(requests, are_at_hand, lockstep) if lockstep.leads else self._follow(requests, lockstep)
-        _streams.add(results)
-        return results
+        return closed_at_exit(results)
 
     def alone(self, prompt: Prompt, params: SamplingParams) -> Iterator[Token]:
         """One request's tokens, or its error."""

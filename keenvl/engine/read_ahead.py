@@ -1,14 +1,33 @@
 """Running an iterator on a thread of its own, and a function on several."""
 
+import atexit
 import functools
 import os
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from keenvl.engine.peers import RankFailure
+
 Item = TypeVar("Item")
+_streams: weakref.WeakKeyDictionary[Generator[Any], None] = weakref.WeakKeyDictionary()
+
+
+def closed_at_exit(stream: Generator[Item]) -> Generator[Item]:
+    """Python itself would close it too late: its threads would crash, and ranks could no longer tell each other."""
+    _streams[stream] = None
+    return stream
+
+
+@atexit.register
+def _close_streams() -> None:
+    for stream in list(_streams):  # the oldest first, which closes those that it reads from
+        with suppress(ValueError, RankFailure):  # another thread is in it, or no rank is left to tell
+            stream.close()
 
 
 @functools.cache

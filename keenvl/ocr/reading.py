@@ -19,7 +19,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from keenvl.engine.budget import MEMORY_SHARE, free_bytes
 from keenvl.engine.drafter import draft_of
-from keenvl.engine.read_ahead import ReadAhead, side_by_side
+from keenvl.engine.read_ahead import ReadAhead, closed_at_exit, side_by_side
 from keenvl.modeling.checkpoint.placement import GIB
 from keenvl.modeling.model import VisionLanguageModel
 from keenvl.ocr.escaping import fenced
@@ -35,7 +35,7 @@ from keenvl.processing.media.limits import MediaError
 RENDER_AHEAD, _PROCESSED_AT_ONCE = 8, 4
 _FIRST_TRY = {"stop_when": is_looping}
 # It runs to its end: a large empty table looks like a loop, and text may follow it.
-_SECOND_TRY = {"do_sample": True, "temperature": 0.7, "top_p": 0.95}
+_SECOND_TRY = {"do_sample": True, "temperature": 0.7, "top_p": 0.95, "top_k": 50}
 _INK_CONTRAST, _INK_SHARE = 64, 2e-4  # about one word on a page
 _Signal = Enum("_Signal", ["ALL_RENDERED", "ANSWERED", "CLOSED"])
 
@@ -89,6 +89,9 @@ class Reader:
 
     def read(self, jobs: Iterable[Job]) -> Generator[Event, None, None]:
         """Pages come as they end, in any order."""
+        return closed_at_exit(self._read(jobs))
+
+    def _read(self, jobs: Iterable[Job]) -> Generator[Event, None, None]:
         running: dict[str, _Task | Event] = {}
         # One queue for new pages and second tries, so that neither waits for the other.
         inbox: SimpleQueue[_Task | Event | _Signal] = SimpleQueue()
@@ -143,8 +146,8 @@ class Reader:
             return item, {}
         try:
             inputs = {**self._inputs(item.image), **self._draft(item)}
-        except ValueError as error:
-            return item.failed(error), {}
+        except Exception as error:  # whatever is on one page must not end the run
+            return item.failed(error if isinstance(error, ValueError) else repr(error)), {}
         # The seed makes a resumed run sample as an unbroken one does.
         return item, {**inputs, "seed": item.page, **(_SECOND_TRY if item.is_second_try else _FIRST_TRY)}
 

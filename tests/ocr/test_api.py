@@ -1,4 +1,7 @@
+import subprocess
+import sys
 import threading
+import time
 from queue import SimpleQueue
 from random import Random
 
@@ -87,6 +90,37 @@ def test_leaving_early_leaves_no_thread(tiny, tmp_path):
     assert [thread for thread in set(threading.enumerate()) - before if "read-ahead" in thread.name] == []
 
 
+LEFT_OPEN = """
+import sys, keenvl
+from PIL import Image
+pages = [Image.new("RGB", (60, 60))] + [Image.new("RGB", (1100, 1100))] * 60
+documents = keenvl.ocr(pages, sys.argv[1], max_new_tokens=1)
+next(documents)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_may_end_with_documents_unread(tiny):
+    ended = subprocess.run([sys.executable, "-c", LEFT_OPEN, tiny.folder], capture_output=True, text=True, check=False)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (0, False), ended.stderr
+
+
+def test_pages_are_processed_side_by_side_and_one_that_fails_costs_no_other(tiny, tmp_path, monkeypatch):
+    book, process = write(tmp_path / "a.pdf", 9), reading.Reader._draft
+    expected, threads = texts(tiny, book), set()
+
+    def slowly(reader, task):
+        threads.add(threading.get_ident())
+        time.sleep(0.3 if task.page == 1 else 0.01 * (9 - task.page))  # so that later pages gather, and end first
+        return process(reader, task) if task.page != 4 else [][0]
+
+    monkeypatch.setattr(reading.Reader, "_draft", slowly)
+    (document,) = keenvl.ocr(book, tiny.model, tiny.processor, max_new_tokens=5)
+    assert [page.text for page in document.pages] == [*expected[:3], "", *expected[4:]]
+    assert (document.pages[3].flags, "IndexError" in document.pages[3].notes[0]) == (["failed"], True)
+    assert len(threads) > 1
+
+
 @pytest.mark.parametrize("classes", ["keenvl", "transformers"])
 def test_no_result_waits_for_the_next_source(tiny, tmp_path, monkeypatch, classes):
     monkeypatch.setattr(reading, "has_loop", lambda tokens: True)
@@ -157,6 +191,7 @@ def test_a_loop_is_stopped_early_and_flagged_only_if_sampling_loops_too(
     model, lengths = tiny.model if classes == "keenvl" else tiny.stock, []
     monkeypatch.setattr(model.generation_config, "sequence_bias", [[[70], lead]])
     monkeypatch.setattr(model.generation_config, "eos_token_id", None)
+    monkeypatch.setattr(model.generation_config, "top_k", 1)
     monkeypatch.setattr(reading, "has_loop", lambda tokens: lengths.append(len(tokens)) or has_loop(tokens))
     with model.lm_head.register_forward_hook(lambda module, inputs, scores: torch.zeros_like(scores)):
         (document,) = keenvl.ocr(write(tmp_path / "a.png"), model, tiny.processor, max_new_tokens=270)
