@@ -246,9 +246,9 @@ class TestAdapters:
 class TestOtherLayers:
     def test_a_tap_beyond_the_towers_depth_adds_no_level(self, tiny_of):
         model = tiny_of("qwen3_vl").load()
-        model.model.visual.taps = [*model.model.visual.taps, 99]
+        del model.model.visual.blocks[max(model.model.visual.taps) :]
         runnable = Runnable(model)
-        assert runnable.feature_levels == len(runnable.encode([model.model.blank_visual()])) > 1
+        assert runnable.feature_levels == len(runnable.encode([model.model.blank_visual()])) == 2
 
     def test_sliding_windows_equal_transformers_and_give_old_pages_back(self, tiny_of, tmp_path):
         tiny = tiny_of("lightonocr")
