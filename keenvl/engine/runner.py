@@ -42,14 +42,15 @@ class Runner:
         graphs, own = self.graphs, self.version
         with step_lock:
             graphs.follow(own.layout, self.model.device)
-        obstacles = needs_forward or own.is_observed, not own.replays_decoding, not own.replays_prompts
+        obstacles = needs_forward or own.is_observed, own.is_hooked, not own.replays_decoding, not own.replays_prompts
         table = peers.gather(*obstacles, len(graphs.graphs), graphs.misses.total(), len(graphs.prepared))
-        is_observed, no_decoding, no_prompts = (any(row[index] for row in table) for index in range(3))
-        if any(row[3:] != table[0][3:] for row in table):
+        is_observed, is_hooked, no_decoding, no_prompts = (any(row[index] for row in table) for index in range(4))
+        if any(row[4:] != table[0][4:] for row in table):
             with step_lock:
                 graphs.clear()
         self.version = own._replace(
             is_observed=is_observed,
+            is_hooked=is_hooked,
             replays_decoding=not (is_observed or no_decoding),
             replays_prompts=not (is_observed or no_prompts),
         )
@@ -63,6 +64,7 @@ class Runner:
             if old.replays_decoding and new.layout != old.layout:
                 raise ValueError("This split model was changed while an engine ran on its graphs. Make a new Engine.")
             new = new._replace(replays_decoding=old.replays_decoding, replays_prompts=old.replays_prompts)
+            new = new._replace(is_hooked=old.is_hooked or new.is_hooked)
         self.version = new
 
     def run(

@@ -124,7 +124,9 @@ class Scheduler:
     def _will_provide(self, other: Request, request: Request, cached: int) -> bool:
         """Whether `other` is about to compute the very page that `request` would begin with."""
         size = self._budget.page_size
-        if cached + size >= request.length or not other.computed < cached + size <= other.known:
+        if other.weights is None or cached + size >= request.length:
+            return False
+        if not other.computed < cached + size <= other.known:
             return False
         return other.page_key(cached // size, size) == request.page_key(cached // size, size)
 

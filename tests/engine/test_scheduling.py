@@ -188,6 +188,11 @@ class TestChangingModels:
         model.get_submodule(part).register_forward_hook(lambda module, given, out: out * factor)
         self.assert_noticed(model, lambda: factor.fill_(-9), dict(ernie.inputs([turn(picture(120, 90))])))
 
+    def test_under_a_hook_no_request_waits_for_anothers_pages(self, ernie, batches):
+        (model := ernie.load()).model.decoder.norm.register_forward_hook(lambda *unused: None)
+        run(keenvl.Engine(model), LONG, LONG)
+        assert batches[0].counts == [40, 40]
+
     def test_a_cast_is_refused(self, ernie):
         engine = keenvl.Engine(model := ernie.load())
         model.double()

@@ -265,8 +265,10 @@ def draw_16_bits(*shape, std=1.0):
 @pytest.mark.parametrize("heights", [(256, 128, 384), (128, 256)], ids=str)
 @pytest.mark.parametrize("tokens", [70, *(pytest.param(count, marks=pytest.mark.gpu) for count in (17, 64, 256))])
 def test_plain_matrices_side_by_side(monkeypatch, tokens, heights):
-    monkeypatch.setattr("keenvl.kernels.fused.joint._STAGES", 2)  # which any card holds
+    from keenvl.kernels.fused import joint
+
     x, weights = draw_16_bits(1, tokens, 768)[..., :640], [draw_16_bits(height, 640) for height in heights]
+    monkeypatch.setattr(joint, "_STAGES", joint._stages(x))  # so that a smaller card takes it too
     for out, weight in zip(triton_ops().joint_linears(x, weights), weights, strict=True):
         check(out, F.linear, x, weight)
 

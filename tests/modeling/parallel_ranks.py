@@ -18,7 +18,7 @@ from torch import distributed
 from transformers import AutoModelForImageTextToText, ContinuousBatchingConfig, DistributedConfig
 
 import keenvl
-from keenvl.engine import offline
+from keenvl.engine import read_ahead
 from keenvl.engine.graphs import generating
 from keenvl.engine.loop import Loop
 from keenvl.engine.peers import Peers
@@ -207,10 +207,18 @@ def use_batches(model, rank):
             model.generate_batch([[5, 6]], max_new_tokens=count)
         return sent.call_count
 
+    def cached_with_a_hook_on(ranks):
+        hook = model.model.decoder.norm.register_forward_hook(lambda *unused: None)
+        if rank not in ranks:
+            hook.remove()
+        with hook:
+            return model.generate_batch([[5] * 70] * 2, max_new_tokens=1)["req_1"].cached_tokens
+
     left_early = next(model.stream_batch([{"input_ids": [5], "max_new_tokens": it} for it in (50, 1)])).request_id
     return {
         "left_early": left_early,
         "bad_request": [it.error for it in model.generate_batch([[5], [10**6]], max_new_tokens=1).values()],
+        "cached": [cached_with_a_hook_on(ranks) for ranks in ([], [1])],
         "unreadable": error_of(lambda: model.generate_batch(unreadable(), max_new_tokens=2)),
         "messages_a_token": (messages_for(12) - messages_for(2)) / 10,
         "other_inputs": error_of(lambda: model.generate_batch([[5 + rank]], max_new_tokens=20)),
@@ -251,7 +259,7 @@ def keenvl_threads():
 def stream_left_at_exit(model):
     stream = model.stream_batch([{"input_ids": [5], "max_new_tokens": it} for it in (50, 1)])
     next(stream)
-    offline._close_streams()
+    read_ahead._close_streams()
     return keenvl_threads()
 
 

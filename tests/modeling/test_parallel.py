@@ -150,6 +150,7 @@ def test_a_batch_ends_alike_on_every_rank(seen):
     for found in (it["batches"] for it in seen[2]):
         assert (found["left_early"], found["unreadable"], found["messages_a_token"]) == ("req_1", "No such file.", 1)
         assert [error is None for error in found["bad_request"]] == [True, False]
+        assert found["cached"][0] > found["cached"][1] == 0
     errors = [it["batches"]["other_inputs"] for it in seen[2]]
     assert "has failed or ended" in errors[0] and errors[1].startswith("Rank 1 was given other tokens or pictures")
 

@@ -67,8 +67,9 @@ def start_compiler() -> None:
 
     if _uses_internals and torch.cuda.is_initialized():
         pool = ThreadPoolExecutor(2, "keenvl-compiler")  # which drops an error, for the first kernel to raise again
-        pool.submit(triton.runtime.cache.triton_key)
-        pool.submit(load_driver)
+        with contextlib.suppress(RuntimeError):  # pools take no work once the main thread has ended
+            pool.submit(triton.runtime.cache.triton_key)
+            pool.submit(load_driver)
         pool.shutdown(wait=False)
 
 
