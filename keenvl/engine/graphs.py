@@ -6,6 +6,7 @@ share graphs. Capturing runs nothing, and so advances no state.
 
 import contextlib
 import functools
+import gc
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -84,12 +85,24 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # one for good: cuBLAS keeps a workspace for each stream that it meets
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The collector could free a dropped model's graphs, and that spoils a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class CudaGraph:
     def __init__(self, work: Callable[[], Tensor], device: torch.device, sibling: "CudaGraph | None") -> None:
         """It shares its memory with `sibling`, so its result lasts only until either runs again."""
         self._graph = torch.cuda.CUDAGraph()
         self._pool: Any = sibling._pool if sibling else torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(_capture_stream(device)):
+        with torch.cuda.stream(_capture_stream(device)), _without_collection():
             square = torch.zeros((16, 16), dtype=torch.float16, device=device)
             F.linear(square @ square, square, square[0])  # cuBLAS cannot set a thread up during a capture
             # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.

@@ -1,6 +1,7 @@
 """Whole models on the Triton kernels in float32, against the PyTorch path: on a GPU, else in Triton's interpreter."""
 
 import copy
+import gc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -12,6 +13,7 @@ from transformers import BatchFeature, DynamicCache
 from transformers.generation.utils import DeferredStopCheck
 
 import keenvl
+from keenvl.engine.graphs import CudaGraph
 from keenvl.modeling.layers.norm import RMSNorm
 from keenvl.modeling.runnable import Runnable
 from tests.support.engine import DEVICE, ON_GPU, alone, load_fast, requests_for
@@ -282,3 +284,18 @@ class TestGraphs:
         generate(batches[0])
         with ThreadPoolExecutor(3) as pool:
             assert all(map(torch.equal, pool.map(generate, batches), expected))
+
+
+@pytest.mark.gpu
+def test_no_garbage_graph_is_freed_during_a_capture():
+    x = torch.ones(4, device=DEVICE)
+    held = [CudaGraph(lambda: x + 1, x.device, None)]
+
+    def work():
+        cycle = [held.pop()]
+        cycle.append(cycle)
+        del cycle
+        return x * len([[] for _ in range(100_000)])  # enough to start the collector
+
+    assert CudaGraph(work, x.device, None).replay().tolist() == [100_000] * 4
+    assert gc.isenabled()

@@ -42,16 +42,16 @@ def test_no_further_from_float32_than_transformers_is(shape, dtype, monkeypatch)
         kind = type(AutoModelForImageTextToText.from_config(config))
     ours = kind.from_pretrained(None, config=config, state_dict=stock.state_dict(), dtype=dtype, device_map="cuda")
 
-    # Each range of rows has its own kernels; then the first graph again, for another prompt.
-    for rows, text_tokens, scale in ((1, 32, 0.5), (3, 9, 0.25), (8, 20, 0.25), (20, 8, 0), (1, 300, 0.25)):
+    # Each range of rows has its own kernels. One row comes twice, to replay its graph for another prompt.
+    for rows, text_tokens, scale in ((1, 32, 0.5), (3, 9, 0.25), (8, 20, 0.25), (1, 300, 0.25), (20, 8, 0)):
         inputs = make_inputs(stock, rows, text_tokens, scale) if scale else make_text(stock, rows, text_tokens)
         inputs["attention_mask"][1:, :3] = 0
         tokens = torch.randint(1000, 49000, (rows, STEPS), device="cuda")
         reference = logits_along(exact, inputs, tokens)
-        own, allowed = (
-            (logits_along(model, inputs, tokens) - reference).norm(dim=-1).mean() for model in (ours, stock)
-        )
-        print(f"{shape} {dtype} x{rows}: {own / allowed:.2f} times transformers' distance")
-        assert own <= 1.5 * allowed
+        own, allowed = ((logits_along(model, inputs, tokens) - reference).norm(dim=-1) for model in (ours, stock))
+        print(f"{shape} {dtype} x{rows}: {own.mean() / allowed.mean():.2f} times transformers' distance")
+        assert own.mean() <= 1.5 * allowed.mean()
+        # A near tie that routes to another expert is 20 times as far. A few of those decide a mean.
+        assert own.median() <= 1.5 * allowed.median()
     assert ours.backends_used()["attention"] == ["triton"]
     assert ours.backends_used()["decoding"] == ["cuda_graph"]
